@@ -1,0 +1,167 @@
+"""Moves the segments of one layout, by whichever path the device has."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from ..errors import InputError
+from ..kernels.table import Geometry
+from . import path
+from .aten import AtenCopier, measure
+from .checks import Strides, strides_of
+from .layout import Layout, in_order, whole
+
+if TYPE_CHECKING:
+    from ..kernels.launch import Launcher
+
+_STRIDE_SETS_KEPT = 4
+_compiled: set[tuple[frozenset[torch.dtype], torch.dtype, torch.device, bool]] = set()
+
+
+class Checked(NamedTuple):
+    """What a caller has already found out about tensors, none of which is None."""
+
+    strides: Strides | None
+    addresses: list[int]
+
+
+class Copier:
+    """Packs and unpacks tensors of given shapes and dtypes. It trusts its caller on both.
+
+    A tensor may be None: zeros are packed for it, and nothing is unpacked. `flat` is contiguous,
+    with `layout.numel` elements. `stats` is two float64 values on the device, which receive the sum
+    of squares of the values written, and 1 if any is not finite. With `keep_views`, the copier
+    holds on to the last `flat`, which saves the ATen path cutting it again.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        shapes: Sequence[torch.Size],
+        dtypes: Sequence[torch.dtype],
+        flat_dtype: torch.dtype,
+        device: torch.device,
+        *,
+        keep_views: bool = False,
+    ) -> None:
+        self.layout = layout
+        self._shapes = shapes
+        self._dtypes = dtypes
+        self._flat_dtype = flat_dtype
+        self._device = device
+        self._keep_views = keep_views
+        self._triton = path.uses_triton(device)
+        self._launchers: list[tuple[Strides, Launcher]] = []
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        tensors: Sequence[torch.Tensor],
+        flat_dtype: torch.dtype,
+        *,
+        keep_views: bool = False,
+    ) -> "Copier":
+        shapes, dtypes = [t.shape for t in tensors], [t.dtype for t in tensors]
+        return cls(layout, shapes, dtypes, flat_dtype, tensors[0].device, keep_views=keep_views)
+
+    def pack(
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        flat: torch.Tensor,
+        scale: float = 1.0,
+        stats: torch.Tensor | None = None,
+        checked: Checked | None = None,
+    ) -> None:
+        if self._triton and self._launch(tensors, flat, True, scale, stats, checked):
+            increment_version(flat)
+            return
+        gaps = checked is None and any(tensor is None for tensor in tensors)
+        # Inference mode may write to any tensor: a leaf that needs a gradient, or one made in it.
+        with torch.inference_mode():
+            self._aten.pack(tensors, flat, scale, gaps)
+            if stats is not None:
+                measure(iter([flat]), stats)
+
+    def unpack(
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        flat: torch.Tensor,
+        scale: float = 1.0,
+        stats: torch.Tensor | None = None,
+        checked: Checked | None = None,
+    ) -> None:
+        gaps = checked is None and any(tensor is None for tensor in tensors)
+        if not (self._triton and self._launch(tensors, flat, False, scale, stats, checked)):
+            with torch.inference_mode():
+                self._aten.unpack(tensors, flat, scale, gaps)
+                if stats is not None:
+                    measure(self._aten.parts_of(tensors), stats)
+        # Autograd must see the write, or it would use a saved tensor that has changed.
+        increment_version([t for t in tensors if t is not None] if gaps else tensors)  # type: ignore[arg-type]
+
+    @cached_property
+    def _aten(self) -> AtenCopier:
+        return AtenCopier(
+            self.layout, self._shapes, self._dtypes, self._flat_dtype, self._keep_views
+        )
+
+    def _launch(
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        flat: torch.Tensor,
+        pack: bool,
+        scale: float,
+        stats: torch.Tensor | None,
+        checked: Checked | None,
+    ) -> bool:
+        """Returns whether the kernel could do the job."""
+        strides, addresses = checked or Checked(strides_of(tensors), _addresses(tensors))
+        if strides is None:
+            return False
+        launcher = self._launcher(strides)
+        return launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats)
+
+    def _launcher(self, strides: Strides) -> "Launcher":
+        for position, (known, launcher) in enumerate(self._launchers):
+            if known is strides:
+                return launcher
+            if known == strides:
+                self._launchers[position] = strides, launcher  # The next look is by identity.
+                return launcher
+        geometry = list(map(Geometry, self._dtypes, self._shapes, strides))
+        launcher = path.new_launcher(self.layout.segments, geometry, self._flat_dtype, self._device)
+        self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
+        return launcher
+
+
+def _addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if 0 in addresses:  # The kernel would take a freed tensor for an absent one.
+        for address, tensor in zip(addresses, tensors):
+            if not address and tensor is not None and tensor.numel():
+                raise InputError(f"the storage of a tensor of shape {tuple(tensor.shape)} is freed")
+    return addresses
+
+
+def precompile(
+    dtypes: Iterable[torch.dtype],
+    flat_dtype: torch.dtype,
+    device: torch.device,
+    *,
+    stats: bool = False,
+) -> None:
+    """Compile and load the kernels now: loading one can deadlock with a running collective."""
+    key = (frozenset(dtypes), flat_dtype, device, stats)
+    if key in _compiled or not path.uses_triton(device):
+        return
+    tensors = [torch.empty(1, dtype=dtype, device=device) for dtype in key[0]]
+    flat = torch.empty(len(tensors), dtype=flat_dtype, device=device)
+    copier = Copier.of(in_order(whole([1] * len(tensors))), tensors, flat_dtype)
+    totals = torch.empty(2, dtype=torch.float64, device=device) if stats else None
+    copier.pack(tensors, flat, stats=totals)
+    copier.unpack(tensors, flat, stats=totals)
+    _compiled.add(key)

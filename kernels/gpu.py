@@ -1,0 +1,30 @@
+"""The launcher's calls into the GPU runtime. Only a GPU can run this file; tests stand in for it."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+def select(device: torch.device) -> int:
+    """Make `device` current, since Triton launches there. Returns what `restore` takes."""
+    return int(torch.cuda._exchange_device(device.index))
+
+
+def restore(previous: int) -> None:
+    torch.cuda._maybe_exchange_device(previous)
+
+
+def stream_id(device: torch.device) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def upload(array: npt.NDArray[np.int64], device: torch.device) -> torch.Tensor:
+    """Copy to new device memory, in order on the current stream, without waiting for it.
+
+    torch's pinned allocator holds the host copy until the transfer has run.
+    """
+    return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,125 @@
+"""Launches the kernel, and keeps its tables on the device.
+
+Note [Table lifetime]
+A table is never written after its upload: new addresses get a new one. Each is uploaded on the
+stream that reads it, and is used on no other. So when it is dropped, torch's allocator hands its
+memory only to later work of that stream, behind every launch that reads it. A CUDA graph reads
+its tables at any time, so those are kept for good.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from . import gpu
+from .move import move
+from .table import Geometry, Segment, build_table
+
+_WARPS = 8
+_STREAMS_KEPT = 4
+# The allocator tends to alternate between a few sets of addresses from step to step.
+_ADDRESS_SETS_KEPT = 4
+_held_for_graphs: dict[int, torch.Tensor] = {}
+
+
+@dataclass
+class _Resident:
+    """What one stream has on the device."""
+
+    table: torch.Tensor
+    address_sets: list[tuple[list[int], torch.Tensor]] = field(default_factory=list)
+    scratch: torch.Tensor | None = None
+
+    def find(self, addresses: list[int]) -> torch.Tensor | None:
+        for known, uploaded in self.address_sets:
+            if known == addresses:
+                return uploaded
+        return None
+
+
+class Launcher:
+    """Moves fixed segments of tensors of fixed geometry, wherever those lie, in one launch."""
+
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        tensors: Sequence[Geometry],
+        flat_dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._table = build_table(segments, tensors, flat_dtype)
+        self._device = device
+        self._streams: dict[int, _Resident] = {}
+
+    def run(
+        self,
+        addresses: list[int],
+        flat: int,
+        *,
+        pack: bool,
+        scale: float = 1.0,
+        stats: torch.Tensor | None = None,
+    ) -> bool:
+        """Launch on the current stream. The caller vouches for the memory at every address.
+
+        An address of zero stands for an absent tensor: zeros are packed, nothing is unpacked.
+        `stats`, two float64 values, receives the sum of squares and the non-finite flag.
+        Returns False, with nothing done, if a graph is being captured and an upload is needed.
+        """
+        table = self._table
+        if not table.blocks:
+            if stats is not None:
+                stats.zero_()
+            return True
+        previous = gpu.select(self._device)
+        try:
+            find = self._for_graph if gpu.capturing() else self._for_stream
+            tables = find(addresses, stats is not None)
+            if tables is None:
+                return False
+            entries, uploaded, scratch = tables
+            (scale_bits,) = struct.unpack("q", struct.pack("d", scale))
+            move[(table.blocks,)](
+                entries, uploaded, flat, scale_bits, scratch, stats,
+                pack, table.tensor_words, table.flat_word, stats is not None, table.block_words,
+                num_warps=_WARPS,
+            )  # fmt: skip
+        finally:
+            gpu.restore(previous)
+        return True
+
+    def _for_stream(
+        self, addresses: list[int], stats: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """See Note [Table lifetime]."""
+        stream = gpu.stream_id(self._device)
+        resident = self._streams.get(stream)
+        if resident is None:
+            resident = _Resident(gpu.upload(self._table.entries, self._device))
+            self._streams = dict([*self._streams.items(), (stream, resident)][-_STREAMS_KEPT:])
+        uploaded = resident.find(addresses)
+        if uploaded is None:
+            uploaded = gpu.upload(np.array([*addresses, 0], dtype=np.int64), self._device)
+            kept = resident.address_sets[: _ADDRESS_SETS_KEPT - 1]
+            resident.address_sets = [(addresses, uploaded), *kept]
+        if stats and resident.scratch is None:
+            resident.scratch = self._new_scratch()
+        return resident.table, uploaded, resident.scratch if stats else None
+
+    def _for_graph(
+        self, addresses: list[int], stats: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] | None:
+        """Any stream's tables will do: `torch.cuda.graph` waits for the device as it begins."""
+        for resident in self._streams.values():
+            uploaded = resident.find(addresses)
+            if uploaded is not None:
+                _held_for_graphs.update({id(held): held for held in (resident.table, uploaded)})
+                # Scratch comes from the graph's own pool, so replays share it with no one.
+                return resident.table, uploaded, self._new_scratch() if stats else None
+        return None
+
+    def _new_scratch(self) -> torch.Tensor:
+        return torch.zeros(1 + 2 * self._table.blocks, dtype=torch.float64, device=self._device)
