@@ -1,0 +1,1 @@
+"""Measuring code that the benchmarks share. Private."""
