@@ -122,4 +122,4 @@ class Launcher:
         return None
 
     def _new_scratch(self) -> torch.Tensor:
-        return torch.zeros(1 + 2 * self._table.blocks, dtype=torch.float64, device=self._device)
+        return torch.zeros(1 + self._table.blocks, dtype=torch.float64, device=self._device)

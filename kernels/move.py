@@ -73,7 +73,9 @@ def _copy(
         else:
             wide = tl.where(mask, values.to(tl.float32), 0.0)
         squares = tl.sum(wide * wide).to(tl.float64)
-        non_finite = tl.sum(tl.where(tl.abs(wide) < float("inf"), 0, 1))
+        finite = squares < float("inf")
+        if not finite:  # Either a value is not finite, or the sum has merely overflowed.
+            non_finite = tl.sum(tl.where(tl.abs(wide) < float("inf"), 0, 1))
     return squares, non_finite
 
 
@@ -107,8 +109,10 @@ def _move_block(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Move `count` words between word `start` of the tensor at `address` and address `flat`."""
-    WIDTH: tl.constexpr = _pointer(address, WORD).dtype.element_ty.primitive_bitwidth // 8
-    FLAT_WIDTH: tl.constexpr = _pointer(flat, FLAT).dtype.element_ty.primitive_bitwidth // 8
+    TO_WORD: tl.constexpr = _pointer(address, WORD).dtype
+    TO_FLAT: tl.constexpr = _pointer(flat, FLAT).dtype
+    WIDTH: tl.constexpr = TO_WORD.element_ty.primitive_bitwidth // 8
+    FLAT_WIDTH: tl.constexpr = TO_FLAT.element_ty.primitive_bitwidth // 8
     VECTOR: tl.constexpr = 16 // (WIDTH if WIDTH < FLAT_WIDTH else FLAT_WIDTH)
     squares = tl.zeros((), tl.float64)
     non_finite = tl.zeros((), tl.int32)
@@ -117,16 +121,17 @@ def _move_block(
         first = address + start * WIDTH
         if (first | flat) % 16 == 0:
             # These pointers are cast here and used nowhere else: a hint on a shared pointer
-            # would reach the unaligned loop below and fault.
+            # would reach the unaligned loop below and fault. A hint on the result of a call,
+            # such as `_pointer`, is silently lost.
             done = count // VECTOR * VECTOR
             lanes = tl.arange(0, BLOCK)
-            wide_tensor = tl.multiple_of(_pointer(first, WORD), 16) + lanes
-            wide_flat = tl.multiple_of(_pointer(flat, FLAT), 16) + lanes
+            wide_tensor = tl.multiple_of(first.to(TO_WORD), 16) + lanes
+            wide_flat = tl.multiple_of(flat.to(TO_FLAT), 16) + lanes
             squares, non_finite = _copy(wide_tensor, wide_flat, lanes < done, scale, PACK, STATS)
         while done < count:
             words = done + tl.arange(0, 2048)
-            in_tensor = _pointer(address, WORD) + start + words
-            in_flat = _pointer(flat, FLAT) + words
+            in_tensor = first.to(TO_WORD) + words
+            in_flat = flat.to(TO_FLAT) + words
             more, bad = _copy(in_tensor, in_flat, words < count, scale, PACK, STATS)
             squares += more
             non_finite += bad
@@ -134,8 +139,8 @@ def _move_block(
     else:
         while done < count:  # Small tiles: 64-bit indices take many registers.
             tile = done + tl.arange(0, 512)
-            scattered = _pointer(address, WORD) + _strided(start + tile, dims, ndim)
-            in_order = _pointer(flat, FLAT) + tile
+            scattered = address.to(TO_WORD) + _strided(start + tile, dims, ndim)
+            in_order = flat.to(TO_FLAT) + tile
             more, bad = _copy(scattered, in_order, tile < count, scale, PACK, STATS)
             squares += more
             non_finite += bad
@@ -147,28 +152,28 @@ def _move_block(
 def _total(squares: tl.tensor, non_finite: tl.tensor, scratch: tl.tensor, stats: tl.tensor) -> None:
     """Every program leaves its part; the last to arrive adds them in block order.
 
-    The order of the additions is fixed, so the total is the same on every run. `scratch` holds the
-    count of arrivals, which is zero between launches, and then two words a block.
+    The order of the additions is fixed, so the total is the same on every run. `scratch` holds a
+    counter, which is zero between launches, and then one sum a block. The counter's low half counts
+    the programs that have arrived, and its high half those that saw a non-finite value.
     """
     blocks = tl.num_programs(0)
     parts = scratch + 1
     tl.store(parts + tl.program_id(0), squares)
-    tl.store(parts + blocks + tl.program_id(0), non_finite.to(tl.float64))
     tl.debug_barrier()
-    arrivals = scratch.to(tl.pointer_type(tl.int32))
-    if tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == blocks - 1:
+    counter = scratch.to(tl.pointer_type(tl.int64))
+    own = ((non_finite > 0).to(tl.int64) << 32) + 1
+    seen = tl.atomic_add(counter, own, sem="acq_rel", scope="gpu") + own
+    if seen.to(tl.int32) == blocks:
         tl.debug_barrier()
-        sums = tl.zeros((1024,), tl.float64)
-        counts = tl.zeros((1024,), tl.float64)
+        sums = tl.zeros((2048,), tl.float64)
         done = 0
         while done < blocks:
-            lanes = done + tl.arange(0, 1024)
+            lanes = done + tl.arange(0, 2048)
             sums += tl.load(parts + lanes, mask=lanes < blocks, other=0.0, volatile=True)
-            counts += tl.load(parts + blocks + lanes, mask=lanes < blocks, other=0.0, volatile=True)
-            done += 1024
+            done += 2048
         tl.store(stats, tl.sum(sums))
-        tl.store(stats + 1, (tl.sum(counts) > 0).to(tl.float64))
-        tl.store(arrivals, 0)
+        tl.store(stats + 1, (seen >> 32 > 0).to(tl.float64))
+        tl.store(counter, 0)
 
 
 @triton.jit(
