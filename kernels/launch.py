@@ -10,13 +10,14 @@ its tables at any time, so those are kept for good.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
+import triton
 
 from . import gpu
 from .move import move
-from .table import Geometry, Segment, build_table
+from .table import Geometry, Segment, address_array, build_table
 
 _WARPS = 8
 _STREAMS_KEPT = 4
@@ -53,6 +54,7 @@ class Launcher:
         self._table = build_table(segments, tensors, flat_dtype)
         self._device = device
         self._streams: dict[int, _Resident] = {}
+        self._compiled: dict[tuple[bool, bool], Any] = {}
 
     def run(
         self,
@@ -76,33 +78,40 @@ class Launcher:
             return True
         previous = gpu.select(self._device)
         try:
-            find = self._for_graph if gpu.capturing() else self._for_stream
-            tables = find(addresses, stats is not None)
-            if tables is None:
-                return False
+            stream, measured = gpu.stream_id(self._device), stats is not None
+            if gpu.capturing():
+                tables = self._for_graph(addresses, measured)
+                if tables is None:
+                    return False
+            else:
+                tables = self._for_stream(stream, addresses, measured)
             entries, uploaded, scratch = tables
             (scale_bits,) = struct.unpack("q", struct.pack("d", scale))
-            move[(table.blocks,)](
+            arguments = (
                 entries, uploaded, flat, scale_bits, scratch, stats,
-                pack, table.tensor_words, table.flat_word, stats is not None, table.block_words,
-                num_warps=_WARPS,
+                pack, table.tensor_words, table.flat_word, measured, table.block_words,
             )  # fmt: skip
+            grid = (table.blocks, 1, 1)
+            # Nothing is specialised on a value, so Triton's search for the variant can be skipped.
+            if (compiled := self._compiled.get((pack, measured))) is not None:
+                compiled[grid](*arguments, stream=stream)
+            else:
+                self._compiled[pack, measured] = move[grid](*arguments, num_warps=_WARPS)
         finally:
             gpu.restore(previous)
         return True
 
     def _for_stream(
-        self, addresses: list[int], stats: bool
+        self, stream: int, addresses: list[int], stats: bool
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """See Note [Table lifetime]."""
-        stream = gpu.stream_id(self._device)
         resident = self._streams.get(stream)
         if resident is None:
             resident = _Resident(gpu.upload(self._table.entries, self._device))
             self._streams = dict([*self._streams.items(), (stream, resident)][-_STREAMS_KEPT:])
         uploaded = resident.find(addresses)
         if uploaded is None:
-            uploaded = gpu.upload(np.array([*addresses, 0], dtype=np.int64), self._device)
+            uploaded = gpu.upload(address_array(addresses), self._device)
             kept = resident.address_sets[: _ADDRESS_SETS_KEPT - 1]
             resident.address_sets = [(addresses, uploaded), *kept]
         if stats and resident.scratch is None:
@@ -123,3 +132,20 @@ class Launcher:
 
     def _new_scratch(self) -> torch.Tensor:
         return torch.zeros(1 + self._table.blocks, dtype=torch.float64, device=self._device)
+
+
+def self_test(device: torch.device) -> None:
+    """Raise unless the kernel compiles for `device`, runs, and gives the right values.
+
+    Triton also needs a C compiler and a GPU that it supports. This waits for the current stream.
+    """
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot reach GPU memory")
+    count = 67  # Some words for the aligned path, and a tail.
+    source = torch.arange(count, dtype=torch.float32, device=device)
+    flat = torch.zeros_like(source)
+    geometry = Geometry(source.dtype, source.shape, source.stride())
+    launcher = Launcher([Segment(0, 0, count, 0)], [geometry], flat.dtype, flat.device)
+    launcher.run([source.data_ptr()], flat.data_ptr(), pack=True, scale=2.0)
+    if not torch.equal(flat, source * 2):
+        raise RuntimeError("a trial launch gave wrong values")

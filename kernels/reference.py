@@ -11,7 +11,8 @@ def convert(values: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Ten
     if scale == 1.0:
         return values.to(dtype)
     if dtype.is_complex:
-        return torch.view_as_complex(convert(torch.view_as_real(values), dtype.to_real(), scale))
+        parts = torch.view_as_real(values.resolve_conj())
+        return torch.view_as_complex(convert(parts, dtype.to_real(), scale))
     wide = torch.float64 if torch.float64 in (values.dtype, dtype) else torch.float32
     return (values.to(wide) * scale).to(dtype)
 

@@ -14,6 +14,7 @@ addresses are kept apart because they change every step, while the table does no
 for a contiguous tensor.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -98,6 +99,14 @@ def build_table(
     entries = np.concatenate([positions, array.ravel(), np.array(dims, dtype=np.int64)])
     tensor_words = sum(1 << word for word in set(words.values()))
     return Table(entries, blocks, block_words, tensor_words, flat_word)
+
+
+def address_array(addresses: Sequence[int]) -> npt.NDArray[np.int64]:
+    """The addresses, and the zero that padding points to."""
+    array = np.empty(len(addresses) + 1, dtype=np.int64)
+    # Several times faster than numpy's own way with a list.
+    struct.pack_into(f"{len(array)}q", array.data, 0, *addresses, 0)
+    return array
 
 
 def _collapse(tensor: Geometry) -> list[int]:

@@ -21,7 +21,7 @@ class _Views(NamedTuple):
     flat: torch.Tensor
     small: list[torch.Tensor]
     small_runs: list[torch.Tensor]
-    other: list[torch.Tensor]
+    other: list[torch.Tensor]  # In the tensor's shape if the segment is all of it, else 1-D.
 
 
 class AtenCopier:
@@ -65,13 +65,14 @@ class AtenCopier:
         """`gaps` says whether any of the tensors is None."""
         views = self._views(flat)
         sources, targets = self._small_pairs(tensors, views, gaps)
-        if gaps:
-            for run in views.small_runs:
-                _zero(run)
         _copy_all(targets, sources)
         if scale != 1.0:
             for run in views.small_runs:
                 _real(run).mul_(scale)
+        if gaps:  # After the product, which could turn a zero into -0 or NaN.
+            for index, view in zip(self._small_tensors, views.small):
+                if tensors[index] is None:
+                    _zero(view)
         for position, view in zip(self._other, views.other):
             index, start, _, _ = self._layout.segments[position]
             tensor = None if index == PADDING else tensors[index]
@@ -116,14 +117,14 @@ class AtenCopier:
         kept = self._kept
         if kept is not None and kept.flat is flat:
             return kept
-        pieces = flat.split_with_sizes([segment.length for segment in self._layout.segments])
-        shapes = (self._shapes[index] for index in self._small_tensors)
+        pieces = list(flat.split_with_sizes([segment.length for segment in self._layout.segments]))
+        for position, (index, _, length, _) in enumerate(self._layout.segments):
+            shape = (length,) if index == PADDING else self._shapes[index]
+            if len(shape) != 1 and length == math.prod(shape):
+                pieces[position] = pieces[position].view(shape)
         views = _Views(
             flat,
-            [
-                pieces[position] if len(shape) == 1 else pieces[position].view(shape)
-                for position, shape in zip(self._small, shapes)
-            ],
+            [pieces[position] for position in self._small],
             [flat[start:stop] for start, stop in self._runs],
             [pieces[position] for position in self._other],
         )
@@ -170,7 +171,7 @@ def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def _zero(view: torch.Tensor) -> None:
-    view.view(torch.uint8).zero_()
+    view.view(-1).view(torch.uint8).zero_()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -198,6 +199,9 @@ def _pair(
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Matching views of the tensor from element `start` on, and of its place in the buffer."""
     length = view.numel()
+    if length == tensor.numel():
+        yield tensor, view
+        return
     done = 0
     for box in _boxes(tensor, start, start + length):
         count = box.numel()

@@ -12,8 +12,9 @@ Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor] | Mapping[Any, torch.
 Keys: TypeAlias = Sequence[Any] | None
 Strides: TypeAlias = tuple[tuple[int, ...], ...]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_FORMS_KEPT = 4
 
 
 def as_list(tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
@@ -39,21 +40,31 @@ def flaw(tensor: object, *, written: bool) -> str | None:
     """Why this is not ordinary memory that we can read, or write; None if it is."""
     if not isinstance(tensor, torch.Tensor):
         return f"expected a tensor, got {'None' if tensor is None else type(tensor).__name__}"
-    if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+    if type(tensor) not in PLAIN and type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
         return f"expected a tensor with memory of its own, got a {type(tensor).__name__}"
     if tensor.layout is not torch.strided:
         return f"expected a dense tensor, got layout {tensor.layout}"
     if tensor.is_nested or tensor.is_quantized:
         return f"expected a dense tensor, got a {'nested' if tensor.is_nested else 'quantized'} one"
-    if tensor.is_meta or (not tensor.data_ptr() and tensor.numel()):
-        place = "on the meta device" if tensor.is_meta else "whose storage was freed"
-        return f"expected a tensor with data, got one {place}"
+    if tensor.is_meta:
+        return "expected a tensor with data, got one on the meta device"
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return "expected a tensor with memory of its own, got a wrapper, as in torch.func"
+    if is_freed(tensor, address):
+        return "expected a tensor with data, got one whose storage was freed"
     if written and overlaps_itself(tensor):
         return (
             "expected a tensor that can be written, got one that overlaps itself "
             f"(shape {tuple(tensor.shape)}, strides {tensor.stride()}); clone it first"
         )
     return None
+
+
+def is_freed(tensor: torch.Tensor, address: int) -> bool:
+    """Whether its storage was resized to nothing, which leaves a view at its offset from zero."""
+    return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def check_each(tensors: Sequence[torch.Tensor], keys: Keys, *, written: bool) -> None:
@@ -133,7 +144,9 @@ class Signature:
             if tensor.dtype != dtype:
                 raise InputError(f"{label(index, keys)}: expected {dtype}, got {tensor.dtype}")
         strides = strides_of(tensors)
-        self._passed = [(matcher(tensors), written, strides), *self._passed[:3]]
+        # Equal strides are one object, so that callers can tell them by identity.
+        strides = next((known for *_, known in self._passed if known == strides), strides)
+        self._passed = [(matcher(tensors), written, strides), *self._passed[: _FORMS_KEPT - 1]]
         return strides
 
 

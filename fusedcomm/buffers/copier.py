@@ -8,11 +8,13 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ..errors import InputError
+from ..kernels import gpu
 from ..kernels.table import Geometry
 from . import path
 from .aten import AtenCopier, measure
-from .checks import Strides, strides_of
+from .checks import Strides, is_freed, strides_of
 from .layout import Layout, in_order, whole
+from .placement import LOW_ADDRESS
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launcher
@@ -51,7 +53,6 @@ class Copier:
         self._shapes = shapes
         self._dtypes = dtypes
         self._flat_dtype = flat_dtype
-        self._device = device
         self._keep_views = keep_views
         self._triton = path.uses_triton(device)
         self._launchers: list[tuple[Strides, Launcher]] = []
@@ -122,27 +123,31 @@ class Copier:
         strides, addresses = checked or Checked(strides_of(tensors), _addresses(tensors))
         if strides is None:
             return False
-        launcher = self._launcher(strides)
+        launcher = self._launcher(strides, flat)
         return launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats)
 
-    def _launcher(self, strides: Strides) -> "Launcher":
+    def _launcher(self, strides: Strides, flat: torch.Tensor) -> "Launcher":
         for position, (known, launcher) in enumerate(self._launchers):
             if known is strides:
                 return launcher
             if known == strides:
                 self._launchers[position] = strides, launcher  # The next look is by identity.
                 return launcher
+        if () in strides:  # An absent tensor fits any table.
+            for known, launcher in self._launchers:
+                if all(not given or given == own for given, own in zip(strides, known)):
+                    return launcher
         geometry = list(map(Geometry, self._dtypes, self._shapes, strides))
-        launcher = path.new_launcher(self.layout.segments, geometry, self._flat_dtype, self._device)
+        launcher = path.new_launcher(self.layout.segments, geometry, flat.dtype, flat.device)
         self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
         return launcher
 
 
 def _addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    if 0 in addresses:  # The kernel would take a freed tensor for an absent one.
+    if min(addresses, default=0) < LOW_ADDRESS:
         for address, tensor in zip(addresses, tensors):
-            if not address and tensor is not None and tensor.numel():
+            if address < LOW_ADDRESS and tensor is not None and is_freed(tensor, address):
                 raise InputError(f"the storage of a tensor of shape {tuple(tensor.shape)} is freed")
     return addresses
 
@@ -154,9 +159,12 @@ def precompile(
     *,
     stats: bool = False,
 ) -> None:
-    """Compile and load the kernels now: loading one can deadlock with a running collective."""
+    """Compile and load the kernels now: loading one can deadlock with a running collective.
+
+    They serve every copier whose tensors have just this set of dtypes.
+    """
     key = (frozenset(dtypes), flat_dtype, device, stats)
-    if key in _compiled or not path.uses_triton(device):
+    if key in _compiled or not path.uses_triton(device) or gpu.capturing():
         return
     tensors = [torch.empty(1, dtype=dtype, device=device) for dtype in key[0]]
     flat = torch.empty(len(tensors), dtype=flat_dtype, device=device)

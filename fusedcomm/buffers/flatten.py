@@ -12,6 +12,7 @@ from ..kernels.table import FLOATS
 from . import checks, layout, path
 from .checks import Strides, Tensors
 from .copier import Checked, Copier
+from .placement import LOW_ADDRESS, check_not_freed
 
 _LAYOUTS_KEPT = 64
 
@@ -38,8 +39,8 @@ def flatten(tensors: Tensors) -> torch.Tensor:
         raise InputError("expected at least one tensor, got none")
     if _kernel_may_run(items) and (known := _find(items)):
         addresses = list(map(torch.Tensor.data_ptr, items))
-        if 0 in addresses:
-            checks.check_each(items, keys, written=False)
+        if min(addresses) < LOW_ADDRESS:
+            check_not_freed(items, keys, addresses)
         flat = torch.empty(known.copier.layout.numel, dtype=known.dtype, device=items[0].device)
         known.copier.pack(items, flat, checked=Checked(known.strides, addresses))
         return flat
@@ -80,7 +81,10 @@ def _kernel_may_run(items: list[torch.Tensor]) -> bool:
         return False
     if not path.uses_triton(first.device) or torch._C._are_functorch_transforms_active():
         return False
-    if torch.autograd.forward_ad._current_level >= 0:
+    # Whatever records torch's operators would miss the kernel.
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch.jit.is_tracing():
         return False
     return not (torch.is_grad_enabled() and any(getattr(t, "requires_grad", True) for t in items))
 
@@ -92,6 +96,8 @@ def _find(items: list[torch.Tensor]) -> _Known | None:
         if known.matches(*items):
             return known
     if any(checks.flaw(t, written=False) or t.device != items[0].device for t in items):
+        return None
+    if any(type(tensor) not in checks.PLAIN for tensor in items):  # torch keeps their class.
         return None
     dtypes = {tensor.dtype for tensor in items}
     if len(dtypes) > 1 and not dtypes <= set(FLOATS):

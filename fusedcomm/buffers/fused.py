@@ -5,16 +5,15 @@ import numbers
 from collections.abc import Iterable
 from itertools import pairwise
 
-import numpy as np
 import torch
 
 from ..errors import InputError
 from ..kernels.table import FLOATS
 from ..units import parse_bytes
 from . import checks, layout
-from .checks import Keys, Strides, Tensors
+from .checks import Keys, Tensors
 from .copier import Checked, Copier, precompile
-from .overlap import extent_bytes, same_view, share_memory
+from .placement import Placement
 
 _PARTITIONS_KEPT = 1024
 
@@ -38,7 +37,7 @@ class FusedBuffer:
         items, self._keys = checks.as_list(tensors)
         if not items:
             raise InputError("expected at least one tensor, got none")
-        if not isinstance(shards, int) or shards < 1:
+        if type(shards) is not int or shards < 1:
             raise InputError(f"shards: expected a positive integer, got {shards!r}")
         checks.check_each(items, self._keys, written=False)
         device = items[0].device
@@ -50,17 +49,17 @@ class FusedBuffer:
         self._layout = layout.rank_major(shard, numels, shards)
         self._shards = shards
         with torch.inference_mode(False):
-            nbytes = self._layout.numel * dtype.itemsize
             self._flat = torch.empty(self._layout.numel, dtype=dtype, device=device)
-            if nbytes:
+            if self._layout.numel:
                 self._flat.view(torch.uint8).zero_()
             self._stats = torch.zeros(2, dtype=torch.float64, device=device)
         self._measured = False
         self._whole = self._copier(self._layout), self._flat
         self._partitions: dict[tuple[int, int], tuple[Copier, torch.Tensor]] = {}
-        self._cleared = Checked(None, [])
-        self._extents = np.zeros(0, dtype=np.int64)
+        self._placement = Placement(self._flat, numels if shards == 1 else None)
         precompile(self._signature.dtypes, dtype, device)
+        if _is_scalable(dtype):
+            precompile(self._signature.dtypes, dtype, device, stats=True)
 
     @property
     def flat(self) -> torch.Tensor:
@@ -177,17 +176,15 @@ class FusedBuffer:
         if type(scale) is not float and not isinstance(scale, numbers.Real):
             raise InputError(f"scale: expected a Python number, got {type(scale).__name__}")
         dtype = self._flat.dtype
-        if (scale != 1.0 or stats) and dtype not in FLOATS and not dtype.is_complex:
+        if (scale != 1.0 or stats) and not _is_scalable(dtype):
             raise InputError(f"scale and stats need a float of 16 bits or more, got {dtype}")
         items, keys = checks.as_list(tensors)
         if keys is not None and self._keys is not None and keys != self._keys:
             items, keys = self._in_own_order(items, keys), self._keys
         strides = self._signature.check(items, keys, written=written)
-        checked = Checked(strides, list(map(torch.Tensor.data_ptr, items)))
-        if checked.strides is not self._cleared.strides or checked != self._cleared:
-            self._check_memory(items, keys, strides, checked.addresses)
-            self._cleared = checked
-        return items, checked
+        addresses = list(map(torch.Tensor.data_ptr, items))
+        self._placement.check(items, keys, strides, addresses, written=written)
+        return items, Checked(strides, addresses)
 
     def _in_own_order(
         self, items: list[torch.Tensor], keys: Iterable[object]
@@ -201,26 +198,9 @@ class FusedBuffer:
             )
         return [given[key] for key in own]
 
-    def _check_memory(
-        self, items: list[torch.Tensor], keys: Keys, strides: Strides | None, addresses: list[int]
-    ) -> None:
-        """Refuse freed tensors, and those that lie in the buffer anywhere but in their place."""
-        if strides is None or strides is not self._cleared.strides:
-            self._extents = np.array([extent_bytes(tensor) for tensor in items], dtype=np.int64)
-        flat = self._flat
-        starts = np.array(addresses, dtype=np.int64)
-        low = flat.data_ptr()
-        suspect = (starts == 0) | ((starts < low + flat.nbytes) & (starts + self._extents > low))
-        for index in np.flatnonzero(suspect).tolist():
-            tensor = items[index]
-            if problem := checks.flaw(tensor, written=False):
-                raise InputError(f"{checks.label(index, keys)}: {problem}")
-            in_place = self._shards == 1 and same_view(tensor, self.views[index])
-            if not in_place and share_memory(tensor, flat):
-                raise InputError(
-                    f"{checks.label(index, keys)}: expected memory outside the buffer, or its own "
-                    "view of it, got another part of the buffer"
-                )
+
+def _is_scalable(dtype: torch.dtype) -> bool:
+    return dtype in FLOATS or dtype.is_complex
 
 
 def _buffer_dtype(dtypes: list[torch.dtype], wanted: torch.dtype | None, keys: Keys) -> torch.dtype:

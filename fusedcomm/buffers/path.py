@@ -1,6 +1,5 @@
 """Chooses between the Triton kernel and ATen, once per device."""
 
-import functools
 import os
 import warnings
 from collections.abc import Sequence
@@ -9,16 +8,28 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..errors import FusedCommError, InputError
+from ..kernels import gpu
 from ..kernels.table import Geometry, Segment
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launcher
 
 _VARIABLE = "FUSEDCOMM_KERNELS"
+_verdicts: dict[torch.device, bool] = {}
 
 
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and _triton_works(device)
+    verdict = _verdicts.get(device)
+    if verdict is None:
+        choice = _choice()
+        if device.type != "cuda" or choice == "aten":
+            verdict = False
+        elif gpu.capturing():  # The trial would break the capture. Decide later.
+            return False
+        else:
+            verdict = _triton_works(device, required=choice == "triton")
+        _verdicts[device] = verdict
+    return verdict
 
 
 def path_name(device: torch.device) -> str:
@@ -36,22 +47,23 @@ def new_launcher(
     return Launcher(segments, tensors, flat_dtype, device)
 
 
-@functools.cache
-def _triton_works(device: torch.device) -> bool:
-    """Try one small launch: Triton also needs a C compiler and a device that it supports."""
+def _choice() -> str:
     choice = os.environ.get(_VARIABLE, "").strip().lower() or "auto"
     if choice not in ("auto", "triton", "aten"):
         raise InputError(f"{_VARIABLE}: expected auto, triton or aten, got {choice!r}")
-    if choice == "aten":
-        return False
+    return choice
+
+
+def _triton_works(device: torch.device, required: bool) -> bool:
     try:
-        source, flat = torch.zeros(2, 4, dtype=torch.float32, device=device)
-        geometry = Geometry(source.dtype, source.shape, source.stride())
-        launcher = new_launcher([Segment(0, 0, 4, 0)], [geometry], flat.dtype, device)
-        launcher.run([source.data_ptr()], flat.data_ptr(), pack=True)
+        from ..kernels.launch import self_test
+
+        self_test(device)
+    except torch.OutOfMemoryError:  # It says nothing about Triton, and may pass.
+        raise
     except Exception as error:
         message = f"Triton does not work on {device} ({type(error).__name__}: {error})"
-        if choice == "triton":
+        if required:
             raise FusedCommError(message) from error
         warnings.warn(f"{message}; fusedcomm uses ATen there, which is slower", stacklevel=2)
         return False
