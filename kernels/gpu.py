@@ -1,4 +1,4 @@
-"""The launcher's calls into the GPU runtime. Only a GPU can run this file; tests stand in for it."""
+"""The launcher's calls into the GPU runtime. Only a GPU can run them; tests use a stub."""
 
 import numpy as np
 import numpy.typing as npt

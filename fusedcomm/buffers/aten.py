@@ -1,8 +1,10 @@
 """Pack and unpack with torch's own operators, for the CPU and for GPUs without Triton."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +13,43 @@ from .layout import Layout
 
 # From here up, a call of its own that scales as it copies beats a second pass over the memory.
 _LARGE = 8192
+# From this many neighbours up, `cat` is quicker than foreach on the CPU.
+_MANY = 8
 # Elements that a temporary may hold.
 _CHUNK = 1 << 20
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Scale(NamedTuple):
+    """A factor as 0-d tensors. torch would make one from a float anew for every product."""
+
+    single: torch.Tensor
+    double: torch.Tensor
+
+    @classmethod
+    def of(cls, scale: float) -> "_Scale | None":
+        if scale == 1.0:
+            return None
+        double = torch.tensor(scale, dtype=torch.float64, device="cpu")
+        return cls(double.float(), double)
+
+    def to_match(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.double if tensor.dtype == torch.float64 else self.single
+
+    def apply(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Each part of a complex number on its own: a complex product turns an infinity into NaN.
+        parts = _real(tensor.conj() if tensor.is_conj() else tensor)
+        parts.mul_(self.to_match(parts))
+        return tensor
+
+
+class _Stack(NamedTuple):
+    """Small neighbours that differ only in their first dimension, so that `cat` can join them."""
+
+    pick: Callable[[Sequence[Any]], Any]
+    start: int
+    stop: int
+    row: torch.Size
 
 
 class _Views(NamedTuple):
@@ -21,11 +58,13 @@ class _Views(NamedTuple):
     flat: torch.Tensor
     small: list[torch.Tensor]
     small_runs: list[torch.Tensor]
+    stacks: list[torch.Tensor]
+    loose: list[torch.Tensor]
     other: list[torch.Tensor]  # In the tensor's shape if the segment is all of it, else 1-D.
 
 
 class AtenCopier:
-    """Whole small tensors go through one foreach call, and the others one by one."""
+    """Whole small tensors go through `cat` or one foreach call, and the others one by one."""
 
     def __init__(
         self,
@@ -39,6 +78,7 @@ class AtenCopier:
         self._shapes = shapes
         self._keep_views = keep_views
         self._kept: _Views | None = None
+        self._staging: tuple[torch.Tensor, list[torch.Tensor]] | None = None
         self._small: list[int] = []  # Positions among the segments, as are the others.
         self._other: list[int] = []
         self._runs: list[list[int]] = []
@@ -58,17 +98,19 @@ class AtenCopier:
                 self._runs.append([offset, offset + length])
         self._small_tensors = [layout.segments[position].tensor for position in self._small]
         self._all_small = self._small_tensors == list(range(len(shapes)))
+        self._stacks, self._loose = self._find_stacks()
 
     def pack(
         self, tensors: Sequence[torch.Tensor | None], flat: torch.Tensor, scale: float, gaps: bool
     ) -> None:
         """`gaps` says whether any of the tensors is None."""
-        views = self._views(flat)
-        sources, targets = self._small_pairs(tensors, views, gaps)
-        _copy_all(targets, sources)
-        if scale != 1.0:
+        views, factor = self._views(flat), _Scale.of(scale)
+        if gaps or not (self._stacks and flat.is_cpu and self._pack_stacks(tensors, views)):
+            sources, targets = self._small_pairs(tensors, views.small, gaps)
+            _copy_all(targets, sources)
+        if factor:
             for run in views.small_runs:
-                _real(run).mul_(scale)
+                factor.apply(run)
         if gaps:  # After the product, which could turn a zero into -0 or NaN.
             for index, view in zip(self._small_tensors, views.small):
                 if tensors[index] is None:
@@ -80,23 +122,19 @@ class AtenCopier:
                 _zero(view)
             else:
                 for part, place in _pair(tensor, start, view):
-                    _convert(place, part, scale)
+                    _convert(place, part, factor)
 
     def unpack(
         self, tensors: Sequence[torch.Tensor | None], flat: torch.Tensor, scale: float, gaps: bool
     ) -> None:
-        views = self._views(flat)
-        targets, sources = self._small_pairs(tensors, views, gaps)
-        if scale == 1.0:
-            _copy_all(targets, sources)
-        else:
-            for target, source in zip(targets, sources):
-                _convert(target, source, scale)
+        views, factor = self._views(flat), _Scale.of(scale)
+        places = self._scaled(views, factor) if factor and views.small else views.small
+        _copy_all(*self._small_pairs(tensors, places, gaps))
         for position, view in zip(self._other, views.other):
             index, start, _, _ = self._layout.segments[position]
             if index != PADDING and (tensor := tensors[index]) is not None:
                 for part, place in _pair(tensor, start, view):
-                    _convert(part, place, scale)
+                    _convert(part, place, factor)
 
     def parts_of(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[torch.Tensor]:
         """Views of all that an unpack writes."""
@@ -104,13 +142,59 @@ class AtenCopier:
             if index != PADDING and (tensor := tensors[index]) is not None:
                 yield from _boxes(tensor, start, start + length)
 
+    def _find_stacks(self) -> tuple[list[_Stack], list[int]]:
+        """The stacks, and the positions of the small tensors that are in none."""
+
+        def kind(numbered: tuple[int, int]) -> object:
+            number, position = numbered
+            shape = self._shapes[self._layout.segments[position].tensor]
+            return position - number, len(shape), shape[1:]
+
+        stacks, loose = [], []
+        for _, group in groupby(enumerate(self._small), kind):
+            positions = [position for _, position in group]
+            segments = [self._layout.segments[position] for position in positions]
+            first, last = segments[0], segments[-1]
+            if len(positions) >= _MANY and self._shapes[first.tensor]:
+                pick = itemgetter(*(segment.tensor for segment in segments))
+                row = self._shapes[first.tensor][1:]
+                stacks.append(_Stack(pick, first.offset, last.offset + last.length, row))
+            else:
+                loose += positions
+        return stacks, loose
+
+    def _pack_stacks(self, tensors: Sequence[Any], views: _Views) -> bool:
+        """Packs every small tensor, or returns False."""
+        try:
+            for stack, place in zip(self._stacks, views.stacks):
+                torch.cat(stack.pick(tensors), out=place)
+        except RuntimeError:  # cat refuses a tensor that is its own view of the buffer.
+            return False
+        segments = self._layout.segments
+        _copy_all(views.loose, [tensors[segments[position].tensor] for position in self._loose])
+        return True
+
+    def _scaled(self, views: _Views, factor: _Scale) -> list[torch.Tensor]:
+        """The small tensors' values, scaled in a temporary: the buffer must stay as it is."""
+        staging = self._staging
+        if staging is None:
+            sizes = [view.numel() for view in views.small]
+            memory = views.flat.new_empty(sum(sizes))
+            pieces = zip(memory.split_with_sizes(sizes), views.small)
+            staging = memory, [own if v.dim() == 1 else own.view(v.shape) for own, v in pieces]
+            # On a GPU the next call could come on another stream, while this one still reads.
+            if self._keep_views and memory.is_cpu:
+                self._staging = staging
+        factor.apply(torch.cat(views.small_runs, out=staging[0]))
+        return staging[1]
+
     def _small_pairs(
-        self, tensors: Sequence[torch.Tensor | None], views: _Views, gaps: bool
+        self, tensors: Sequence[torch.Tensor | None], places: list[torch.Tensor], gaps: bool
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         chosen = tensors if self._all_small else [tensors[index] for index in self._small_tensors]
         if not gaps:
-            return chosen, views.small  # type: ignore[return-value]
-        places = [view for tensor, view in zip(chosen, views.small) if tensor is not None]
+            return chosen, places  # type: ignore[return-value]
+        places = [view for tensor, view in zip(chosen, places) if tensor is not None]
         return [tensor for tensor in chosen if tensor is not None], places
 
     def _views(self, flat: torch.Tensor) -> _Views:
@@ -126,6 +210,8 @@ class AtenCopier:
             flat,
             [pieces[position] for position in self._small],
             [flat[start:stop] for start, stop in self._runs],
+            [flat[start:stop].view(-1, *row) for _, start, stop, row in self._stacks],
+            [pieces[position] for position in self._loose],
             [pieces[position] for position in self._other],
         )
         if self._keep_views:
@@ -163,9 +249,14 @@ def _batches(parts: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if not targets:
         return
-    if targets[0].is_cpu or targets[0].dtype in (torch.float16, torch.bfloat16, torch.float32):
-        torch._foreach_copy_(targets, sources)
-    else:  # The GPU's foreach kernel lacks some dtypes.
+    first = targets[0]
+    try:
+        if first.is_cpu or first.dtype == torch.float32 or first.itemsize not in _INTEGERS:
+            torch._foreach_copy_(targets, sources)
+        else:  # The GPU's foreach kernel lacks some dtypes, and rewrites a 16-bit NaN.
+            bits = _INTEGERS[first.itemsize]
+            torch._foreach_copy_([t.view(bits) for t in targets], [t.view(bits) for t in sources])
+    except RuntimeError:  # A conjugate or negative view, refused before anything is written.
         for target, source in zip(targets, sources):
             target.copy_(source)
 
@@ -178,20 +269,16 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _convert(target: torch.Tensor, source: torch.Tensor, scale: float) -> None:
-    """`target = source * scale`, with the product in fp32 or wider."""
-    if scale == 1.0:
+def _convert(target: torch.Tensor, source: torch.Tensor, factor: _Scale | None) -> None:
+    """`target = source * factor`, with the product in fp32 or wider."""
+    if factor is None:
         target.copy_(source)
-    elif source.is_complex():
-        # Each part on its own: a complex product would turn an infinity into NaN.
-        target.copy_(source)
-        _real(target.conj() if target.is_conj() else target).mul_(scale)
+    elif source.is_complex() or target.itemsize > source.itemsize:
+        factor.apply(target.copy_(source))
     elif source.dtype == target.dtype or source.itemsize > target.itemsize:
-        torch.mul(source, scale, out=target)
-    elif target.itemsize > source.itemsize:
-        target.copy_(source).mul_(scale)
+        torch.mul(source, factor.to_match(source), out=target)
     else:  # Between fp16 and bf16, neither of which holds the other.
-        target.copy_(source.float().mul_(scale))
+        target.copy_(factor.apply(source.float()))
 
 
 def _pair(

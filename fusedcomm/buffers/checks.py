@@ -105,6 +105,12 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     It may say no to tensors that are alike. The caller then checks them one by one. torch.compile's
     guard compares type, dtype, device, layout, shape and strides at a tenth of Python's cost.
     """
+    check, count = guard(tensors), len(tensors)
+    return lambda *others: len(others) == count and check(*others)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """As `matcher`, but a third quicker, for a caller that has compared the counts."""
     try:
         guards = torch._C._dynamo.guards.TensorGuards(
             *tensors,
@@ -113,8 +119,7 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
         )
     except (AttributeError, TypeError):  # A torch without this private class is only slower.
         return lambda *others: False
-    count = len(tensors)
-    return lambda *others: len(others) == count and guards.check(*others)
+    return guards.check
 
 
 class Signature:
@@ -128,11 +133,11 @@ class Signature:
 
     def check(self, tensors: list[torch.Tensor], keys: Keys, *, written: bool) -> Strides | None:
         """Raise unless the tensors fit. Returns their strides, or None if one of them is lazy."""
+        if len(tensors) != len(self.shapes):
+            raise InputError(f"expected {len(self.shapes)} tensors, got {len(tensors)}")
         for matches, writable, strides in self._passed:
             if (writable or not written) and matches(*tensors):
                 return strides
-        if len(tensors) != len(self.shapes):
-            raise InputError(f"expected {len(self.shapes)} tensors, got {len(tensors)}")
         check_each(tensors, keys, written=written)
         check_one_device(tensors, keys, self.device)
         for index, (tensor, shape, dtype) in enumerate(zip(tensors, self.shapes, self.dtypes)):
@@ -146,7 +151,7 @@ class Signature:
         strides = strides_of(tensors)
         # Equal strides are one object, so that callers can tell them by identity.
         strides = next((known for *_, known in self._passed if known == strides), strides)
-        self._passed = [(matcher(tensors), written, strides), *self._passed[: _FORMS_KEPT - 1]]
+        self._passed = [(guard(tensors), written, strides), *self._passed[: _FORMS_KEPT - 1]]
         return strides
 
 

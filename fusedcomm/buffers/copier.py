@@ -1,6 +1,7 @@
 """Moves the segments of one layout, by whichever path the device has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -77,15 +78,13 @@ class Copier:
         stats: torch.Tensor | None = None,
         checked: Checked | None = None,
     ) -> None:
-        if self._triton and self._launch(tensors, flat, True, scale, stats, checked):
-            increment_version(flat)
-            return
-        gaps = checked is None and any(tensor is None for tensor in tensors)
-        # Inference mode may write to any tensor: a leaf that needs a gradient, or one made in it.
-        with torch.inference_mode():
-            self._aten.pack(tensors, flat, scale, gaps)
-            if stats is not None:
-                measure(iter([flat]), stats)
+        if not (self._triton and self._launch(tensors, flat, True, scale, stats, checked)):
+            gaps = checked is None and any(tensor is None for tensor in tensors)
+            with _unrecorded():
+                self._aten.pack(tensors, flat, scale, gaps)
+                if stats is not None:
+                    measure(iter([flat]), stats)
+        increment_version(flat)
 
     def unpack(
         self,
@@ -97,7 +96,7 @@ class Copier:
     ) -> None:
         gaps = checked is None and any(tensor is None for tensor in tensors)
         if not (self._triton and self._launch(tensors, flat, False, scale, stats, checked)):
-            with torch.inference_mode():
+            with _unrecorded():
                 self._aten.unpack(tensors, flat, scale, gaps)
                 if stats is not None:
                     measure(self._aten.parts_of(tensors), stats)
@@ -141,6 +140,16 @@ class Copier:
         launcher = path.new_launcher(self.layout.segments, geometry, flat.dtype, flat.device)
         self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
         return launcher
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    """Write to any tensor, even a leaf that needs a gradient or one made in inference mode.
+
+    Version counters are left to the caller, who bumps them all at once for less.
+    """
+    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
 
 
 def _addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:

@@ -18,6 +18,7 @@ _LAYOUTS_KEPT = 64
 
 
 class _Known(NamedTuple):
+    tensor_count: int
     matches: Callable[..., bool]
     strides: Strides | None
     copier: Copier
@@ -93,7 +94,7 @@ def _find(items: list[torch.Tensor]) -> _Known | None:
     """The copier for these tensors, or None if they are a job for torch."""
     global _known
     for known in _known:
-        if known.matches(*items):
+        if known.tensor_count == len(items) and known.matches(*items):
             return known
     if any(checks.flaw(t, written=False) or t.device != items[0].device for t in items):
         return None
@@ -104,6 +105,6 @@ def _find(items: list[torch.Tensor]) -> _Known | None:
         return None
     dtype = functools.reduce(torch.promote_types, dtypes)
     copier = Copier.of(layout.in_order(layout.whole(t.numel() for t in items)), items, dtype)
-    known = _Known(checks.matcher(items), checks.strides_of(items), copier, dtype)
+    known = _Known(len(items), checks.guard(items), checks.strides_of(items), copier, dtype)
     _known = [known, *_known[: _LAYOUTS_KEPT - 1]]
     return known

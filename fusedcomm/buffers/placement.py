@@ -57,15 +57,18 @@ class Placement:
             raise InputError("the buffer's own storage was freed")
         starts = address_array(addresses)[:-1]
         ends = starts + self._extents_of(tensors, strides)
-        if starts.min() < LOW_ADDRESS:
+        if np.count_nonzero(starts < LOW_ADDRESS):
             check_not_freed(tensors, keys, addresses)
         inside = (starts < low + self._flat.nbytes) & (ends > low)
-        if inside.any():
+        if np.count_nonzero(inside):
             for index in np.flatnonzero(inside).tolist():
                 self._check_inside(tensors[index], index, keys)
-        # Ranges are apart just if each end, in order, comes no later than the next start.
-        if written and (np.sort(ends)[:-1] > np.sort(starts)[1:]).any():
-            checks.without_repeats(tensors, keys)
+        if written:
+            # Ranges are apart just if each end, in order, comes no later than the next start.
+            starts.sort()
+            ends.sort()
+            if np.count_nonzero(ends[:-1] > starts[1:]):
+                checks.without_repeats(tensors, keys)
         if strides is not None:
             self._passed = [(strides, addresses, low, written), *self._passed[: _SETS_KEPT - 1]]
 

@@ -6,6 +6,7 @@ the process.
 """
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -33,18 +34,17 @@ class Interpreted:
         def run(*args, **kwargs):
             self.launches += 1
             skipped = grid[0] - self.last_programs if self.last_programs else 0
-            with self._patched(skipped):
+            with self._patched(grid[0], skipped):
                 self._kernel[(grid[0] - skipped,)](*args, **kwargs)
 
         return run
 
     @contextlib.contextmanager
-    def _patched(self, skipped):
-        set_index, load = _BUILDER.set_grid_idx, _BUILDER.create_masked_load
+    def _patched(self, programs, skipped):
+        load = _BUILDER.create_masked_load
 
         def shifted_index(x, y, z):
-            set_index(x, y, z)
-            _BUILDER.grid_idx = (x + skipped, y, z)
+            _BUILDER.grid_dim, _BUILDER.grid_idx = (programs, 1, 1), (x + skipped, y, z)
 
         def watched_load(pointers, mask, *args, **kwargs):
             if self.reads is not None:
@@ -64,7 +64,8 @@ class Interpreted:
             mock.patch.object(JITFunction, "__call__", _call_interpreted),
             np.errstate(all="ignore"),
         ):
-            core = interpreter._patch_lang(_sees_core)  # tl.sum and its kin call tl.core.
+            # Triton patches what the kernel's module sees, but tl.sum and its kin see tl.core.
+            core = interpreter._patch_lang(SimpleNamespace(__globals__={"core": tl.core}))
             try:
                 yield
             finally:
@@ -77,9 +78,6 @@ def interpreted():
     kernel = Interpreted(launch.move)
     with stub_runtime(), mock.patch.object(launch, "move", kernel):
         yield kernel
-
-
-_sees_core = eval("lambda: None", {"core": tl.core})
 
 
 def _call_interpreted(function, *args, **kwargs):
