@@ -15,14 +15,26 @@ __all__ = [
     "DeadlineError",
     "FusedBuffer",
     "FusedCommError",
+    "Handle",
     "InputError",
     "MismatchError",
+    "Scheduler",
+    "all_reduce",
+    "average_gradients",
+    "broadcast",
     "flatten",
+    "init",
     "unflatten",
 ]
 
 _HOMES = {
     "FusedBuffer": "buffers.fused",
+    "Handle": "scheduler.handle",
+    "Scheduler": "scheduler.scheduler",
+    "all_reduce": "transport.fused",
+    "average_gradients": "transport.fused",
+    "broadcast": "transport.fused",
+    "init": "transport.launch",
     "flatten": "buffers.flatten",
     "unflatten": "buffers.flatten",
 }
@@ -30,6 +42,10 @@ _HOMES = {
 if TYPE_CHECKING:
     from .buffers.flatten import flatten, unflatten
     from .buffers.fused import FusedBuffer
+    from .scheduler.handle import Handle
+    from .scheduler.scheduler import Scheduler
+    from .transport.fused import all_reduce, average_gradients, broadcast
+    from .transport.launch import init
 else:
 
     def __getattr__(name: str) -> object:

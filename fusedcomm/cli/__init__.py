@@ -1,0 +1,5 @@
+"""The fusedcomm command."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,133 @@
+"""fusedcomm demo: trains a small transformer on Python's own manual, beside the usual idiom."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from ..buffers.path import path_name
+from ..scheduler.scheduler import Scheduler
+from ..transport.fused import all_reduce, broadcast
+from ..transport.launch import init_for_command
+from ..transport.peers import Peers
+
+_WIDTH, _LAYERS, _CONTEXT, _BATCH = 128, 3, 32, 8
+
+
+class _Model(nn.Module):
+    """Predicts the next byte."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = nn.Embedding(256, _WIDTH)
+        self.positions = nn.Parameter(torch.zeros(_CONTEXT, _WIDTH))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                _WIDTH, 4, 4 * _WIDTH, 0.0, batch_first=True, norm_first=True
+            )
+            for _ in range(_LAYERS)
+        )
+        self.head = nn.Linear(_WIDTH, 256)
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT, text.device)
+        hidden = self.bytes(text[:, :-1]) + self.positions
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), text[:, 1:].flatten())
+
+
+class _Run:
+    """One copy of the model, with its own way of averaging gradients."""
+
+    def __init__(self, model: nn.Module, average: Callable[[nn.Module], None]) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+        self.average = average
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, batch: torch.Tensor) -> None:
+        began = time.perf_counter()
+        self.optimizer.zero_grad()
+        loss = self.model(batch)
+        loss.backward()
+        self.average(self.model)
+        self.optimizer.step()
+        self.losses.append(loss.item())
+        self.seconds.append(time.perf_counter() - began)
+
+
+def _idiom(model: nn.Module) -> None:
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    flat = _flatten_dense_tensors(gradients)
+    dist.all_reduce(flat)
+    flat.div_(dist.get_world_size())
+    for gradient, averaged in zip(gradients, _unflatten_dense_tensors(flat, gradients)):
+        gradient.copy_(averaged)
+
+
+def _batches(rank: int, device: torch.device) -> Iterator[torch.Tensor]:
+    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
+    windows = text.long().unfold(0, _CONTEXT + 1, 1)
+    generator = torch.Generator().manual_seed(rank)
+    while True:
+        yield windows[torch.randint(len(windows), (_BATCH,), generator=generator)].to(device)
+
+
+def _ranks_agree(model: nn.Module) -> bool:
+    own = [parameter.detach() for parameter in model.parameters()]
+    first = [tensor.clone() for tensor in own]
+    broadcast(first, src=0)
+    same = torch.tensor(all(map(torch.equal, own, first)), device=own[0].device)
+    all_reduce(same, "min")
+    return bool(same)
+
+
+def run(steps: int) -> int:
+    device = init_for_command()
+    peers = Peers.of(None)
+    console = Console(quiet=peers.rank != 0, highlight=False, markup=False, soft_wrap=True)
+    torch.manual_seed(0)
+    model = _Model().to(device)
+    count = sum(parameter.numel() for parameter in model.parameters())
+    wire = "NCCL" if peers.uses_nccl(device) else "gloo"
+    console.print(f"Training {count:,} parameters on Python's manual, with {peers.world} ranks")
+    console.print(f"Path: {path_name(device)} and {wire}, on {device.type}")
+
+    with Scheduler(timeout=120) as scheduler:
+
+        def average(model: nn.Module) -> None:
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            scheduler.all_reduce(gradients, "avg", name="gradients").wait()
+
+        idiom, ours = _Run(copy.deepcopy(model), _idiom), _Run(model, average)
+        batches = _batches(peers.rank, device)
+        hidden = console.quiet or not console.is_terminal
+        for step in track(
+            range(steps), "training", console=console, transient=True, disable=hidden
+        ):
+            batch = next(batches)
+            for each in (ours, idiom) if step % 2 else (idiom, ours):
+                each.step(batch)
+            if step == 0 or (step + 1) % max(steps // 6, 1) == 0:
+                console.print(f"  step {step + 1:>4}   loss {ours.losses[-1]:.3f}")
+
+    agree = _ranks_agree(model)
+    mine, theirs = (1000 * statistics.median(each.seconds) for each in (ours, idiom))
+    console.print(f"Loss: {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}")
+    console.print(f"The same training with flatten/unflatten ends at {idiom.losses[-1]:.3f}")
+    console.print("Ranks agree: every weight is identical" if agree else "THE RANKS DISAGREE")
+    console.print(
+        f"Median step: fusedcomm {mine:.1f} ms, flatten/unflatten {theirs:.1f} ms "
+        f"({theirs / mine:.2f}x)"
+    )
+    return 0 if agree else 1

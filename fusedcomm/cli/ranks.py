@@ -1,0 +1,68 @@
+"""Starts a command's ranks on this machine, when no launcher has."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from ..transport.launchers import find_launch
+
+# Once one rank has failed, the others get this long to say what they saw.
+_AFTER_FAILURE_SECONDS = 3.0
+
+
+def launched() -> bool:
+    return find_launch(os.environ) is not None
+
+
+def start(count: int | None, command: Sequence[str]) -> int:
+    """Run `command` as `count` ranks, and return the first bad exit status. None outlives this."""
+    world = count or max(_count_gpus(), 2)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {
+        "OMP_NUM_THREADS": "1",
+        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(world),
+        "LOCAL_WORLD_SIZE": str(world),
+    }
+    processes: list[subprocess.Popen[bytes]] = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for rank in range(world):
+            own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            # In a session of its own, a rank does not get Ctrl-C and print a traceback for it.
+            processes.append(subprocess.Popen(command, env=own, start_new_session=True))
+        return _supervise(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+        signal.signal(signal.SIGTERM, before)
+
+
+def _supervise(processes: list[subprocess.Popen[bytes]]) -> int:
+    """Each rank's waits have deadlines of their own, so this one needs none until a failure."""
+    failure, deadline = 0, float("inf")
+    while True:
+        statuses = [process.poll() for process in processes]
+        if not failure and (failure := next(filter(None, statuses), 0)):
+            deadline = time.monotonic() + _AFTER_FAILURE_SECONDS
+        if None not in statuses or time.monotonic() > deadline:
+            return failure if failure >= 0 else 128 - failure
+        time.sleep(0.05)
+
+
+def _count_gpus() -> int:
+    if not any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg")):
+        return 0  # Without importing torch, which takes seconds.
+    import torch
+
+    return torch.cuda.device_count()

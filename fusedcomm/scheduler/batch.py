@@ -1,0 +1,152 @@
+"""A transfer made of ranges of submitted tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from ..buffers import layout
+from ..buffers.copier import Copier
+from ..errors import FusedCommError
+from ..transport.buckets import in_place, scale_
+from ..transport.collective import Collective, scales
+from ..transport.peers import Peers
+from ..transport.streams import Event
+from .engine import Transfer
+from .handle import Book, Job
+
+_COPIERS_KEPT = 256
+
+
+class Part(NamedTuple):
+    """A range of one of a job's runs."""
+
+    job: Job
+    run: int
+    start: int
+    stop: int
+
+
+class Batch(Transfer):
+    """Parts that share their collective, dtype and device. `owner` makes it a push and pull."""
+
+    def __init__(
+        self, book: Book, peers: Peers, parts: Sequence[Part], owner: int | None = None
+    ) -> None:
+        first = parts[0]
+        self._book = book
+        self._peers = peers
+        self._parts = parts
+        self._owner = owner
+        self._spec = spec = first.job.spec
+        self._dtype = spec.runs[first.run].dtype
+        self._counts = [(part.job, part.stop - part.start) for part in parts]
+        self._op, self._before, self._after = scales(spec.op, self._dtype, peers.world)
+        self.device = first.job.device
+        self.ready = [part.job.ready for part in parts]  # One per stream that produced a part.
+        self.nbytes = sum(count for _, count in self._counts) * self._dtype.itemsize
+        self.nbytes *= peers.world if spec.sharded else 1
+        others = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+        self.label = f"{first.job.name!r}{others}"
+        for job, count in self._counts:
+            job.to_launch -= count
+
+    def pack(self) -> Collective:
+        spec, world = self._spec, self._peers.world
+        shards, wholes, spans = self._collect()
+        kind = spec.kind if self._owner is None else "push_pull"
+        root = spec.root if self._owner is None else self._owner
+        self._is_source = kind == "broadcast" and root == self._peers.rank
+        local = _Side(shards, spans, self._dtype, 1)
+        self._output = local
+        if not spec.sharded:
+            if kind != "broadcast" or self._is_source:
+                local.fill(self._before)
+            return Collective(kind, local.flat, None, self._op, root)
+        # Scaling in place would change an input.
+        rows = _Side(wholes, spans, self._dtype, world, copied=self._before != 1.0)
+        if kind == "all_gather":
+            local.fill(1.0)
+            self._output = rows
+        else:
+            rows.fill(self._before)
+        self._sides = local, rows
+        return Collective(kind, local.flat, rows.flat.view(world, -1), self._op)
+
+    def unpack(self) -> None:
+        if not self._is_source:
+            self._output.drain(self._after)
+
+    def enqueued(self, done: Event | None) -> None:
+        self._book.enqueued(self._counts, done)
+
+    def finished(self) -> None:
+        self._book.finished(self._counts)
+
+    def _collect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], tuple[layout.Span, ...]]:
+        shards: list[torch.Tensor] = []
+        wholes: list[torch.Tensor] = []
+        spans = []
+        for job, run, start, stop in self._parts:
+            spec = job.spec
+            for index, low, high in spec.runs[run].spans(start, stop):
+                tensor, numel = job.tensors[index], spec.tensors[index][1].numel()
+                changed = tensor.numel() != numel or tensor.dtype != self._dtype
+                if spec.sharded:
+                    wholes.append(job.rows[index])
+                    changed = changed or wholes[-1].numel() != numel * self._peers.world
+                if changed or not tensor.data_ptr():
+                    raise FusedCommError(f"{job.name!r} was resized or freed while in flight")
+                spans.append((len(shards), low, high))
+                shards.append(tensor)
+        return shards, wholes, tuple(spans)
+
+
+class _Side:
+    """Flat memory for the spans of tensors: the tensor's own where it can be, or else a copy."""
+
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        spans: tuple[layout.Span, ...],
+        dtype: torch.dtype,
+        world: int,
+        copied: bool = False,
+    ) -> None:
+        device = tensors[0].device
+        self._tensors = tensors
+        self._copier = _copier(tuple([t.shape for t in tensors]), spans, dtype, device, world)
+        flat = None if copied else in_place(tensors, self._copier.layout)
+        self._direct = flat is not None
+        if flat is None:
+            flat = torch.empty(self._copier.layout.numel, dtype=dtype, device=device)
+        self.flat = flat
+
+    def fill(self, scale: float) -> None:
+        if self._direct:
+            scale_(self.flat, scale)
+        else:
+            self._copier.pack(self._tensors, self.flat, scale)
+
+    def drain(self, scale: float) -> None:
+        if self._direct:
+            scale_(self.flat, scale)
+            increment_version(self._tensors)
+        else:
+            self._copier.unpack(self._tensors, self.flat, scale)
+
+
+@functools.lru_cache(maxsize=_COPIERS_KEPT)
+def _copier(
+    shapes: tuple[torch.Size, ...],
+    spans: tuple[layout.Span, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    world: int,
+) -> Copier:
+    part = layout.in_order(spans, layout.alignment(dtype.itemsize))
+    if world > 1:
+        part = layout.rank_major(part, [shape.numel() for shape in shapes], world)
+    return Copier(part, shapes, [dtype] * len(shapes), dtype, device)

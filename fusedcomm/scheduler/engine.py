@@ -1,0 +1,214 @@
+"""Runs transfers in the order it is given them: pack, collective, unpack."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..transport import streams
+from ..transport.collective import Collective, Finish, Wire
+from ..transport.streams import Event
+from .timeline import Timeline, profiled
+
+# Memory of transfers that a GPU may still be running after a failure. It is never reused.
+_abandoned: list[object] = []
+
+
+class Transfer:
+    """One launch. The engine references it, and so its memory, until the device has finished it.
+
+    That is the keep-alive of Note [Crossing streams].
+    """
+
+    label: str
+    nbytes: int
+    device: torch.device
+    ready: Sequence[Event | None] = ()
+    """Events behind the work that produces its input."""
+
+    def pack(self) -> Collective:
+        """Runs on the launching thread, with the packing stream current."""
+        raise NotImplementedError
+
+    def unpack(self) -> None:
+        """Runs behind the collective, with the unpacking stream current."""
+
+    def enqueued(self, done: Event | None) -> None:
+        """The host has done its part. The result is there for a stream that waits for `done`."""
+
+    def finished(self) -> None:
+        """The result is there. Runs on the completion thread."""
+
+
+class WireError(Exception):
+    """The backend failed. Most often a peer has gone, and may yet say why."""
+
+
+@dataclass
+class _Lane:
+    """Two streams, so that one transfer is packed while the one before travels."""
+
+    wire: Wire
+    packing: streams.SideStream
+    unpacking: streams.SideStream
+
+
+@dataclass
+class _Flight:
+    transfer: Transfer
+    collective: Collective
+    finish: Finish
+    started: float
+    done: Event | None = None
+
+
+class Engine:
+    """`launch` is for one thread at a time. A completion thread finishes transfers in order."""
+
+    def __init__(
+        self,
+        wire_for: Callable[[torch.device], Wire],
+        timeline: Timeline | None,
+        on_finished: Callable[[Transfer], None],
+        on_error: Callable[[BaseException], None],
+        poll_seconds: float,
+    ) -> None:
+        self.launched = self.launched_bytes = 0  # Written by the launching thread alone,
+        self.completed = self.completed_bytes = 0  # and these by the completion thread.
+        self.peak_bytes = 0
+        self._wire_for = wire_for
+        self._timeline = timeline
+        self._on_finished = on_finished
+        self._on_error = on_error
+        self._poll_seconds = poll_seconds
+        self._lanes: dict[torch.device, _Lane] = {}
+        self._flights: deque[_Flight] = deque()
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._stopping = False
+        # What each of the two threads is at, and since when.
+        self._launching: tuple[str, float] | None = None
+        self._completing: tuple[str, float] | None = None
+        self.thread = threading.Thread(target=self._run, name="fusedcomm-complete", daemon=True)
+        self.thread.start()
+
+    @property
+    def bytes_in_flight(self) -> int:
+        return self.launched_bytes - self.completed_bytes
+
+    @property
+    def idle(self) -> bool:
+        return self.launched == self.completed and self._completing is None
+
+    def wire(self, device: torch.device) -> Wire:
+        return self._lane(device).wire
+
+    def stalled(self, since: float) -> str | None:
+        """What has been under way since before that time, if anything."""
+        for activity in (self._completing, self._launching):
+            if activity is not None and activity[1] < since:
+                return activity[0]
+        return None
+
+    def launch(self, transfer: Transfer) -> None:
+        """Does not wait for peers or for the device, except while NCCL first connects."""
+        device, began = transfer.device, time.monotonic()
+        lane = self._lane(device)
+        self._launching = f"the launch of {transfer.label}", began
+        with torch.inference_mode(), lane.packing.current():
+            streams.wait(device, transfer.ready)  # The producer wait.
+            with profiled("pack", transfer.label):
+                collective = transfer.pack()
+            packed = time.monotonic()
+            try:
+                flight = _Flight(transfer, collective, lane.wire.start(collective), packed)
+            except RuntimeError as error:
+                raise WireError(f"{transfer.label} could not start: {error}") from error
+            issued = streams.record(device)
+        self.launched_bytes += transfer.nbytes
+        self.launched += 1
+        self.peak_bytes = max(self.peak_bytes, self.bytes_in_flight)
+        if self._timeline:
+            self._timeline.span("pack", transfer.label, began, packed, bytes=transfer.nbytes)
+            self._timeline.count("bytes in flight", self.bytes_in_flight)
+        self._flights.append(flight)
+        with lane.unpacking.current():
+            streams.wait(device, [issued])
+        if lane.wire.on_stream:
+            self._conclude(flight, lane)
+        self._launching = None
+        self._bell.put(True)
+
+    def stop(self) -> None:
+        """The wires have been aborted, or are idle."""
+        self._stopping = True
+        self._bell.put(False)
+        if threading.current_thread() is not self.thread:
+            self.thread.join(2.0)
+        _abandoned.extend(f for f in list(self._flights) if streams.runtime(f.transfer.device))
+        if not self.thread.is_alive():
+            self._flights.clear()
+            self._lanes.clear()
+
+    def _lane(self, device: torch.device) -> _Lane:
+        if device not in self._lanes:
+            sides = streams.SideStream(device), streams.SideStream(device)
+            self._lanes[device] = _Lane(self._wire_for(device), *sides)
+        return self._lanes[device]
+
+    def _conclude(self, flight: _Flight, lane: _Lane) -> None:
+        transfer = flight.transfer
+        with torch.inference_mode(), lane.unpacking.current():
+            try:
+                with profiled("collective", transfer.label):
+                    flight.finish()
+            except RuntimeError as error:
+                raise WireError(f"{transfer.label} failed: {error}") from error
+            arrived = time.monotonic()
+            with profiled("unpack", transfer.label):
+                transfer.unpack()
+            flight.done = streams.record(transfer.device)
+        if self._timeline:
+            self._timeline.span("unpack", transfer.label, arrived, time.monotonic())
+            if not lane.wire.on_stream:
+                self._trace_collective(flight, arrived)
+        transfer.enqueued(flight.done)
+
+    def _trace_collective(self, flight: _Flight, ended: float) -> None:
+        assert self._timeline
+        transfer = flight.transfer
+        details = {"kind": flight.collective.kind, "bytes": transfer.nbytes}
+        self._timeline.span("collective", transfer.label, flight.started, ended, **details)
+
+    def _run(self) -> None:
+        try:
+            while self._bell.get() and not self._stopping:
+                self._complete(self._flights[0])
+        except BaseException as error:
+            self._on_error(error)
+
+    def _complete(self, flight: _Flight) -> None:
+        transfer = flight.transfer
+        lane = self._lanes[transfer.device]
+        self._completing = transfer.label, time.monotonic()
+        streams.adopt(transfer.device)
+        if not lane.wire.on_stream:
+            self._conclude(flight, lane)
+        while flight.done is not None and not flight.done.query():
+            if self._stopping:
+                return
+            time.sleep(self._poll_seconds)
+        self._flights.popleft()
+        self.completed_bytes += transfer.nbytes
+        self.completed += 1
+        if self._timeline:
+            self._timeline.count("bytes in flight", self.bytes_in_flight)
+            if lane.wire.on_stream:
+                self._trace_collective(flight, time.monotonic())
+        self._completing = f"a callback of {transfer.label}", time.monotonic()
+        transfer.finished()
+        self._completing = None
+        self._on_finished(transfer)

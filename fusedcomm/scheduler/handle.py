@@ -1,0 +1,226 @@
+"""Handles, and the book of those that are outstanding."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ..errors import DeadlineError, FusedCommError, InputError
+from ..transport import streams
+from ..transport.streams import Event
+from ..units import parse_seconds
+from .session import Session
+from .spec import Spec
+from .timeline import profiled
+
+Callback = Callable[["Handle"], object]
+
+
+class Job:
+    """One submission, as the scheduler sees it. `book.lock` guards what changes."""
+
+    __slots__ = (
+        "agreed", "callbacks", "device", "done_event", "error", "finished", "name",
+        "priority", "ready", "released", "rows", "spec", "submitted", "tensors", "to_enqueue",
+        "to_finish", "to_launch", "waited",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        priority: float,
+        device: torch.device,
+        tensors: list[torch.Tensor],
+        rows: list[torch.Tensor],
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.priority = priority
+        self.device = device
+        self.tensors = tensors  # In place, or this rank's shards.
+        self.rows = rows  # The whole tensors of a reduce-scatter or an all-gather.
+        self.ready = streams.record(device)  # By the submitting thread, on its current stream.
+        self.submitted = self.agreed = time.monotonic()
+        # In elements. A job without any counts one, for the agreement on it.
+        self.to_launch = self.to_enqueue = self.to_finish = spec.numel or 1
+        self.done_event: Event | None = None
+        self.callbacks: list[Callable[[], object]] = []
+        self.error: FusedCommError | None = None
+        self.finished = False  # The result is there,
+        self.released = False  # and the callbacks have run.
+        self.waited = False
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        return self.rows if self.spec.kind == "all_gather" else self.tensors
+
+
+class Book:
+    """The jobs whose name and memory are still taken."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.lock = session.changed
+        self.jobs: dict[str, Job] = {}
+        self.opened = self.completed = 0
+        self.unseen: dict[int, FusedCommError] = {}  # Errors of jobs that nobody has asked about.
+        self._memory: dict[int, str] = {}
+        self._addresses: dict[str, list[int]] = {}
+
+    def open(self, job: Job) -> None:
+        addresses = [tensor.data_ptr() for tensor in job.written if tensor.numel()]
+        with self.lock:
+            self.session.raise_if_stopped()
+            if self.session.closing:
+                raise FusedCommError("the scheduler is closed")
+            if job.name in self.jobs:
+                raise InputError(f"the name {job.name!r} is in use until its handle is done")
+            for address in addresses:
+                if address in self._memory:
+                    raise InputError(
+                        f"{job.name!r}: expected memory that is not in flight, got that of "
+                        f"{self._memory[address]!r}; wait for its handle first"
+                    )
+            self._memory.update(dict.fromkeys(addresses, job.name))
+            self._addresses[job.name] = addresses
+            self.jobs[job.name] = job
+            self.opened += 1
+
+    def enqueued(self, parts: Iterable[tuple[Job, int]], done: Event | None) -> None:
+        with self.lock:
+            for job, count in parts:
+                job.to_enqueue -= count
+                job.done_event = done  # All on one stream, so the last is behind the others.
+                if not job.to_enqueue:
+                    self._free(job)
+            if done is not None:
+                self.lock.notify_all()
+
+    def finished(self, parts: Iterable[tuple[Job, int]]) -> None:
+        calling = []
+        with self.lock:
+            for job, count in parts:
+                job.to_finish -= count
+                if not job.to_finish:
+                    job.finished = True
+                    job.released = not job.callbacks
+                    job.tensors = job.rows = []
+                    self.completed += 1
+                    if job.callbacks:
+                        calling.append(job)
+            self.lock.notify_all()
+        for job in calling:
+            self._call_back(job)
+
+    def refuse(self, job: Job, error: FusedCommError) -> None:
+        """The job will not be launched. Others go on."""
+        with self.lock:
+            job.error = self.unseen[id(error)] = error
+            job.tensors = job.rows = []
+            job.callbacks = []
+            self._free(job)
+            self.lock.notify_all()
+
+    def abandon(self) -> None:
+        """Refuse every job that has not been launched in full."""
+        with self.lock:
+            session = self.session
+            if session.failure is not None:  # Every waiter raises that.
+                self.jobs.clear()
+                return
+            for job in [job for job in self.jobs.values() if job.to_launch]:
+                self.refuse(job, FusedCommError(f"{job.name!r} was not sent: {session.stopped}"))
+
+    def _free(self, job: Job) -> None:
+        self.jobs.pop(job.name, None)
+        for address in self._addresses.pop(job.name):
+            self._memory.pop(address, None)
+
+    def _call_back(self, job: Job) -> None:
+        callbacks, job.callbacks = job.callbacks, []
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception as error:
+                raise FusedCommError(
+                    f"a callback of {job.name!r} raised {type(error).__name__}: {error}"
+                ) from error
+        with self.lock:
+            job.released = True
+            self.lock.notify_all()
+
+
+class Handle:
+    """A submitted collective. Leave its tensors alone until `wait` returns or `done` is true."""
+
+    __slots__ = ("_book", "_job")
+
+    def __init__(self, book: Book, job: Job) -> None:
+        self._book = book
+        self._job = job
+
+    @property
+    def name(self) -> str:
+        return self._job.name
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once the result may be used, or raise why it will not come.
+
+        On a GPU the current stream waits for the result, and the host only for the launch.
+        Running past `timeout` raises DeadlineError, and leaves the collective under way.
+        """
+        job, session = self._job, self._book.session
+        if not job.released and not self._usable():
+            if threading.current_thread() is session.engine.thread:
+                raise FusedCommError(f"a callback cannot wait for {job.name!r}, which is not done")
+            limit = None if timeout is None else timeout and parse_seconds(timeout, "timeout")
+            with profiled("wait", job.name):
+                if not session.wait_until(self._usable, limit):
+                    raise DeadlineError(f"{job.name!r} is not done after a wait of {limit:g} s")
+        if job.error is not None:
+            self._book.unseen.pop(id(job.error), None)
+            raise type(job.error)(*job.error.args)
+        if not job.finished:
+            session.raise_if_failed()
+            streams.wait(job.device, [job.done_event])  # The consumer wait.
+        job.waited = True
+
+    def done(self) -> bool:
+        """Whether the result may be used. Never blocks; raises if the collective has failed."""
+        job = self._job
+        if job.error is not None or job.waited or (job.finished and self._usable()):
+            self.wait()
+            return True
+        self._book.session.raise_if_failed()
+        return False
+
+    def add_done_callback(self, callback: Callback) -> None:
+        """Call `callback(handle)` when the result is there: now if it is, never if it fails.
+
+        It runs on a thread of the scheduler, before waiters return. It may submit, but should not
+        block. An error in it stops the scheduler on every rank.
+        """
+        if not callable(callback):
+            raise InputError(f"callback: expected a function, got {type(callback).__name__}")
+        job = self._job
+        with self._book.lock:
+            if not job.finished:
+                if job.error is None:
+                    job.callbacks.append(lambda: callback(self))
+                return
+        callback(self)
+
+    def __repr__(self) -> str:
+        job = self._job
+        state = "failed" if job.error else "done" if job.finished else "pending"
+        return f"<Handle {job.name!r} {job.spec.kind} {state}>"
+
+    def _usable(self) -> bool:
+        job = self._job
+        if job.released or job.error is not None:
+            return True
+        if job.finished:
+            return threading.current_thread() is self._book.session.engine.thread
+        return job.done_event is not None and not job.to_enqueue and not job.callbacks

@@ -1,0 +1,77 @@
+"""Measures the link by timing collectives, with all ranks in step."""
+
+import time
+from typing import NamedTuple
+
+import torch
+
+from ..transport import streams
+from ..transport.collective import Collective, Kind
+from .engine import Transfer
+from .session import Session
+
+_FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
+_LONG_ENOUGH = 0.03
+
+
+class Speed(NamedTuple):
+    latency: float
+    bytes_per_second: float
+
+
+class _Bare(Transfer):
+    def __init__(self, session: Session, collective: Collective, label: str) -> None:
+        self.label = label
+        self.device = collective.local.device
+        self.nbytes = (collective.local if collective.rows is None else collective.rows).nbytes
+        self.ready = [streams.record(self.device)]
+        self.done = False
+        self._session = session
+        self._collective = collective
+
+    def pack(self) -> Collective:
+        return self._collective
+
+    def finished(self) -> None:
+        with self._session.changed:
+            self.done = True
+            self._session.changed.notify_all()
+
+
+def run_now(session: Session, collectives: list[Collective], label: str) -> None:
+    """Launch and wait for the device. Every rank must be here, with nothing else left to launch."""
+    transfers = [_Bare(session, collective, label) for collective in collectives]
+    for transfer in transfers:
+        session.launch(transfer)
+    session.wait_until(lambda: transfers[-1].done)
+
+
+def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:
+    """The same on every rank. Bytes count the whole buffer, not a shard."""
+    world = session.peers.world
+
+    def seconds(nbytes: int, count: int) -> float:
+        """Per collective, with `count` of them launched back to back."""
+        rows = torch.zeros(
+            count, world, max(nbytes // 4 // world, 1), dtype=torch.float32, device=device
+        )
+        if kind == "all_reduce":
+            collectives = [Collective(kind, each.view(-1)) for each in rows]
+        else:
+            collectives = [Collective(kind, each[0].clone(), each) for each in rows]
+        began = time.perf_counter()
+        run_now(session, collectives, "a measurement of the link")
+        return (time.perf_counter() - began) / count
+
+    def slowest(value: float) -> float:
+        shared = torch.tensor([round(value * 1e9)], device=device)
+        run_now(session, [Collective("all_reduce", shared, op="max")], "a measurement of the link")
+        return int(shared) / 1e9
+
+    seconds(4, 1)  # Connects, and brings the ranks into step.
+    latency = slowest(min(seconds(4, 4) for _ in range(3)))
+    nbytes = _FIRST_BYTES
+    while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH / 2 and nbytes < _MOST_BYTES:
+        nbytes *= 4
+    took = min(took, slowest(seconds(nbytes, 2)))
+    return Speed(latency, nbytes / max(took - latency, took / 2))

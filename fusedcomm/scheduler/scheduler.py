@@ -1,0 +1,324 @@
+"""fc.Scheduler: checks what users submit, and hands it to the order in use."""
+
+import itertools
+import math
+import numbers
+import os
+import weakref
+from collections.abc import Iterable
+from datetime import timedelta
+from types import TracebackType
+from typing import Self
+
+import torch
+
+from ..buffers import checks, layout
+from ..buffers.checks import Keys, Tensors
+from ..buffers.copier import precompile
+from ..buffers.overlap import overlapping_pairs
+from ..errors import InputError
+from ..transport.collective import Kind, Op, op_flaw, op_name
+from ..transport.peers import Group, Peers
+from . import probe
+from .agreed import AgreedOrder
+from .handle import Book, Callback, Handle, Job
+from .meeting import decline
+from .session import Session
+from .settings import Settings, Size, parse_path, setting
+from .spec import is_unnamed, spec_of
+from .timeline import profiled
+from .tuner import Tuner, log_choice, starting_sizes
+
+
+class Scheduler:
+    """Runs collectives in the background, most urgent first, in an order that all ranks agree on.
+
+    Every rank of `group` creates one, with the same settings. Each may then submit in any order
+    and from any thread: collectives are matched by name.
+
+    Args:
+        partition_bytes: Larger tensors are cut into equal partitions of at most this.
+        credit_bytes: The most that is in flight at once, and so the most that an urgent tensor
+            waits behind.
+        fusion_bytes: Small tensors that are ready travel together, up to this; 0 turns it off.
+        timeout: Seconds that a name may wait for the other ranks, or a transfer may take.
+        timeline: Where to write a trace for Perfetto.
+        pattern: "all_reduce", or "parameter_server" to reduce each partition on an owner rank.
+
+    A size is bytes, text such as "4MiB", or "auto" to tune it while the program runs. A setting
+    left out comes from its variable, such as FUSEDCOMM_PARTITION_BYTES, or has a default.
+    """
+
+    def __init__(
+        self,
+        group: Group = None,
+        *,
+        partition_bytes: Size = None,
+        credit_bytes: Size = None,
+        fusion_bytes: Size = None,
+        timeout: float | str | timedelta | None = None,
+        timeline: str | os.PathLike[str] | None = None,
+        pattern: str | None = None,
+    ) -> None:
+        self._peers = peers = Peers.of(group)
+        try:
+            settings = Settings.read(partition_bytes, credit_bytes, fusion_bytes, pattern, timeout)
+            path = setting("timeline", timeline, parse_path)
+        except InputError as error:
+            decline(peers, error, "create the scheduler")
+            raise
+        device = peers.main_device()
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            precompile([dtype], dtype, device)
+        terms = [(name, str(value)) for name, value in settings._asdict().items()]
+        self._session = session = Session(peers, settings.timeout, terms, path)
+        self._book = Book(session)
+        self._order = AgreedOrder(session, self._book, settings)
+        self._numbers = itertools.count()
+        self._gpu: torch.device | None = None
+        session.start(self._order)
+        weakref.finalize(self, session.request_close).atexit = False
+        if settings.automatic():
+            self._start_tuning(settings, device)
+
+    def all_reduce(
+        self,
+        tensors: Tensors,
+        op: Op = "sum",
+        *,
+        name: str | None = None,
+        priority: float = 0,
+        weights: Iterable[float] | None = None,
+        immediate: bool = False,
+        callback: Callback | None = None,
+    ) -> Handle:
+        """Reduce the tensors across the ranks, in place.
+
+        Args:
+            name: Matches this call with the other ranks'. Calls without one match by their order.
+            priority: The lowest number goes first.
+            weights: Cut into one partition per weight, rather than by `partition_bytes`.
+            immediate: Go whole as soon as every rank has submitted, past the queue and the credit.
+            callback: See `Handle.add_done_callback`.
+        """
+        options = name, priority, weights, immediate, callback
+        return self._submit("all_reduce", tensors, None, op, None, *options)
+
+    def broadcast(
+        self,
+        tensors: Tensors,
+        src: int = 0,
+        *,
+        name: str | None = None,
+        priority: float = 0,
+        weights: Iterable[float] | None = None,
+        immediate: bool = False,
+        callback: Callback | None = None,
+    ) -> Handle:
+        """Give every rank the values of global rank `src`, in place."""
+        options = name, priority, weights, immediate, callback
+        return self._submit("broadcast", tensors, None, "sum", src, *options)
+
+    def reduce_scatter(
+        self,
+        output: Tensors,
+        input: Tensors,
+        op: Op = "sum",
+        *,
+        name: str | None = None,
+        priority: float = 0,
+        weights: Iterable[float] | None = None,
+        immediate: bool = False,
+        callback: Callback | None = None,
+    ) -> Handle:
+        """Reduce `input`, and leave its r-th equal part in `output` on rank r.
+
+        `input` has the elements of `output` times the world size. Lists are taken pair by pair.
+        """
+        options = name, priority, weights, immediate, callback
+        return self._submit("reduce_scatter", output, input, op, None, *options)
+
+    def all_gather(
+        self,
+        output: Tensors,
+        input: Tensors,
+        *,
+        name: str | None = None,
+        priority: float = 0,
+        weights: Iterable[float] | None = None,
+        immediate: bool = False,
+        callback: Callback | None = None,
+    ) -> Handle:
+        """Join every rank's `input` in `output`, in rank order. Sizes mirror `reduce_scatter`."""
+        options = name, priority, weights, immediate, callback
+        return self._submit("all_gather", input, output, "sum", None, *options)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The partition, credit and fusion bytes in use."""
+        return self._order.sizes._asdict()
+
+    @property
+    def tuning(self) -> bool:
+        """Whether an "auto" size may still change."""
+        return self._order.tuning
+
+    def counters(self) -> dict[str, int]:
+        """This rank's totals so far. Bytes count whole buffers, not what crosses the wire."""
+        engine = self._session.engine
+        return {
+            "submitted": self._book.opened,
+            "completed": self._book.completed,
+            "collectives": engine.launched,
+            "bytes": engine.launched_bytes,
+            "bytes_in_flight": engine.bytes_in_flight,
+            "peak_bytes_in_flight": engine.peak_bytes,
+            "control_messages": self._session.messages_sent,
+        }
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Finish what was submitted, or with `cancel` give it up, and stop the threads.
+
+        Raises an error that no handle has raised yet. Calling it again does nothing.
+        """
+        self._close("its scheduler was closed with cancel=True" if cancel else None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(None if kind is None else f"it raised {kind.__name__}: {error}")
+
+    def _close(self, cancel: str | None) -> None:
+        try:
+            self._session.close(cancel)
+            if cancel is None and self._book.unseen:
+                raise next(iter(self._book.unseen.values()))
+        finally:
+            self._book.unseen.clear()
+
+    def _start_tuning(self, settings: Settings, device: torch.device) -> None:
+        order, session = self._order, self._session
+        order.sizes = settings.sizes(starting_sizes(*probe.measure(session, device)))
+        log_choice(session.ranks[self._peers.rank], order.sizes, settled=False)
+        if order.leader is not None:
+            order.leader.tuner = Tuner(settings, order.sizes, device.type)
+
+    def _submit(
+        self,
+        kind: Kind,
+        local: Tensors,
+        whole: Tensors | None,
+        op: Op,
+        src: int | None,
+        name: str | None,
+        priority: float,
+        weights: Iterable[float] | None,
+        immediate: bool,
+        callback: Callback | None,
+    ) -> Handle:
+        if name is not None and (not isinstance(name, str) or is_unnamed(name)):
+            raise InputError(f'name: expected text other than "#" and a number, got {name!r}')
+        # The number is used up even if the call is refused, or later ones would match wrongly.
+        name = f"#{next(self._numbers)}" if name is None else name
+        try:
+            op = op_name(op)
+            root = 0 if src is None else self._peers.from_global(src, "src")
+            tensors, rows = self._check(kind, local, whole, op)
+            if type(priority) is not int:
+                priority = _priority(priority)
+            if weights is not None:
+                weights = _weights(weights)
+            if callback is not None and not callable(callback):
+                raise InputError(f"callback: expected a function, got {type(callback).__name__}")
+        except InputError as error:
+            raise InputError(f"{name!r}: {error}") from None
+        device = tensors[0].device if tensors else torch.device("cpu")
+        shapes = [torch.Size([t.numel()]) if rows else t.shape for t in tensors]
+        traits = tuple(zip([tensor.dtype for tensor in tensors], shapes))
+        spec = spec_of(kind, op, root, device.type, traits, weights, bool(immediate))
+        if device.type != "cpu":
+            for run in spec.runs:
+                precompile([run.dtype], run.dtype, device)
+        with profiled("submit", name):
+            job = Job(name, spec, priority, device, tensors, rows)
+            handle = Handle(self._book, job)
+            if callback is not None:
+                handle.add_done_callback(callback)
+            self._order.submit(job)
+        return handle
+
+    def _check(
+        self, kind: Kind, local: Tensors, whole: Tensors | None, op: str
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        tensors, keys = checks.as_list(local)
+        checks.check_each(tensors, keys, written=kind != "all_gather")
+        if not tensors and whole is None:
+            return [], []
+        if op != "sum":
+            for index, tensor in enumerate(tensors):
+                if problem := op_flaw(op, tensor.dtype):
+                    raise InputError(f"{checks.label(index, keys)}: {problem}")
+        if tensors and not tensors[0].is_cpu:
+            self._check_gpu(tensors[0].device)
+        if len(tensors) > 1:
+            checks.check_one_device(tensors, keys, tensors[0].device)
+        if whole is None:
+            return list(checks.without_repeats(tensors, keys) if len(tensors) > 1 else tensors), []
+        rows, _ = checks.as_list(whole)
+        _check_pairs(kind, tensors, rows, keys, self._peers)
+        return list(tensors), list(rows)
+
+    def _check_gpu(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise InputError(f"expected tensors on the CPU or a CUDA device, got {device}")
+        self._gpu = self._gpu or device
+        if device != self._gpu:
+            raise InputError(f"expected device {self._gpu}, this scheduler's GPU, got {device}")
+
+
+def _check_pairs(
+    kind: Kind, shards: list[torch.Tensor], rows: list[torch.Tensor], keys: Keys, peers: Peers
+) -> None:
+    large, small = ("output", "input") if kind == "all_gather" else ("input", "output")
+    if len(rows) != len(shards):
+        raise InputError(f"expected one {large} per {small}, so {len(shards)}, got {len(rows)}")
+    checks.check_each(rows, keys, written=kind == "all_gather")
+    for index, (shard, whole) in enumerate(zip(shards, rows)):
+        expected = shard.numel() * peers.world, shard.dtype, shard.device
+        got = whole.numel(), whole.dtype, whole.device
+        if got != expected:
+            raise InputError(
+                "{} {}: expected {} elements of {} on {}, got {} of {} on {}".format(
+                    large, checks.label(index, keys), *expected, *got
+                )
+            )
+    count = len(shards)
+    for first, second in overlapping_pairs([*shards, *rows]):
+        if (second < count) if kind == "all_gather" else (first >= count):
+            continue  # Both are only read.
+        shard, whole = shards[first % count], rows[second % count]
+        own = whole.data_ptr() + peers.rank * shard.nbytes
+        dense = shard.is_contiguous() and whole.is_contiguous()
+        if not (second == first + count and dense and shard.data_ptr() == own):
+            raise InputError(
+                f"{checks.label(first % count, keys)}: expected an output that overlaps nothing "
+                "but this rank's own part of its pair, got one that does"
+            )
+
+
+def _priority(value: object) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"priority: expected a finite number, got {value!r}")
+    return float(value)
+
+
+def _weights(values: Iterable[float]) -> tuple[float, ...]:
+    weights = list(values) if isinstance(values, Iterable) else values
+    layout.weighted_bounds(0, weights)
+    return tuple(map(float, weights))

@@ -1,0 +1,1 @@
+"""The only code that calls torch.distributed or touches streams and events."""

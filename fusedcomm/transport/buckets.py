@@ -1,0 +1,134 @@
+"""Cuts a list of tensors into bounded buckets, and moves them through a wire in a pipeline."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from ..buffers import checks, layout
+from ..buffers.copier import Copier, precompile
+from .collective import Collective, Finish, Kind, Wire, scales
+
+Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
+
+# While one bucket travels, the next is packed or the last unpacked.
+_IN_FLIGHT = 2
+_PLANS_KEPT = 32
+
+
+class Bucket(NamedTuple):
+    indices: list[int]
+    copier: Copier
+    dtype: torch.dtype
+    device: torch.device
+
+
+def default_bucket_bytes(device: torch.device) -> int:
+    """On the CPU, small enough to stay in cache; on a GPU, large enough to hide the launches."""
+    return 4 << 20 if device.type == "cpu" else 64 << 20
+
+
+@functools.lru_cache(maxsize=_PLANS_KEPT)
+def plan_buckets(traits: Traits, bucket_bytes: int | None) -> list[Bucket]:
+    """The cuts depend on sizes and dtypes alone, never on strides, so all ranks make the same."""
+    lanes: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for index, (shape, dtype, device) in enumerate(traits):
+        if shape.numel():
+            lanes.setdefault((dtype, device), []).append(index)
+    buckets = []
+    for (dtype, device), indices in lanes.items():
+        precompile([dtype], dtype, device)
+        most = max((bucket_bytes or default_bucket_bytes(device)) // dtype.itemsize, 1)
+        align = layout.alignment(dtype.itemsize)
+        spans = [(index, 0, traits[index][0].numel()) for index in indices]
+        # A large tensor travels by itself, so that it need not be copied.
+        small = [span for span in spans if 2 * span[2] < most]
+        for group in [small, *([span] for span in spans if 2 * span[2] >= most)]:
+            joined = layout.in_order(group, align)
+            for start, stop in pairwise(layout.even_bounds(joined.numel, most, align)):
+                if start < stop:
+                    buckets.append(_bucket(joined.window(start, stop), traits, dtype, device))
+    return buckets
+
+
+def _bucket(
+    part: layout.Layout, traits: Traits, dtype: torch.dtype, device: torch.device
+) -> Bucket:
+    """The copier of a bucket knows only the tensors in it."""
+    indices = [segment.tensor for segment in part.segments if segment.tensor >= 0]
+    own = {index: position for position, index in enumerate(indices)}
+    segments = tuple(s._replace(tensor=own.get(s.tensor, s.tensor)) for s in part.segments)
+    shapes = [traits[index][0] for index in indices]
+    copier = Copier(part._replace(segments=segments), shapes, [dtype] * len(own), dtype, device)
+    return Bucket(indices, copier, dtype, device)
+
+
+def in_place(tensors: Sequence[torch.Tensor | None], part: layout.Layout) -> torch.Tensor | None:
+    """The tensor's own memory, if that is all of the layout and needs no packing."""
+    if len(part.segments) != 1 or not tensors:
+        return None
+    tensor, (_, start, length, _) = tensors[0], part.segments[0]
+    if tensor is None or not tensor.is_contiguous() or checks.is_lazy(tensor):
+        return None
+    return tensor.as_strided((length,), (1,), tensor.storage_offset() + start)
+
+
+def scale_(flat: torch.Tensor, factor: float) -> None:
+    if factor != 1.0:
+        (torch.view_as_real(flat) if flat.is_complex() else flat).mul_(factor)
+
+
+def run_buckets(
+    buckets: list[Bucket],
+    tensors: Sequence[torch.Tensor | None],
+    wires: dict[torch.device, Wire],
+    kind: Kind,
+    *,
+    op: str = "sum",
+    world: int,
+    root: int = 0,
+    is_source: bool = False,
+) -> None:
+    """Reduce or broadcast in place. A tensor that is None counts as zeros.
+
+    All memory belongs to the current stream, which waits for each collective before the memory is
+    dropped. So no event is needed here.
+    """
+
+    def start(bucket: Bucket) -> Finish:
+        own = [tensors[index] for index in bucket.indices]
+        wire_op, before, after = scales(op, bucket.dtype, world)
+        flat = in_place(own, bucket.copier.layout)
+        direct = flat is not None
+        if flat is not None:
+            scale_(flat, before)
+        else:
+            flat = torch.empty(bucket.copier.layout.numel, dtype=bucket.dtype, device=bucket.device)
+            if kind != "broadcast" or is_source:
+                bucket.copier.pack(own, flat, before)
+        arrive = wires[bucket.device].start(Collective(kind, flat, None, wire_op, root))
+
+        def finish() -> None:
+            arrive()
+            if is_source:
+                return
+            if direct:
+                scale_(flat, after)
+                increment_version(own)  # type: ignore[arg-type]
+            else:
+                bucket.copier.unpack(own, flat, after)
+
+        return finish
+
+    flying: deque[Finish] = deque()
+    with torch.inference_mode():
+        for bucket in buckets:
+            if len(flying) == _IN_FLIGHT:
+                flying.popleft()()
+            flying.append(start(bucket))
+        while flying:
+            flying.popleft()()

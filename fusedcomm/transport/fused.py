@@ -1,0 +1,257 @@
+"""The blocking collectives: fc.all_reduce, fc.broadcast and fc.average_gradients."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..buffers import checks
+from ..buffers.checks import Keys, Tensors
+from ..buffers.overlap import overlapping_pairs
+from ..errors import FusedCommError, InputError, MismatchError
+from ..units import parse_bytes
+from .buckets import Bucket, Traits, plan_buckets, run_buckets
+from .collective import Collective, Op, Wire, op_flaw, op_name
+from .peers import Group, Peers, first_difference
+from .wires import gather_json, wire_for
+
+_LISTS_KEPT = 16
+# Lists that passed the checks, newest first. Replaced whole, so that threads need no lock.
+_passed: list[tuple[Callable[..., bool], Traits]] = []
+
+
+class _Call(NamedTuple):
+    """A call whose arguments are good, on this rank and, if they were compared, on the others."""
+
+    tensors: list[torch.Tensor]
+    buckets: list[Bucket]
+    wires: dict[torch.device, Wire]
+    op: str
+    root: int
+
+
+def all_reduce(
+    tensors: Tensors,
+    op: Op = "sum",
+    *,
+    group: Group = None,
+    bucket_bytes: int | str | None = None,
+    check: bool | None = None,
+) -> None:
+    """Reduce every tensor across the ranks, in place and in its own dtype.
+
+    Extra memory is a few buckets of `bucket_bytes`. With `check`, the ranks first compare their
+    arguments, and all raise if they differ. It is on by default except on NCCL, where it would make
+    the hosts wait for each other.
+    """
+    peers = Peers.of(group)
+    with _explained("all_reduce"):
+        call = _prepare(peers, tensors, bucket_bytes, check, op=op)
+        run_buckets(
+            call.buckets, call.tensors, call.wires, "all_reduce", op=call.op, world=peers.world
+        )
+
+
+def broadcast(
+    tensors: Tensors,
+    src: int = 0,
+    *,
+    group: Group = None,
+    bucket_bytes: int | str | None = None,
+    check: bool | None = None,
+) -> None:
+    """Give every rank the values of global rank `src`, in place. Options are as in `all_reduce`."""
+    peers = Peers.of(group)
+    with _explained("broadcast"):
+        call = _prepare(peers, tensors, bucket_bytes, check, src=src)
+        run_buckets(
+            call.buckets,
+            call.tensors,
+            call.wires,
+            "broadcast",
+            world=peers.world,
+            root=call.root,
+            is_source=call.root == peers.rank,
+        )
+
+
+def average_gradients(
+    parameters: Tensors,
+    *,
+    group: Group = None,
+    bucket_bytes: int | str | None = None,
+    check: bool | None = None,
+) -> None:
+    """Replace each parameter's `.grad` by its average over the ranks.
+
+    As with DDP, a gradient that only some ranks have counts as zero on the others, and one that no
+    rank has stays None. Options are as in `all_reduce`.
+    """
+    peers = Peers.of(group)
+    with _explained("average_gradients"):
+        call = _prepare(peers, parameters, bucket_bytes, check, op="avg", gradients=True)
+        if not call.tensors:
+            return
+        owners = call.tensors
+        missing = [index for index, owner in enumerate(owners) if owner.grad is None]
+        present = torch.ones(len(owners), dtype=torch.uint8, device=owners[0].device)
+        if missing:
+            present[missing] = 0
+        call.wires[present.device].start(Collective("all_reduce", present, op="max"))()
+        if missing:  # Only then does the host wait for a GPU.
+            for index, used in zip(missing, present[missing].tolist()):
+                if used:
+                    owners[index].grad = torch.zeros_like(
+                        owners[index], dtype=_grad_dtype(owners[index])
+                    )
+        gradients = [owner.grad for owner in owners]
+        _separate(owners, gradients)
+        run_buckets(call.buckets, gradients, call.wires, "all_reduce", op="avg", world=peers.world)
+
+
+def _grad_dtype(parameter: torch.Tensor) -> torch.dtype:
+    if parameter.grad is not None:
+        return parameter.grad.dtype
+    return (
+        getattr(parameter, "grad_dtype", None) if parameter.is_leaf else None
+    ) or parameter.dtype
+
+
+def _separate(owners: list[torch.Tensor], gradients: list[torch.Tensor | None]) -> None:
+    """Give its own memory to a gradient that shares another's, or it would be averaged twice."""
+    present = [index for index, gradient in enumerate(gradients) if gradient is not None]
+    dense = [gradient for gradient in gradients if gradient is not None]
+    for shared in {present[second] for _, second in overlapping_pairs(dense)}:
+        gradients[shared] = owners[shared].grad = dense[present.index(shared)].clone()
+
+
+def _prepare(
+    peers: Peers,
+    tensors: Tensors,
+    bucket_bytes: int | str | None,
+    check: bool | None,
+    *,
+    op: Op = "sum",
+    src: int | None = None,
+    gradients: bool = False,
+) -> _Call:
+    if check is None:
+        check = not peers.uses_nccl(peers.main_device())
+    check = check and peers.world > 1
+    try:
+        name = op_name(op)
+        root = 0 if src is None else peers.from_global(src, "src")
+        size = None if bucket_bytes is None else parse_bytes(bucket_bytes, "bucket_bytes")
+        if size == 0:
+            raise InputError("bucket_bytes: expected a positive size, got 0")
+        items, keys = checks.as_list(tensors)
+        items, traits = (_trained if gradients else _distinct)(items, keys, name)
+        buckets = plan_buckets(traits, size)
+        wires = {device: wire_for(peers, device) for device in {each[2] for each in traits}}
+    except InputError as error:
+        if check:
+            _compare(peers, (), (), refusal=str(error))
+        raise
+    if check:
+        call = "average_gradients" if gradients else "all_reduce" if src is None else "broadcast"
+        settings = ("the call", call), ("op", name), ("src", src), ("bucket_bytes", size)
+        _compare(peers, settings, traits)
+    return _Call(items, buckets, wires, name, root)
+
+
+def _distinct(items: list[torch.Tensor], keys: Keys, op: str) -> tuple[list[torch.Tensor], Traits]:
+    """The checked tensors, each once."""
+    global _passed
+    traits = next((traits for matches, traits in _passed if matches(*items)), None)
+    if traits is None:
+        checks.check_each(items, keys, written=True)
+        traits = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in items)
+        _passed = [(checks.matcher(items), traits), *_passed[: _LISTS_KEPT - 1]]
+    elif 0 in map(torch.Tensor.data_ptr, items):
+        checks.check_each(items, keys, written=True)
+    if any(op_flaw(op, dtype) for dtype in {each[1] for each in traits}):
+        for index, (_, dtype, _) in enumerate(traits):
+            if problem := op_flaw(op, dtype):
+                raise InputError(f"{checks.label(index, keys)}: {problem}")
+    distinct = checks.without_repeats(items, keys)
+    if distinct is not items:
+        traits = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in distinct)
+    return distinct, traits
+
+
+def _trained(items: list[torch.Tensor], keys: Keys, op: str) -> tuple[list[torch.Tensor], Traits]:
+    """The parameters that can have a gradient, each once, and what their gradients are like."""
+    owners = {}
+    for index, parameter in enumerate(items):
+        if not isinstance(parameter, torch.Tensor):
+            problem = checks.flaw(parameter, written=False)
+            raise InputError(f"{checks.label(index, keys)}: {problem}")
+        gradient = parameter.grad
+        if gradient is None and not parameter.requires_grad:
+            continue
+        if gradient is not None and (
+            problem := checks.flaw(gradient, written=True) or op_flaw(op, gradient.dtype)
+        ):
+            raise InputError(f"the gradient of {checks.label(index, keys)}: {problem}")
+        owners[id(parameter)] = parameter
+    if not items:
+        raise InputError("expected parameters, got none; was a generator used up earlier?")
+    trained = list(owners.values())
+    return trained, tuple((each.shape, _grad_dtype(each), each.device) for each in trained)
+
+
+def _compare(
+    peers: Peers,
+    settings: tuple[tuple[str, object], ...],
+    traits: Traits,
+    refusal: str | None = None,
+) -> None:
+    """Raise on every rank but a refusing one, unless all have the same arguments."""
+    described, digest = _describe(settings, traits)
+    device = torch.device("cpu") if peers.backends().get("cpu") == "gloo" else peers.main_device()
+    own = torch.tensor([digest if refusal is None else -1], device=device)
+    digests = torch.empty(peers.world, 1, dtype=own.dtype, device=device)
+    wire_for(peers, device).start(Collective("all_gather", own, digests))()
+    if refusal is None and digests.flatten().tolist() == [digest] * peers.world:
+        return
+    everyone = gather_json(peers, [refusal, described])
+    if refusal is not None:
+        return
+    ranks = peers.global_ranks()
+    for rank, (problem, _) in zip(ranks, everyone):
+        if problem is not None:
+            raise MismatchError(f"rank {rank} was given bad input: {problem}")
+    difference = first_difference([list(map(tuple, each)) for _, each in everyone], ranks)
+    raise MismatchError(f"the ranks differ: {difference}")
+
+
+@functools.lru_cache(maxsize=_LISTS_KEPT)
+def _describe(
+    settings: tuple[tuple[str, object], ...], traits: Traits
+) -> tuple[list[tuple[str, str]], int]:
+    described = [(subject, str(value)) for subject, value in settings] + [
+        (f"tensor {index}", describe_tensor(shape, dtype, device.type))
+        for index, (shape, dtype, device) in enumerate(traits)
+    ]
+    digest = hashlib.blake2b(repr(described).encode(), digest_size=7).digest()
+    return described, int.from_bytes(digest)
+
+
+def describe_tensor(shape: torch.Size, dtype: torch.dtype, device_type: str) -> str:
+    return f"{shape.numel()} elements (shape {tuple(shape)}, {dtype}, {device_type})"
+
+
+@contextlib.contextmanager
+def _explained(call: str) -> Iterator[None]:
+    try:
+        yield
+    except (FusedCommError, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise FusedCommError(
+            f"fc.{call} failed, and its tensors may be partly written. Has a rank stopped, or "
+            f"skipped this call? The cause: {error}"
+        ) from error

@@ -1,0 +1,74 @@
+"""fc.init: joins whatever launch this process is part of."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ..errors import FusedCommError
+from ..units import parse_seconds
+from .launchers import Launch, find_launch, find_meeting_point
+
+
+def init(*, backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
+    """Join the ranks started by torchrun, mpirun or srun, and return this rank's device.
+
+    The backend is NCCL for GPU tensors and gloo for CPU tensors. Run alone, it makes no process
+    group. If there is one already, it is left as it is.
+    """
+    limit = None if timeout is None else timedelta(seconds=parse_seconds(timeout, "timeout"))
+    launch = find_launch(os.environ)
+    joined = dist.is_available() and dist.is_initialized()
+    device = _choose_device(launch, joined)
+    if joined or launch is None:
+        return device
+    address, port = find_meeting_point(os.environ, launch)
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
+    if backend is None:
+        use_nccl = device.type == "cuda" and dist.is_nccl_available()
+        if use_nccl and _too_few_gpus(launch):
+            raise FusedCommError(
+                f"{launch.local_world} ranks on this machine share {torch.cuda.device_count()} "
+                'GPU(s), but NCCL needs one each: start fewer, or call fc.init(backend="gloo")'
+            )
+        backend = "cpu:gloo,cuda:nccl" if use_nccl else "gloo"
+    dist.init_process_group(backend, rank=launch.rank, world_size=launch.world, timeout=limit)
+    atexit.register(_leave, os.getpid())
+    return device
+
+
+def init_for_command() -> torch.device:
+    """As `init`, but ranks that must share a GPU use gloo rather than fail."""
+    return init(backend="gloo" if _too_few_gpus(find_launch(os.environ)) else None, timeout=300)
+
+
+def _choose_device(launch: Launch | None, joined: bool) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = torch.cuda.current_device()
+    if index == 0 and (launch or joined):  # Any other GPU is the user's own choice.
+        rank = dist.get_rank() if launch is None else launch.rank
+        local_rank = rank if launch is None or launch.local_rank is None else launch.local_rank
+        # A launcher may show each rank just its own GPU.
+        index = local_rank % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _too_few_gpus(launch: Launch | None) -> bool:
+    if launch is None or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return False
+    gpus = torch.cuda.device_count()
+    # Slurm and wrappers for mpirun may show each rank just its own GPU. torchrun never does.
+    if gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
+        return False
+    return 0 < gpus < (launch.local_world or 0)
+
+
+def _leave(pid: int) -> None:
+    # gloo's threads can abort a process that exits with its group still up. Tearing NCCL down
+    # could block on a peer that has failed, so that is left to torch.
+    if pid == os.getpid() and dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()

@@ -1,0 +1,69 @@
+"""Collectives over NCCL, on the caller's communicator.
+
+Starting one makes NCCL's stream wait for the current stream; finishing it makes the current stream
+wait for NCCL's. The host waits for neither.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .collective import NATIVE, Collective, Finish, combine
+
+
+class NcclWire:
+    on_stream = True
+
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self._group = group
+
+    def start(self, collective: Collective) -> Finish:
+        kind, local, rows, op, root = collective = collective.plain()
+        if local.dtype not in NATIVE:
+            return self._reduce_gathered(collective)
+        common: dict[str, Any] = {"group": self._group, "async_op": True}
+        reduction = getattr(dist.ReduceOp, op.upper())
+        works: list[Any] = []
+        if kind == "all_reduce":
+            works.append(dist.all_reduce(local, reduction, **common))
+        elif rows is None:
+            if kind == "push_pull":
+                works.append(dist.reduce(local, op=reduction, group_dst=root, **common))
+            works.append(dist.broadcast(local, group_src=root, **common))
+        elif kind == "all_gather":
+            gather = _either("all_gather_single", "all_gather_into_tensor")
+            works.append(gather(rows.view(-1), local, **common))
+        else:
+            scatter = _either("reduce_scatter_single", "reduce_scatter_tensor")
+            works.append(scatter(local, rows.view(-1), reduction, **common))
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+
+        return finish
+
+    def _reduce_gathered(self, collective: Collective) -> Finish:
+        """NCCL cannot reduce int16, fp8 and the like: gather their bytes, and reduce here."""
+        _, local, rows, op, _ = collective
+        world, rank = self._group.size(), self._group.rank()
+        own = local if rows is None else rows.view(-1)
+        gathered = torch.empty(world, own.numel(), dtype=own.dtype, device=own.device)
+        arrive = self.start(Collective("all_gather", own, gathered))
+
+        def finish() -> None:
+            arrive()
+            parts = (
+                gathered if rows is None else gathered.view(world, world, -1)[:, rank]
+            ).unbind()
+            if world == 1:
+                local.copy_(parts[0])
+            else:
+                combine(parts[:-1], parts[-1], op, local)
+
+        return finish
+
+
+def _either(name: str, before_torch_2_13: str) -> Any:
+    return getattr(dist, name, None) or getattr(dist, before_torch_2_13)

@@ -1,0 +1,96 @@
+"""A process group as the rest of the package sees it. With none, it is a world of one."""
+
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+
+
+class Peers(NamedTuple):
+    group: Group
+    rank: int  # Within the group, as is every rank in this package unless it says global.
+    world: int
+
+    @classmethod
+    def of(cls, group: Group) -> "Peers":
+        if group is None:
+            if not (dist.is_available() and dist.is_initialized()):
+                return cls(None, 0, 1)
+            group = dist.group.WORLD
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise InputError(f"group: rank {dist.get_rank()} is not a member of it")
+        if not isinstance(group, dist.ProcessGroup):
+            raise InputError(f"group: expected a ProcessGroup or None, got {type(group).__name__}")
+        return cls(group, group.rank(), group.size())
+
+    def global_ranks(self) -> list[int]:
+        return [0] if self.group is None else dist.get_process_group_ranks(self.group)
+
+    def from_global(self, rank: int, what: str) -> int:
+        """The rank within the group of the global rank that a user gave as `what`."""
+        members = self.global_ranks()
+        try:
+            return members.index(operator.index(rank))
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{what}: expected one of the group's {name_ranks(members)}, got {rank!r}"
+            ) from None
+
+    def backends(self) -> dict[str, str]:
+        """The backend's name for each type of device."""
+        if self.group is None:
+            return {}
+        pairs = (entry.partition(":") for entry in dist.get_backend_config(self.group).split(","))
+        return {device: backend for device, _, backend in pairs}
+
+    def uses_nccl(self, device: torch.device) -> bool:
+        """NCCL stands for any GPU backend but gloo: torch has several, under several names."""
+        return device.type != "cpu" and self.backends().get(device.type, "gloo") != "gloo"
+
+    def main_device(self) -> torch.device:
+        """Where the group's own collectives run: this rank's GPU under NCCL, or else the CPU."""
+        if torch.cuda.is_available() and self.uses_nccl(torch.device("cuda")):
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 1" or "ranks 0, 2-7"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
+    )
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def by_value(values: Iterable[object], ranks: Iterable[int]) -> str:
+    """As in "4 on ranks 0, 1; 5 on rank 2"."""
+    holders: dict[str, list[int]] = {}
+    for value, rank in zip(values, ranks):
+        holders.setdefault(str(value), []).append(rank)
+    return "; ".join(f"{value} on {name_ranks(group)}" for value, group in holders.items())
+
+
+def first_difference(described: list[list[tuple[str, str]]], ranks: list[int]) -> str | None:
+    """Given each rank's (subject, value) pairs, the first that differs, with each rank's value."""
+    for position in range(max(map(len, described))):
+        entries = [own[position] if position < len(own) else None for own in described]
+        if all(entry == entries[0] for entry in entries):
+            continue
+        subjects = {entry[0] for entry in entries if entry}
+        if len(subjects) == 1:
+            values = (entry[1] if entry else "absent" for entry in entries)
+            return f"{subjects.pop()} is {by_value(values, ranks)}"
+        return by_value((f"{e[0]} is {e[1]}" if e else "nothing" for e in entries), ranks)
+    return None

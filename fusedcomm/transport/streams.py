@@ -1,0 +1,69 @@
+"""Streams and events. On a device without them, every call here does nothing.
+
+Note [Crossing streams]
+Memory that one stream produces and another consumes needs three things:
+1. The producer wait: an event is recorded on the producing stream, by the thread that queued the
+   work, and the side stream waits for it. Without it the side stream reads too early.
+2. The consumer wait: whoever uses the result makes its own stream wait for the completion event.
+3. The keep-alive: every tensor is referenced until the completion event has fired, or until the
+   stream that allocated it has waited for that event. Without it the allocator hands the memory to
+   new work while the side stream still uses it.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+
+def runtime(device: torch.device) -> Any:
+    """The module with the device's streams and events, or None."""
+    return torch.cuda if device.type == "cuda" else None
+
+
+def adopt(device: torch.device) -> None:
+    """Make `device` current in a thread of ours, which would otherwise open a context on GPU 0."""
+    if (api := runtime(device)) is not None:
+        api.set_device(device)
+
+
+def current(device: torch.device) -> object:
+    api = runtime(device)
+    return None if api is None else api.current_stream(device)
+
+
+def record(device: torch.device, stream: Any = None) -> Event | None:
+    """An event behind all that is queued on `stream`, by default the current one."""
+    if (api := runtime(device)) is None:
+        return None
+    event: Event = (stream or api.current_stream(device)).record_event()
+    return event
+
+
+def wait(device: torch.device, events: Iterable[Event | None]) -> None:
+    """Make the current stream wait for the events. The host goes on."""
+    if (api := runtime(device)) is not None:
+        stream = api.current_stream(device)
+        for event in events:
+            if event is not None:
+                stream.wait_event(event)
+
+
+class SideStream:
+    """A stream of our own, at high priority so that its short kernels pass queued compute."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._api = runtime(device)
+        self._stream = None if self._api is None else self._api.Stream(device, priority=-1)
+
+    def current(self) -> AbstractContextManager[object]:
+        if self._api is None:
+            return contextlib.nullcontext()
+        context: AbstractContextManager[object] = self._api.stream(self._stream)
+        return context

@@ -1,0 +1,44 @@
+"""Picks the wire for a group and a device, and runs small blocking exchanges on it."""
+
+import json
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from .collective import Collective, LoopWire, Wire
+from .gloo import GlooWire
+from .nccl import NcclWire
+from .peers import Peers
+
+
+def wire_for(peers: Peers, device: torch.device, gloo: Wire | None = None) -> Wire:
+    """`gloo` is a wire on a private group, to use instead of the caller's own gloo."""
+    if peers.group is not None and peers.uses_nccl(device):
+        return NcclWire(peers.group)
+    if peers.world == 1:
+        return LoopWire()
+    if gloo is not None:
+        return gloo
+    if peers.backends().get("cpu") != "gloo":
+        raise InputError(
+            f"expected tensors on a device that the group serves ({peers.backends()}), got "
+            f'{device}; fc.init() and backend="cpu:gloo,cuda:nccl" serve both'
+        )
+    return GlooWire(peers.group)
+
+
+def gather_json(peers: Peers, value: object) -> list[Any]:
+    """Every rank's value. The host waits for it. Nothing is unpickled."""
+    device = torch.device("cpu") if peers.backends().get("cpu") == "gloo" else peers.main_device()
+    wire = wire_for(peers, device)
+
+    def gather(own: torch.Tensor) -> torch.Tensor:
+        rows = torch.empty(peers.world, own.numel(), dtype=own.dtype, device=device)
+        wire.start(Collective("all_gather", own.to(device), rows))()
+        return rows.cpu()
+
+    text = json.dumps(value).encode()
+    longest = int(gather(torch.tensor([len(text)], device="cpu")).max())
+    rows = gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+    return [json.loads(row.numpy().tobytes()) for row in rows]

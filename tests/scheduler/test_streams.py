@@ -1,0 +1,154 @@
+"""The scheduler on simulated streams with NCCL's semantics, and proof that they can find faults."""
+
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+import fusedcomm as fc
+from fusedcomm.scheduler import engine, handle
+from fusedcomm.transport import streams
+from tests.support import ranks
+from tests.support.streams import simulated
+from tests.support.stress import stress
+
+SMALL = {"partition_bytes": 2000, "credit_bytes": 6000, "fusion_bytes": 2000}
+
+
+def _stress(rank, world, use_nccl, **settings):
+    with simulated(rank, use_nccl=use_nccl) as gpu:
+        stress(rank, world, world, cases=14, **SMALL, **settings)
+    return gpu.launches
+
+
+@pytest.mark.parametrize(
+    ("world", "pattern"), [(1, None), (2, None), (3, "parameter_server"), (4, None)]
+)
+def test_stress_launches_the_same_on_every_rank(world, pattern):
+    launches = ranks.run(world, _stress, True, pattern=pattern)
+    assert len(launches[0]) > 10
+    assert all(each == launches[0] for each in launches)
+
+
+def test_stress_with_streams_and_gloo():
+    assert ranks.run(2, _stress, False) == [[], []]
+
+
+def _two_streams_and_refills(rank, world):
+    with simulated(rank) as gpu, fc.Scheduler(timeout=60) as s:
+        sides = gpu.Stream(), gpu.Stream()
+        tensors = torch.zeros(8), torch.zeros(4, 2).t()
+        totals = []
+        for step in range(5):
+            handles = []
+            with s._book.lock:
+                for side, tensor in zip(sides, tensors):
+                    side.wait_stream(gpu.default)
+                    with gpu.stream(side):
+                        handles.append(s.all_reduce(tensor.fill_(step + rank)))
+                time.sleep(2 * gpu.delay)  # Both events fire, so one bucket takes both.
+            with gpu.hold(gpu.nccl):  # The next refill is queued while this is in flight.
+                for each in handles:
+                    each.wait()
+                totals.append(tensors[0].sum() + tensors[1].sum())
+                tensors[0].zero_()
+        assert [total.item() for total in totals] == [16.0 * (2 * step + 1) for step in range(5)]
+        assert len(gpu.launches) == 5
+
+
+def test_a_bucket_from_two_streams_and_a_buffer_refilled_in_flight():
+    ranks.run(2, _two_streams_and_refills)
+
+
+def _not_before_ready(rank, world):
+    with simulated() as gpu, fc.Scheduler(timeout=60) as s:
+        slow = gpu.Stream()
+        with gpu.hold(slow):
+            with gpu.stream(slow):
+                late = s.all_reduce(torch.ones(3), name="late", priority=0)
+            s.all_reduce(torch.ones(5), name="ready", priority=9).wait()
+            assert not late.done()
+        late.wait()
+    assert gpu.launches == [("all_reduce", 20), ("all_reduce", 12)]
+
+
+def test_a_tensor_that_is_not_ready_holds_up_no_other():
+    ranks.run(2, _not_before_ready)
+
+
+def _credit(rank, world):
+    with simulated() as gpu, fc.Scheduler(partition_bytes=64, credit_bytes=128, timeout=60) as s:
+        with gpu.hold(gpu.nccl):
+            pending = s.all_reduce(torch.ones(160))
+            with pytest.raises(fc.DeadlineError):
+                pending.wait(timeout=0.3)
+            assert rank or len(gpu.launches) <= 2  # Credit follows rank 0's device.
+        pending.wait()
+        assert len(gpu.launches) == 10
+
+
+def test_credit_returns_only_when_the_device_has_finished():
+    ranks.run(2, _credit)
+
+
+def _stuck(rank, world, where):
+    with simulated(strict=False) as gpu, gpu.hold(getattr(gpu, where)):
+        s = fc.Scheduler(timeout=1)
+        s.all_reduce(torch.ones(3), name="x")
+        with pytest.raises(fc.DeadlineError, match="'x'"):
+            s.close()
+
+
+@pytest.mark.parametrize("where", ["default", "nccl"])
+def test_a_stream_that_never_finishes_times_out(where):
+    ranks.run(1, _stuck, where)
+
+
+def _no_producer_wait():
+    record = streams.record
+    return mock.patch.object(
+        handle, "streams", mock.Mock(wraps=streams, record=lambda device: record(device) and None)
+    )
+
+
+def _no_consumer_wait():
+    return mock.patch.object(handle, "streams", mock.Mock(wraps=streams, wait=lambda *_: None))
+
+
+def _no_keep_alive():
+    conclude = engine.Engine._conclude
+
+    def forgetful(self, flight, lane):
+        conclude(self, flight, lane)
+        batch = flight.transfer
+        flight.collective = flight.finish = batch._output = None
+
+    return mock.patch.object(engine.Engine, "_conclude", forgetful)
+
+
+def _faults(rank, world, mutation):
+    with simulated(strict=False) as gpu, mutation(), fc.Scheduler(timeout=60) as s:
+        with gpu.hold(gpu.nccl):
+            tensor = torch.ones(4, 3).t()
+            s.all_reduce(tensor).wait()
+            result = tensor * 2
+        assert result.eq(4).all()  # The values show nothing.
+    return gpu.faults
+
+
+@pytest.mark.parametrize(
+    ("mutation", "fault"),
+    [
+        (_no_producer_wait, "on stream 1 does not wait for aten::ones on default"),
+        (_no_consumer_wait, "aten::mul on default does not wait"),
+        (_no_keep_alive, "early free"),
+    ],
+)
+def test_removing_a_safeguard_is_caught(mutation, fault):
+    for faults in ranks.run(2, _faults, mutation):
+        assert any(fault in each for each in faults), faults
+
+
+def test_with_every_safeguard_the_same_program_is_clean():
+    assert ranks.run(2, _faults, mock.MagicMock) == [[], []]

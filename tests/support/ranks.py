@@ -1,0 +1,163 @@
+"""Runs a function, or a script, on several real ranks.
+
+Importing torch takes seconds, so ranks are forked from one server process that has done it. Every
+test gets fresh processes, and may kill or freeze them.
+"""
+
+import faulthandler
+import io
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+DEADLINE = 120.0
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "torch.testing._comparison"])
+
+
+def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kwargs):
+    """Call `function(rank, world, ...)` on each rank, and return the results by rank.
+
+    The ranks in `lost` are expected never to return; their result is None.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        pipes, processes = {}, []
+        for rank in range(world):
+            receiver, sender = _context.Pipe(duplex=False)
+            setup = rank, world, backend, folder, deadline
+            process = _context.Process(target=_rank, args=(setup, sender, function, args, kwargs))
+            process.start()
+            sender.close()
+            processes.append(process)
+            if rank not in lost:
+                pipes[receiver] = rank
+        try:
+            results, problems = _collect(pipes, world, deadline)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        if problems:
+            stacks = [f"{file.name}:\n{file.read_text()}" for file in Path(folder).glob("stacks*")]
+            raise AssertionError("\n".join([*problems, *(s for s in stacks if s.count("\n") > 1)]))
+    return results
+
+
+def _collect(pipes, world, deadline):
+    results, problems = [None] * world, []
+    end = time.monotonic() + deadline + 2
+    while pipes:
+        ready = wait(list(pipes), max(end - time.monotonic(), 0))
+        if not ready:
+            problems.append(f"ranks {sorted(pipes.values())} did not finish")
+            break
+        for pipe in ready:
+            rank = pipes.pop(pipe)
+            try:
+                ok, value = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+            except EOFError:
+                ok, value = False, "the process died"
+            if ok:
+                results[rank] = value
+            else:
+                problems.append(f"rank {rank}: {value}")
+                end = min(end, time.monotonic() + 2)
+    return results, problems
+
+
+def _rank(setup, pipe, function, args, kwargs):
+    rank, world, backend, folder, deadline = setup
+    with open(f"{folder}/stacks{rank}", "w") as stacks:
+        faulthandler.enable(stacks)
+        faulthandler.dump_traceback_later(deadline, file=stacks)
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        try:
+            if backend:
+                store = dist.FileStore(f"{folder}/store", world)
+                limit = timedelta(seconds=deadline)
+                dist.init_process_group(
+                    backend, store=store, rank=rank, world_size=world, timeout=limit
+                )
+            outcome = True, function(rank, world, *args, **kwargs)
+        except BaseException:
+            outcome = False, traceback.format_exc()
+        data = io.BytesIO()
+        torch.save(outcome, data)
+        pipe.send_bytes(data.getvalue())
+        time.sleep(deadline)  # Peers may still need this rank's connections. The parent ends it.
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(DEADLINE)  # The signal takes a moment to reach a thread other than the main one.
+
+
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
+
+
+_SCRIPT = """
+import os, sys, torch, torch.distributed as dist, fusedcomm as fc
+# One interpreter forks the ranks, which then exit as any script does.
+for case, source in enumerate(CASES):
+    children = []
+    for rank in range(world):
+        if (pid := os.fork()) == 0:
+            break
+        children.append(pid)
+    else:
+        for rank, pid in enumerate(children):
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with open(f"{folder}/{case}.{rank}.status", "w") as file:
+                file.write(str(status))
+        continue
+    log = os.open(f"{folder}/{case}.{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.alarm(deadline)
+    store = dist.FileStore(f"{folder}/{case}.store", world)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    exec(source)
+    break
+"""
+
+
+def run_scripts(world, sources, deadline=60):
+    """Run each named script to the interpreter's exit. Returns (status, output) per rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        cases = [textwrap.dedent(source) for source in sources.values()]
+        header = f"CASES, world, folder, deadline = {(cases, world, folder, deadline)!r}"
+        command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", header + _SCRIPT]
+        subprocess.run(command, env=environment(), check=True, timeout=deadline * (len(cases) + 1))
+        return {
+            name: [
+                (
+                    int(Path(f"{folder}/{case}.{rank}.status").read_text()),
+                    Path(f"{folder}/{case}.{rank}.log").read_text(),
+                )
+                for rank in range(world)
+            ]
+            for case, name in enumerate(sources)
+        }
