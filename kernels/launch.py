@@ -7,6 +7,7 @@ memory only to later work of that stream, behind every launch that reads it. A C
 its tables at any time, so those are kept for good.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ import triton
 
 from . import gpu
 from .move import move
-from .table import Geometry, Segment, address_array, build_table
+from .table import WORDS, Geometry, Segment, address_array, build_table
 
-_WARPS = 8
+# Triton is changing its default for fusion, which would move the last bits of the stats.
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 _STREAMS_KEPT = 4
 # The allocator tends to alternate between a few sets of addresses from step to step.
 _ADDRESS_SETS_KEPT = 4
@@ -90,16 +92,26 @@ class Launcher:
             arguments = (
                 entries, uploaded, flat, scale_bits, scratch, stats,
                 pack, table.tensor_words, table.flat_word, measured, table.block_words,
+                self._direct,
             )  # fmt: skip
             grid = (table.blocks, 1, 1)
             # Nothing is specialised on a value, so Triton's search for the variant can be skipped.
             if (compiled := self._compiled.get((pack, measured))) is not None:
                 compiled[grid](*arguments, stream=stream)
             else:
-                self._compiled[pack, measured] = move[grid](*arguments, num_warps=_WARPS)
+                self._compiled[pack, measured] = move[grid](*arguments, **_OPTIONS)
         finally:
             gpu.restore(previous)
         return True
+
+    @functools.cached_property
+    def _direct(self) -> int:
+        """The kernel's DIRECT. First read outside any capture, which needs an earlier launch."""
+        words = self._table.tensor_words | 1 << self._table.flat_word
+        if not words >> WORDS.index(torch.float64) & 1:
+            return 0
+        narrow = (word for word in range(2) if words >> word & 1)
+        return sum(_rounds_directly(WORDS[word], self._device) << word for word in narrow)
 
     def _for_stream(
         self, stream: int, addresses: list[int], stats: bool
@@ -132,6 +144,14 @@ class Launcher:
 
     def _new_scratch(self) -> torch.Tensor:
         return torch.zeros(1 + self._table.blocks, dtype=torch.float64, device=self._device)
+
+
+@functools.cache
+def _rounds_directly(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch casts fp64 to `dtype` in one rounding. Older versions go by way of fp32."""
+    just_above_a_tie = 1 + torch.finfo(dtype).eps / 2 + 2.0**-40
+    value = torch.full((), just_above_a_tie, dtype=torch.float64, device=device)
+    return bool(value.to(dtype) > 1)
 
 
 def self_test(device: torch.device) -> None:

@@ -31,16 +31,31 @@ def _pointer(address: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _convert(values: tl.tensor, scale: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
-    """Scale in fp32 or wider and round as torch does, which reaches 16 bits by way of fp32."""
+def _round_to_odd(wide: tl.tensor) -> tl.tensor:
+    """fp64 to fp32, such that rounding on to 16 bits gives what one direct rounding would."""
+    near = wide.to(tl.float32)
+    back = near.to(tl.float64)
+    bits = near.to(tl.int32, bitcast=True)
+    odd = (bits - (tl.abs(back) > tl.abs(wide)).to(tl.int32)) | 1
+    return tl.where(back == wide, bits, odd).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _convert(
+    values: tl.tensor, scale: tl.tensor, TARGET: tl.constexpr, DIRECT: tl.constexpr
+) -> tl.tensor:
+    """Scale in fp32 or wider and round as torch does."""
     result = values
     if TARGET.is_floating():
         if values.dtype.is_fp64() or TARGET.is_fp64():
             wide = values.to(tl.float64) * scale
         else:
             wide = values.to(tl.float32) * scale.to(tl.float32)
-        if TARGET.is_fp64():  # noqa: SIM108
+        ONCE: tl.constexpr = (DIRECT & 1 and TARGET.is_fp16()) or (DIRECT & 2 and TARGET.is_bf16())
+        if TARGET.is_fp64():
             result = wide
+        elif ONCE and values.dtype.is_fp64():
+            result = _round_to_odd(wide).to(TARGET)
         else:
             result = wide.to(tl.float32).to(TARGET)
         if values.dtype == TARGET:
@@ -57,13 +72,14 @@ def _copy(
     scale: tl.tensor,
     PACK: tl.constexpr,
     STATS: tl.constexpr,
+    DIRECT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Move one tile. Returns the sum of squares of what was written, and its non-finite count."""
     if PACK:
         source, target = in_tensor, in_flat
     else:
         source, target = in_flat, in_tensor
-    values = _convert(tl.load(source, mask=mask), scale, target.dtype.element_ty)
+    values = _convert(tl.load(source, mask=mask), scale, target.dtype.element_ty, DIRECT)
     tl.store(target, values, mask=mask)
     squares = tl.zeros((), tl.float64)
     non_finite = tl.zeros((), tl.int32)
@@ -107,6 +123,7 @@ def _move_block(
     FLAT: tl.constexpr,
     STATS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Move `count` words between word `start` of the tensor at `address` and address `flat`."""
     TO_WORD: tl.constexpr = _pointer(address, WORD).dtype
@@ -127,12 +144,14 @@ def _move_block(
             lanes = tl.arange(0, BLOCK)
             wide_tensor = tl.multiple_of(first.to(TO_WORD), 16) + lanes
             wide_flat = tl.multiple_of(flat.to(TO_FLAT), 16) + lanes
-            squares, non_finite = _copy(wide_tensor, wide_flat, lanes < done, scale, PACK, STATS)
+            squares, non_finite = _copy(
+                wide_tensor, wide_flat, lanes < done, scale, PACK, STATS, DIRECT
+            )
         while done < count:
             words = done + tl.arange(0, 2048)
             in_tensor = first.to(TO_WORD) + words
             in_flat = flat.to(TO_FLAT) + words
-            more, bad = _copy(in_tensor, in_flat, words < count, scale, PACK, STATS)
+            more, bad = _copy(in_tensor, in_flat, words < count, scale, PACK, STATS, DIRECT)
             squares += more
             non_finite += bad
             done += 2048
@@ -141,7 +160,7 @@ def _move_block(
             tile = done + tl.arange(0, 512)
             scattered = address.to(TO_WORD) + _strided(start + tile, dims, ndim)
             in_order = flat.to(TO_FLAT) + tile
-            more, bad = _copy(scattered, in_order, tile < count, scale, PACK, STATS)
+            more, bad = _copy(scattered, in_order, tile < count, scale, PACK, STATS, DIRECT)
             squares += more
             non_finite += bad
             done += 512
@@ -192,6 +211,7 @@ def move(
     FLAT: tl.constexpr,
     STATS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,  # Bit set of the 16-bit types that fp64 reaches in one rounding, not two.
 ) -> None:
     block = tl.program_id(0)
     row = table + tl.load(table + block)
@@ -215,7 +235,7 @@ def move(
                 if word == WORD:
                     squares, non_finite = _move_block(
                         address, place, start, count, dims, ndim, scale,
-                        PACK, WORD, FLAT, STATS, BLOCK,
+                        PACK, WORD, FLAT, STATS, BLOCK, DIRECT,
                     )  # fmt: skip
     elif PACK:  # Padding, or a tensor that is absent.
         done = 0

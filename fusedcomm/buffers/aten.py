@@ -1,20 +1,18 @@
 """Pack and unpack with torch's own operators, for the CPU and for GPUs without Triton."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.table import PADDING
+from .checks import Checked, Strides
 from .layout import Layout
+from .rows import Rows
 
 # From here up, a call of its own that scales as it copies beats a second pass over the memory.
 _LARGE = 8192
-# From this many neighbours up, `cat` is quicker than foreach on the CPU.
-_MANY = 8
 # Elements that a temporary may hold.
 _CHUNK = 1 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -43,28 +41,17 @@ class _Scale(NamedTuple):
         return tensor
 
 
-class _Stack(NamedTuple):
-    """Small neighbours that differ only in their first dimension, so that `cat` can join them."""
-
-    pick: Callable[[Sequence[Any]], Any]
-    start: int
-    stop: int
-    row: torch.Size
-
-
 class _Views(NamedTuple):
     """One buffer, cut to fit the segments."""
 
     flat: torch.Tensor
     small: list[torch.Tensor]
     small_runs: list[torch.Tensor]
-    stacks: list[torch.Tensor]
-    loose: list[torch.Tensor]
     other: list[torch.Tensor]  # In the tensor's shape if the segment is all of it, else 1-D.
 
 
 class AtenCopier:
-    """Whole small tensors go through `cat` or one foreach call, and the others one by one."""
+    """Whole small tensors go by address or through one foreach call, and the others one by one."""
 
     def __init__(
         self,
@@ -98,16 +85,21 @@ class AtenCopier:
                 self._runs.append([offset, offset + length])
         self._small_tensors = [layout.segments[position].tensor for position in self._small]
         self._all_small = self._small_tensors == list(range(len(shapes)))
-        self._stacks, self._loose = self._find_stacks()
+        self._rows: list[tuple[Strides, Rows, list[int]]] = []
 
     def pack(
-        self, tensors: Sequence[torch.Tensor | None], flat: torch.Tensor, scale: float, gaps: bool
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        flat: torch.Tensor,
+        scale: float,
+        gaps: bool,
+        checked: Checked | None,
     ) -> None:
         """`gaps` says whether any of the tensors is None."""
         views, factor = self._views(flat), _Scale.of(scale)
-        if gaps or not (self._stacks and flat.is_cpu and self._pack_stacks(tensors, views)):
-            sources, targets = self._small_pairs(tensors, views.small, gaps)
-            _copy_all(targets, sources)
+        rest = self._move_rows(checked, flat, pack=True)
+        sources, targets = self._small_pairs(tensors, views.small, gaps, rest)
+        _copy_all(targets, sources)
         if factor:
             for run in views.small_runs:
                 factor.apply(run)
@@ -125,11 +117,17 @@ class AtenCopier:
                     _convert(place, part, factor)
 
     def unpack(
-        self, tensors: Sequence[torch.Tensor | None], flat: torch.Tensor, scale: float, gaps: bool
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        flat: torch.Tensor,
+        scale: float,
+        gaps: bool,
+        checked: Checked | None,
     ) -> None:
         views, factor = self._views(flat), _Scale.of(scale)
         places = self._scaled(views, factor) if factor and views.small else views.small
-        _copy_all(*self._small_pairs(tensors, places, gaps))
+        rest = None if factor else self._move_rows(checked, flat, pack=False)
+        _copy_all(*self._small_pairs(tensors, places, gaps, rest))
         for position, view in zip(self._other, views.other):
             index, start, _, _ = self._layout.segments[position]
             if index != PADDING and (tensor := tensors[index]) is not None:
@@ -142,37 +140,30 @@ class AtenCopier:
             if index != PADDING and (tensor := tensors[index]) is not None:
                 yield from _boxes(tensor, start, start + length)
 
-    def _find_stacks(self) -> tuple[list[_Stack], list[int]]:
-        """The stacks, and the positions of the small tensors that are in none."""
+    def _move_rows(
+        self, checked: Checked | None, flat: torch.Tensor, *, pack: bool
+    ) -> list[int] | None:
+        """Returns which of the small tensors are still to be moved, or None for all."""
+        if checked is None or checked.strides is None or not flat.is_cpu:
+            return None
+        if torch._C._len_torch_dispatch_stack():  # Whatever records operators would miss this.
+            return None
+        _, rows, rest = self._rows_for(checked.strides, flat.itemsize)
+        if not rows.taken:
+            return None
+        rows.move(checked.addresses, flat.data_ptr(), pack=pack)
+        return rest
 
-        def kind(numbered: tuple[int, int]) -> object:
-            number, position = numbered
-            shape = self._shapes[self._layout.segments[position].tensor]
-            return position - number, len(shape), shape[1:]
-
-        stacks, loose = [], []
-        for _, group in groupby(enumerate(self._small), kind):
-            positions = [position for _, position in group]
-            segments = [self._layout.segments[position] for position in positions]
-            first, last = segments[0], segments[-1]
-            if len(positions) >= _MANY and self._shapes[first.tensor]:
-                pick = itemgetter(*(segment.tensor for segment in segments))
-                row = self._shapes[first.tensor][1:]
-                stacks.append(_Stack(pick, first.offset, last.offset + last.length, row))
-            else:
-                loose += positions
-        return stacks, loose
-
-    def _pack_stacks(self, tensors: Sequence[Any], views: _Views) -> bool:
-        """Packs every small tensor, or returns False."""
-        try:
-            for stack, place in zip(self._stacks, views.stacks):
-                torch.cat(stack.pick(tensors), out=place)
-        except RuntimeError:  # cat refuses a tensor that is its own view of the buffer.
-            return False
-        segments = self._layout.segments
-        _copy_all(views.loose, [tensors[segments[position].tensor] for position in self._loose])
-        return True
+    def _rows_for(self, strides: Strides, itemsize: int) -> tuple[Strides, Rows, list[int]]:
+        for known in self._rows:
+            if known[0] is strides:
+                return known
+        small = (self._layout.segments[position] for position in self._small)
+        dense = [s for s in small if _is_row_major(self._shapes[s.tensor], strides[s.tensor])]
+        rows = Rows(dense, itemsize)
+        rest = [n for n, index in enumerate(self._small_tensors) if index not in rows.taken]
+        self._rows = [(strides, rows, rest), *self._rows[:1]]  # Pack's and unpack's.
+        return self._rows[0]
 
     def _scaled(self, views: _Views, factor: _Scale) -> list[torch.Tensor]:
         """The small tensors' values, scaled in a temporary: the buffer must stay as it is."""
@@ -189,9 +180,15 @@ class AtenCopier:
         return staging[1]
 
     def _small_pairs(
-        self, tensors: Sequence[torch.Tensor | None], places: list[torch.Tensor], gaps: bool
+        self,
+        tensors: Sequence[torch.Tensor | None],
+        places: list[torch.Tensor],
+        gaps: bool,
+        rest: list[int] | None,
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         chosen = tensors if self._all_small else [tensors[index] for index in self._small_tensors]
+        if rest is not None:
+            chosen, places = [chosen[n] for n in rest], [places[n] for n in rest]
         if not gaps:
             return chosen, places  # type: ignore[return-value]
         places = [view for tensor, view in zip(chosen, places) if tensor is not None]
@@ -210,8 +207,6 @@ class AtenCopier:
             flat,
             [pieces[position] for position in self._small],
             [flat[start:stop] for start, stop in self._runs],
-            [flat[start:stop].view(-1, *row) for _, start, stop, row in self._stacks],
-            [pieces[position] for position in self._loose],
             [pieces[position] for position in self._other],
         )
         if self._keep_views:
@@ -259,6 +254,15 @@ def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     except RuntimeError:  # A conjugate or negative view, refused before anything is written.
         for target, source in zip(targets, sources):
             target.copy_(source)
+
+
+def _is_row_major(shape: torch.Size, strides: Sequence[int]) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def _zero(view: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """Turns what users pass into lists of tensors, and refuses what cannot be moved."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,6 +15,13 @@ Strides: TypeAlias = tuple[tuple[int, ...], ...]
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _FORMS_KEPT = 4
+
+
+class Checked(NamedTuple):
+    """What a caller has already found out about tensors, none of which is None."""
+
+    strides: Strides | None
+    addresses: list[int]
 
 
 def as_list(tensors: Tensors) -> tuple[list[torch.Tensor], Keys]:
@@ -111,11 +118,11 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """As `matcher`, but a third quicker, for a caller that has compared the counts."""
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     try:
         guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         )
     except (AttributeError, TypeError):  # A torch without this private class is only slower.
         return lambda *others: False

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch.autograd.graph import increment_version
@@ -13,7 +13,7 @@ from ..kernels import gpu
 from ..kernels.table import Geometry
 from . import path
 from .aten import AtenCopier, measure
-from .checks import Strides, is_freed, strides_of
+from .checks import Checked, Strides, is_freed, strides_of
 from .layout import Layout, in_order, whole
 from .placement import LOW_ADDRESS
 
@@ -22,13 +22,6 @@ if TYPE_CHECKING:
 
 _STRIDE_SETS_KEPT = 4
 _compiled: set[tuple[frozenset[torch.dtype], torch.dtype, torch.device, bool]] = set()
-
-
-class Checked(NamedTuple):
-    """What a caller has already found out about tensors, none of which is None."""
-
-    strides: Strides | None
-    addresses: list[int]
 
 
 class Copier:
@@ -81,7 +74,7 @@ class Copier:
         if not (self._triton and self._launch(tensors, flat, True, scale, stats, checked)):
             gaps = checked is None and any(tensor is None for tensor in tensors)
             with _unrecorded():
-                self._aten.pack(tensors, flat, scale, gaps)
+                self._aten.pack(tensors, flat, scale, gaps, checked)
                 if stats is not None:
                     measure(iter([flat]), stats)
         increment_version(flat)
@@ -97,7 +90,7 @@ class Copier:
         gaps = checked is None and any(tensor is None for tensor in tensors)
         if not (self._triton and self._launch(tensors, flat, False, scale, stats, checked)):
             with _unrecorded():
-                self._aten.unpack(tensors, flat, scale, gaps)
+                self._aten.unpack(tensors, flat, scale, gaps, checked)
                 if stats is not None:
                     measure(self._aten.parts_of(tensors), stats)
         # Autograd must see the write, or it would use a saved tensor that has changed.

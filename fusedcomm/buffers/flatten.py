@@ -10,8 +10,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from ..errors import InputError
 from ..kernels.table import FLOATS
 from . import checks, layout, path
-from .checks import Strides, Tensors
-from .copier import Checked, Copier
+from .checks import Checked, Strides, Tensors
+from .copier import Copier
 from .placement import LOW_ADDRESS, check_not_freed
 
 _LAYOUTS_KEPT = 64

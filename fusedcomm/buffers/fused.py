@@ -11,8 +11,8 @@ from ..errors import InputError
 from ..kernels.table import FLOATS
 from ..units import parse_bytes
 from . import checks, layout
-from .checks import Keys, Tensors
-from .copier import Checked, Copier, precompile
+from .checks import Checked, Keys, Tensors
+from .copier import Copier, precompile
 from .placement import Placement
 
 _PARTITIONS_KEPT = 1024
@@ -182,8 +182,7 @@ class FusedBuffer:
         if keys is not None and self._keys is not None and keys != self._keys:
             items, keys = self._in_own_order(items, keys), self._keys
         strides = self._signature.check(items, keys, written=written)
-        addresses = list(map(torch.Tensor.data_ptr, items))
-        self._placement.check(items, keys, strides, addresses, written=written)
+        addresses = self._placement.addresses(items, keys, strides, written=written)
         return items, Checked(strides, addresses)
 
     def _in_own_order(

@@ -38,21 +38,16 @@ class Placement:
         self._passed: list[tuple[Strides, list[int], int, bool]] = []
         self._extents: list[tuple[Strides, npt.NDArray[np.int64]]] = []
 
-    def check(
-        self,
-        tensors: list[torch.Tensor],
-        keys: Keys,
-        strides: Strides | None,
-        addresses: list[int],
-        *,
-        written: bool,
-    ) -> None:
-        """`strides` is what `Signature.check` gave for these tensors."""
+    def addresses(
+        self, tensors: list[torch.Tensor], keys: Keys, strides: Strides | None, *, written: bool
+    ) -> list[int]:
+        """Raise unless the tensors are well placed. `strides` comes from `Signature.check`."""
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
         low = self._flat.data_ptr()
         for known_strides, known, known_low, writable in self._passed:
             same = known_strides is strides and known_low == low and known == addresses
             if same and (writable or not written):
-                return
+                return known  # The launcher has this very list, and compares it at no cost.
         if checks.is_freed(self._flat, low):
             raise InputError("the buffer's own storage was freed")
         starts = address_array(addresses)[:-1]
@@ -71,6 +66,7 @@ class Placement:
                 checks.without_repeats(tensors, keys)
         if strides is not None:
             self._passed = [(strides, addresses, low, written), *self._passed[: _SETS_KEPT - 1]]
+        return addresses
 
     def _extents_of(
         self, tensors: list[torch.Tensor], strides: Strides | None

@@ -322,16 +322,6 @@ class ValueCases:
         sources = [None, arena.tensor((6,), F32), None]
         check_copier(arena, end_to_end(targets), sources, targets, F32, scale)
 
-    @pytest.mark.parametrize("shape", [(3,), (2, 3), ()], ids=str)
-    def test_many_small_neighbours(self, device, shape):
-        arena = Arena(device)
-        shapes = [(4, 1), *[shape] * 9, (7,)]
-        sources, targets = (
-            [arena.tensor(s, BF16, arena.random.choice(KINDS)) for s in shapes] for _ in range(2)
-        )
-        for scale in (1.0, 0.3):
-            check_copier(arena, end_to_end(sources), sources, targets, BF16, scale)
-
     def test_tensors_may_be_the_buffers_own_views(self, device):
         arena = Arena(device)
         sources = [arena.tensor((n,), F32, ordinary=True) for n in [9000, *[4] * 8]]

@@ -214,7 +214,7 @@ def test_flatten_leaves_to_torch_whatever_torch_must_see(driver):
     ones = torch.ones(2)
     assert twice(ones.clone().requires_grad_()).grad_fn
     assert type(twice(ones.as_subclass(Marked))) is Marked
-    assert torch.vmap(twice)(ones.view(2, 1)).tolist() == [[1, 2]] * 2
+    assert torch.func.grad(lambda tensor: twice(tensor).sum())(ones).tolist() == [3, 3]
     assert make_fx(twice)(ones)(ones * 3).tolist() == [3, 3, 6, 6]
     assert fc.flatten([ones]).data_ptr() == ones.data_ptr()
     assert not driver.launches

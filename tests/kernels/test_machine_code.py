@@ -97,5 +97,5 @@ def test_casts_round_to_nearest_by_way_of_fp32_and_keep_denormals():
     ]:
         ptx = compiled("sm_90", dtypes, flat_dtype, True, False).kernel.asm["ptx"]
         casts = set(re.findall(r"cvt\S*\.b?f\d+(?:x2)?\.f\d+", ptx))
-        assert {cast.replace("x2", "") for cast in casts} == expected
+        assert {cast.replace("x2", "") for cast in casts} - {"cvt.f64.f32"} == expected
         assert ".ftz" not in ptx

@@ -49,6 +49,21 @@ def test_a_partition_that_starts_anywhere_is_mostly_aligned(kernel):
     assert kernel.aligned_pointers - before == 2 * 3  # Both sides of three whole blocks.
 
 
+@pytest.mark.parametrize("direct", [False, True])
+def test_fp64_reaches_fp16_in_one_rounding_or_two(kernel, monkeypatch, direct):
+    """The installed torch does one or the other, so numpy is the reference for both."""
+    monkeypatch.setattr(launch, "_rounds_directly", lambda dtype, device: direct)
+    halves = np.arange(0, 0x7C00, 31, dtype=np.uint16).view(np.float16)
+    ties = (halves.astype(np.float64) + np.nextafter(halves, np.float16("inf"))) / 2
+    values = np.concatenate([ties * (1 + side * 2.0**-40) for side in (-1, 0, 1)])
+    values = np.concatenate([values, -values, [0.0, 1e300, 1e-300, np.inf, np.nan]])
+    with np.errstate(over="ignore"):
+        expected = (values if direct else values.astype(np.float32)).astype(np.float16)
+    tensor = torch.from_numpy(values)
+    packed = fc.FusedBuffer(tensor, torch.float16).pack(tensor)
+    assert_same(packed, torch.from_numpy(expected), any_nan=True)
+
+
 def test_nothing_outside_the_tensors_and_tables_is_read(kernel, monkeypatch):
     arena = Arena(CPU)
     tensors = [arena.tensor((5, 3, 7), torch.float16, kind) for kind in KINDS]

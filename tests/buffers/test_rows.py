@@ -1,0 +1,77 @@
+"""Tiny CPU tensors, which are moved by address."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusedcomm as fc
+from fusedcomm.buffers.rows import Rows
+from tests.kernels.cases import KINDS, Arena, assert_same, joined, short
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def moves(monkeypatch):
+    """How many tensors each move by address took."""
+    counts, move = [], Rows.move
+
+    def counted(rows, *args, **kwargs):
+        counts.append(len(rows.taken))
+        move(rows, *args, **kwargs)
+
+    monkeypatch.setattr(Rows, "move", counted)
+    return counts
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.complex128], ids=short)
+def test_rows_among_other_tensors_keep_every_bit(moves, dtype):
+    arena = Arena(CPU)
+    shapes = [(), (3, 5), (15,), (256,)] * 100 + [(9000,), (0,), (7,)]
+    arena.random.shuffle(shapes)
+    sources, targets = (
+        [arena.tensor(s, dtype, arena.random.choice(KINDS)) for s in shapes] for _ in range(2)
+    )
+    buffer = fc.FusedBuffer(sources)
+    expected = joined(sources, dtype)
+    assert_same(buffer.pack(sources), expected)
+    buffer.unpack(targets)
+    assert_same(joined(targets, dtype), expected)
+    buffer.flat.zero_()
+    for partition in buffer.split(weights=[1, 9]):
+        buffer.pack(targets, partition=partition)
+    assert_same(buffer.flat, expected)
+    arena.assert_guards_intact()
+    assert len(moves) >= 3
+    assert min(moves[:2]) > 150
+
+
+def test_scales_own_views_and_new_addresses(moves):
+    tensors = [torch.randn(4) for _ in range(64)]
+    buffer = fc.FusedBuffer(tensors)
+    buffer.pack(tensors, 2.0)
+    assert_same(buffer.pack(buffer.views, 2.0), joined(tensors, torch.float32, 4.0))
+    others = [torch.zeros(4) for _ in tensors]
+    buffer.unpack(others, 0.25)
+    assert_same(buffer.pack(others), torch.cat(tensors))
+    assert moves == [64] * 3
+
+
+def test_casts_lazy_views_and_tracers_are_left_to_torch(moves):
+    tensors = [torch.randn(4, dtype=torch.complex64).conj() for _ in range(64)]
+    assert_same(fc.FusedBuffer(tensors).pack(tensors), torch.cat(tensors))
+    tensors = [torch.randn(4) for _ in range(64)]
+    assert_same(fc.FusedBuffer(tensors, torch.half).pack(tensors), torch.cat(tensors).half())
+    buffer = fc.FusedBuffer(tensors)
+    assert "_foreach_copy_" in make_fx(lambda ts: buffer.pack(ts))(tensors).code
+    assert not moves
+
+
+def test_the_memory_between_rows_is_never_touched(moves):
+    """A large allocation lies far from the small ones, with unmapped addresses in between."""
+    tensors = [torch.empty(1 << 26)[:4].fill_(1), *(torch.ones(4) for _ in range(63))]
+    buffer = fc.FusedBuffer(tensors)
+    buffer.pack(tensors, 3.0)
+    buffer.unpack(tensors)
+    assert torch.cat(tensors).tolist() == [3.0] * 256
+    assert moves == [64, 64]
