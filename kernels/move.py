@@ -74,7 +74,7 @@ def _copy(
     STATS: tl.constexpr,
     DIRECT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Move one tile. Returns the sum of squares of what was written, and its non-finite count."""
+    """Move one tile. Returns the sum of squares of what was written, and 1 if any is not finite."""
     if PACK:
         source, target = in_tensor, in_flat
     else:
@@ -89,9 +89,8 @@ def _copy(
         else:
             wide = tl.where(mask, values.to(tl.float32), 0.0)
         squares = tl.sum(wide * wide).to(tl.float64)
-        finite = squares < float("inf")
-        if not finite:  # Either a value is not finite, or the sum has merely overflowed.
-            non_finite = tl.sum(tl.where(tl.abs(wide) < float("inf"), 0, 1))
+        # Zero times an infinity is NaN. The sum of squares cannot tell: it may merely overflow.
+        non_finite = (tl.sum(wide * 0.0) != 0.0).to(tl.int32)
     return squares, non_finite
 
 

@@ -28,6 +28,7 @@ VARIANTS = [
     *(("sm_90", (dtype,), dtype, True, False) for dtype in (BF16, torch.int8, torch.int64)),
     ("sm_90", (F16, BF16, F32), F32, False, False),
     ("sm_90", (F64,), F16, True, False),
+    ("sm_90", (F16,), BF16, False, True),  # The most values to a thread, and the most work on each.
 ]
 
 
