@@ -1,0 +1,156 @@
+"""Random legal plans, to test a runtime on orders that no search would choose."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from random import Random
+
+from .course import Course
+from .operation import KINDS, Operation, Part, members
+from .profile import Parameter
+from .rules import check_limit
+
+_MOST_FUSED = 8
+_MOST_PARTITIONS = 4
+# Under a memory limit a fetch moves ahead by at most this many events, which keeps drawing linear.
+_REACH = 12
+
+_Timed = tuple[int, Operation]
+
+
+def draw(
+    parameters: Sequence[Parameter], seed: int, shard: str, limit: int | None
+) -> list[Operation]:
+    rng = Random(seed)
+    if shard == "parameters":
+        return _Sharded(Course(parameters), rng, limit).draw()
+    operations = []
+    for kind in KINDS[shard]:
+        drawn = _groups(parameters, kind, members(parameters, shard, kind), rng)
+        rng.shuffle(drawn)
+        operations += drawn
+    return operations
+
+
+def _groups(
+    parameters: Sequence[Parameter], kind: str, indices: list[int], rng: Random
+) -> list[Operation]:
+    if rng.random() < 0.5:  # Otherwise neighbours are fused.
+        rng.shuffle(indices)
+    groups: list[list[Part]] = []
+    filling: dict[str, list[Part]] = {}
+    for index in indices:
+        p = parameters[index]
+        parts, fused = _fate(index, p.numel, rng)
+        if fused:
+            group = filling.get(p.dtype)
+            if group is None or len(group) >= rng.randint(2, _MOST_FUSED):
+                group = filling[p.dtype] = []
+                groups.append(group)
+            group.append(parts.pop())
+        groups += [[part] for part in parts]
+    return [Operation(kind, tuple(group)) for group in groups]
+
+
+def _fate(index: int, numel: int, rng: Random) -> tuple[list[Part], bool]:
+    """A parameter's parts, and whether the last of them is fused with others."""
+    fate = rng.randrange(3)
+    if fate < 2 or numel == 1:
+        return [Part(index, 0, numel)], fate == 1
+    cuts = {rng.randrange(1, numel) for _ in range(rng.randrange(1, _MOST_PARTITIONS))}
+    parts = [Part(index, *bounds) for bounds in pairwise([0, *sorted(cuts), numel])]
+    rng.shuffle(parts)
+    return parts, rng.random() < 0.25
+
+
+class _Sharded:
+    """Gives each operation an event at which it could be launched, and sorts by that.
+
+    A fetch gets an event no later than its need, and books its bytes from there. A reduce-scatter
+    gets one no earlier than its gradients. The runtime forces nothing before its event, so the
+    order can neither deadlock nor exceed what was booked.
+    """
+
+    def __init__(self, course: Course, rng: Random, limit: int | None) -> None:
+        check_limit(course, limit)
+        self.course, self.rng = course, rng
+        fetched = members(course.parameters, "parameters", "gather")
+        self.kept = self._keep(fetched, limit)
+        self.room = None if limit is None else [limit - used for used in course.floor(self.kept)]
+
+    def draw(self) -> list[Operation]:
+        course, rng = self.course, self.rng
+        fetched = members(course.parameters, "parameters", "gather")
+        gathers = self._fetches("gather", fetched, course.need, 0)
+        again = [index for index in fetched if index not in self.kept]
+        backward = self._fetches("regather", again, course.reneed, course.turn)
+        trained = members(course.parameters, "parameters", "reduce_scatter")
+        delay = rng.choice((0, _REACH, course.end))
+        for operation in _groups(course.parameters, "reduce_scatter", trained, rng):
+            ready = max(course.ready[part.parameter] for part in operation.parts)
+            backward.append((ready + rng.randint(0, delay), operation))
+        return self._mingle(self._ordered(gathers), self._ordered(backward))
+
+    def _keep(self, indices: list[int], limit: int | None) -> set[int]:
+        share = self.rng.choice((0.0, 0.25, 0.5))
+        spare = sum(self.course.nbytes) if limit is None else limit - max(self.course.floor())
+        kept = set()
+        for index in self.rng.sample(indices, len(indices)):
+            if self.rng.random() < share and self.course.nbytes[index] <= spare:
+                spare -= self.course.nbytes[index]
+                kept.add(index)
+        return kept
+
+    def _fetches(self, kind: str, indices: list[int], need: list[int], first: int) -> list[_Timed]:
+        rng, parameters = self.rng, self.course.parameters
+        if self.room is None:
+            return [
+                (rng.randint(first, min(need[part.parameter] for part in drawn.parts)), drawn)
+                for drawn in _groups(parameters, kind, indices, rng)
+            ]
+        groups: list[tuple[int, list[Part]]] = []
+        filling: dict[str, tuple[int, list[Part]]] = {}
+        for index in sorted(indices, key=need.__getitem__):
+            p, due = parameters[index], need[index]
+            parts, fused = _fate(index, p.numel, rng)
+            group = filling.get(p.dtype) if fused else None
+            if group and len(group[1]) < _MOST_FUSED and self._book(group[0], due, p.nbytes):
+                event = group[0]
+                group[1].append(parts.pop())
+            else:
+                event = max(first, due - rng.randrange(_REACH // 2))
+                event = event if self._book(event, due, p.nbytes) else due
+                groups.append((event, [parts.pop()]))
+                if fused:
+                    filling[p.dtype] = groups[-1]
+            groups += [(rng.randint(event, due), [part]) for part in parts]
+        return [(event, Operation(kind, tuple(parts))) for event, parts in groups]
+
+    def _book(self, start: int, stop: int, nbytes: int) -> bool:
+        assert self.room is not None
+        if stop - start > _REACH or min(self.room[start:stop], default=nbytes) < nbytes:
+            return False
+        self.room[start:stop] = [room - nbytes for room in self.room[start:stop]]
+        return True
+
+    def _ordered(self, timed: list[_Timed]) -> list[Operation]:
+        self.rng.shuffle(timed)
+        return [operation for _, operation in sorted(timed, key=lambda entry: entry[0])]
+
+    def _mingle(self, gathers: list[Operation], backward: list[Operation]) -> list[Operation]:
+        """List the first regathers among the gathers, where the chain allows it."""
+        last = [0] * len(self.course.parameters)
+        for number, operation in enumerate(gathers):
+            for part in operation.parts:
+                last[part.parameter] = number
+        after = list(accumulate(last, max))
+        places = list(range(len(gathers)))
+        place = 0
+        for operation in backward:
+            least = after[max(operation.parts).parameter]
+            if operation.kind == "regather":
+                place = max(place, self.rng.randint(least, len(gathers)))
+            else:
+                place = len(gathers)
+            places.append(place)
+        listed = gathers + backward
+        return [listed[k] for k in sorted(range(len(listed)), key=places.__getitem__)]

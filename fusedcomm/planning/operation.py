@@ -1,0 +1,64 @@
+"""The entries of a plan."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .fields import printable
+from .profile import Parameter
+
+KINDS = {
+    "none": ("all_reduce",),
+    "optimizer": ("gather", "reduce_scatter"),
+    "parameters": ("gather", "regather", "reduce_scatter"),
+}
+COLLECTIVE = {
+    "all_reduce": "all_reduce",
+    "gather": "all_gather",
+    "regather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+}
+REDUCTIONS = ("all_reduce", "reduce_scatter")
+# Search cuts parameters at multiples of this many elements, which keeps partitions aligned.
+ALIGNMENT = 64
+
+
+class Part(NamedTuple):
+    """Row-major elements [start, stop) of `plan.parameters[parameter]`."""
+
+    parameter: int
+    start: int
+    stop: int
+
+
+class Operation(NamedTuple):
+    """One collective, over parts that share a dtype."""
+
+    kind: str
+    parts: tuple[Part, ...]
+
+
+def members(parameters: Sequence[Parameter], shard: str, kind: str) -> list[int]:
+    """The parameters that operations of this kind carry."""
+    frozen_too = shard == "parameters" and kind not in REDUCTIONS
+    return [i for i, p in enumerate(parameters) if p.numel and (p.trainable or frozen_too)]
+
+
+def fuse(parameters: Sequence[Parameter], kind: str, indices: Iterable[int]) -> list[Operation]:
+    """Whole parameters, in one operation per dtype."""
+    by_dtype: dict[str, list[Part]] = {}
+    for index in indices:
+        p = parameters[index]
+        by_dtype.setdefault(p.dtype, []).append(Part(index, 0, p.numel))
+    return [Operation(kind, tuple(parts)) for parts in by_dtype.values()]
+
+
+def describe(parameters: Sequence[Parameter], operation: Operation) -> str:
+    def name(part: Part) -> str:
+        p = parameters[part.parameter]
+        cut = "" if part.stop - part.start == p.numel else f"[{part.start}:{part.stop}]"
+        return printable(p.name) + cut
+
+    parts = operation.parts
+    if len(parts) <= 2:
+        return ", ".join(map(name, parts))
+    return f"{name(parts[0])}, {len(parts) - 2} more, {name(parts[-1])}"

@@ -1,0 +1,188 @@
+"""A plan: which parameters travel together or in pieces, and in which order."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..units import format_bytes
+from . import files, rules
+from .draw import draw
+from .fields import PlanError, items, record, whole, wrong
+from .operation import Operation, Part, describe
+from .profile import Parameter, Profile, checked_parameters, checked_profile, parameters_from_json
+
+__all__ = ["Operation", "Part", "Plan", "PlanError"]
+
+MAX_OPERATIONS = 1_000_000
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """An ordered list of operations. Only a legal one can be made.
+
+    `parameters` are those of the profile that it was made for. Their times are kept for the order
+    that they give, which the deadlock and memory rules depend on.
+    """
+
+    shard: str
+    parameters: tuple[Parameter, ...]
+    operations: tuple[Operation, ...]
+    memory_limit_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        _, limit = rules.checked_mode(self.shard, self.memory_limit_bytes)
+        operations = items(self.operations, "operations", MAX_OPERATIONS)
+        vars(self).update(
+            parameters=checked_parameters(self.parameters),
+            operations=tuple(_checked(entry, number) for number, entry in enumerate(operations)),
+            memory_limit_bytes=limit,
+        )
+        self.check()
+
+    @classmethod
+    def random(
+        cls,
+        profile: Profile,
+        seed: int = 0,
+        *,
+        shard: str = "none",
+        memory_limit_bytes: int | None = None,
+    ) -> "Plan":
+        """Fuses, partitions or leaves each parameter per kind, and picks a random legal order."""
+        shard, limit = rules.checked_mode(shard, memory_limit_bytes)
+        parameters = checked_profile(profile).parameters
+        seed = seed if type(seed) is int else whole(seed, "seed")
+        return cls(shard, parameters, tuple(draw(parameters, seed, shard, limit)), limit)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers everything that a runtime acts on, and so not the times."""
+        model = [(p.name, p.numel, p.dtype, p.trainable, p.layer) for p in self.parameters]
+        text = json.dumps([self.shard, self.memory_limit_bytes, model, self.operations])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def check(self, profile: Profile | None = None) -> None:
+        """With a profile: that it is of the same model, and that the rules hold in its order."""
+        parameters = self.parameters if profile is None else self.arrange(profile)
+        rules.check(self.shard, parameters, self.operations, self.memory_limit_bytes)
+
+    def arrange(self, profile: Profile) -> tuple[Parameter, ...]:
+        """The profile's parameters, once they are known to be the plan's, in the same order."""
+        theirs = checked_profile(profile).parameters
+        if theirs is not self.parameters:
+            self.check_model((p.name, p.numel, p.dtype, p.trainable) for p in theirs)
+            for position, (own, other) in enumerate(zip(self.parameters, theirs)):
+                if own.name != other.name:
+                    raise PlanError(
+                        f"the plan is for another forward order: parameter {position} is "
+                        f"{own.name!r} in the plan, but {other.name!r} in the profile"
+                    )
+        return theirs
+
+    def check_model(self, entries: Iterable[tuple[str, int, str, bool]]) -> None:
+        """`entries` are (name, numel, dtype, trainable), in any order."""
+        unseen = {p.name: p for p in self.parameters}
+        start = "the plan is for another model:"
+        for name, numel, dtype, trainable in entries:
+            p = unseen.pop(name, None)
+            if p is None:
+                raise PlanError(f"{start} it has no parameter {name!r}")
+            for planned, found in (
+                (f"has {p.numel} elements", f"has {numel} elements"),
+                (f"is {p.dtype}", f"is {str(dtype).removeprefix('torch.')}"),
+                (_state(p.trainable), _state(trainable)),
+            ):
+                if planned != found:
+                    raise PlanError(f"{start} {name!r} {planned} in the plan, but {found} here")
+        if unseen:
+            raise PlanError(f"{start} its parameter {next(iter(unseen))!r} is missing here")
+
+    def nbytes(self, operation: Operation) -> int:
+        itemsize = self.parameters[operation.parts[0].parameter].itemsize
+        return itemsize * sum(part.stop - part.start for part in operation.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        names = [p.name for p in self.parameters]
+        return files.header("plan") | {
+            "shard": self.shard,
+            "memory_limit_bytes": self.memory_limit_bytes,
+            "parameters": [dict(vars(p)) for p in self.parameters],
+            "operations": [
+                {"kind": kind, "parts": [[names[index], *bounds] for index, *bounds in parts]}
+                for kind, parts in self.operations
+            ],
+        }
+
+    @classmethod
+    def from_json(cls, document: object) -> "Plan":
+        required = ("shard", "parameters", "operations")
+        found = record(files.body(document, "plan"), "plan", required, ("memory_limit_bytes",))
+        parameters = checked_parameters(parameters_from_json(found["parameters"]))
+        indices = {p.name: index for index, p in enumerate(parameters)}
+        operations = tuple(
+            _from_json(entry, f"operation {number}", indices)
+            for number, entry in enumerate(items(found["operations"], "operations", MAX_OPERATIONS))
+        )
+        return cls(found["shard"], parameters, operations, found.get("memory_limit_bytes"))
+
+    def save(self, path: files.Path) -> None:
+        files.save(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: files.Path) -> "Plan":
+        return files.load(path, cls.from_json)
+
+    def __repr__(self) -> str:
+        return f"<{self._title()}>"
+
+    def __str__(self) -> str:
+        lines = [self._title()]
+        digits = len(str(len(self.operations) - 1))
+        width = max((len(operation.kind) for operation in self.operations), default=0)
+        for number, operation in enumerate(self.operations):
+            size = format_bytes(self.nbytes(operation))
+            what = describe(self.parameters, operation)
+            lines.append(f"  {number:>{digits}}  {operation.kind:<{width}}  {size:>10}  {what}")
+        return "\n".join(lines)
+
+    def _title(self) -> str:
+        counts = Counter(operation.kind for operation in self.operations)
+        facts = [f'shard="{self.shard}"', f"{len(self.parameters)} parameters"]
+        facts += [f"{count} {kind}" for kind, count in counts.items()]
+        if self.memory_limit_bytes is not None:
+            facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
+        return f"Plan {self.fingerprint}: {', '.join(facts)}"
+
+
+def _state(trainable: bool) -> str:
+    return "is trainable" if trainable else "is frozen"
+
+
+def _checked(entry: object, number: int) -> Operation:
+    what = f"operation {number}"
+    if not isinstance(entry, Operation) or not isinstance(entry.kind, str):
+        raise wrong(what, "an Operation(kind, parts)", entry)
+    parts = []
+    for part in items(entry.parts, what, MAX_OPERATIONS):
+        if not isinstance(part, tuple) or len(part) != 3:
+            raise wrong(what, "a Part(parameter, start, stop)", part)
+        if type(part) is not Part or not all(type(value) is int and value >= 0 for value in part):
+            part = Part(*(whole(value, what) for value in part))
+        parts.append(part)
+    return Operation(entry.kind, tuple(parts))
+
+
+def _from_json(entry: object, what: str, indices: dict[str, int]) -> Operation:
+    found = record(entry, what, ("kind", "parts"))
+    parts = []
+    for part in items(found["parts"], what, MAX_OPERATIONS):
+        if not isinstance(part, list) or len(part) != 3 or not isinstance(part[0], str):
+            raise wrong(what, "a part as [name, start, stop]", part)
+        if part[0] not in indices:
+            raise PlanError(f"{what}: {part[0]!r} is not among the plan's parameters")
+        parts.append(Part(indices[part[0]], part[1], part[2]))
+    return Operation(found["kind"], tuple(parts))

@@ -1,0 +1,233 @@
+"""What a training step costs: the parameters, when compute touches them, and the link."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ..units import format_bytes
+from . import files
+from .fields import PlanError, amount, items, one_of, record, whole, wrong
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+MAX_PARAMETERS = 100_000
+
+
+def _settle(frozen: object, **values: object) -> None:
+    vars(frozen).update(values)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Times are seconds of compute, with no waiting in them.
+
+    `needed` and `released` run from the start of the forward pass to the first and the last use;
+    None is until the next layer is needed. `ready` runs from the start of backward until the
+    gradient is complete. Parameters with the same `layer` >= 0 must be whole together.
+    """
+
+    name: str
+    numel: int
+    dtype: str
+    itemsize: int
+    needed: float
+    ready: float
+    layer: int = -1
+    trainable: bool = True
+    released: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise wrong("a parameter's name", "text", self.name)
+        try:
+            if not isinstance(self.dtype, str) or not self.dtype.isidentifier():
+                raise wrong("dtype", "a name such as 'float32'", self.dtype)
+            if not isinstance(self.trainable, bool):
+                raise wrong("trainable", "true or false", self.trainable)
+            _settle(
+                self,
+                numel=whole(self.numel, "numel"),
+                itemsize=whole(self.itemsize, "itemsize", 1),
+                needed=amount(self.needed, "needed"),
+                ready=amount(self.ready, "ready"),
+                layer=whole(self.layer, "layer", -1),
+                released=None if self.released is None else amount(self.released, "released"),
+            )
+        except PlanError as error:
+            raise PlanError(f"parameter {self.name!r}: {error}") from None
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+
+@dataclass(frozen=True)
+class Link:
+    """A collective over a whole buffer of n bytes takes `latency + n / bytes_per_second`."""
+
+    latency: float
+    bytes_per_second: float
+
+    def __post_init__(self) -> None:
+        rate = amount(self.bytes_per_second, "bytes_per_second", 1e-3)
+        _settle(self, latency=amount(self.latency, "latency"), bytes_per_second=rate)
+
+    def seconds(self, nbytes: float) -> float:
+        return self.latency + nbytes / self.bytes_per_second
+
+
+# A world of one sends nothing.
+_NO_LINK = Link(0.0, 2.0**62)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`parameters` are in forward order, and `optimizer_seconds` is an unsharded step.
+
+    `links` hold at `world` ranks. `launch_seconds` is what each operation costs the training
+    thread. Floats wider than `wire_itemsize` are reduced at that width. `optimizer_copies` is the
+    size of the optimizer's state in copies of the weights, and only affects predicted memory.
+    """
+
+    parameters: tuple[Parameter, ...]
+    forward_seconds: float
+    backward_seconds: float
+    optimizer_seconds: float
+    world: int
+    links: dict[str, Link]
+    launch_seconds: float = 0.0
+    wire_itemsize: int | None = None
+    optimizer_copies: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.links, dict) or not self.links:
+            raise wrong("links", f"a link for any of {', '.join(COLLECTIVES)}", self.links)
+        for name, link in self.links.items():
+            one_of(name, "links", COLLECTIVES)
+            if not isinstance(link, Link):
+                raise wrong(f"links[{name!r}]", "a Link", link)
+        _settle(
+            self,
+            parameters=checked_parameters(self.parameters),
+            world=whole(self.world, "world", 1),
+            links=dict(self.links),
+            **{name: amount(getattr(self, name), name) for name in _AMOUNTS},
+        )
+        if self.wire_itemsize is not None:
+            _settle(self, wire_itemsize=whole(self.wire_itemsize, "wire_itemsize", 1))
+
+    @property
+    def compute_seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds + self.optimizer_seconds
+
+    def link(self, collective: str) -> Link:
+        """One that was not measured follows from another: an all-reduce is two of the others."""
+        if self.world == 1:
+            return _NO_LINK
+        name = collective if collective in self.links else min(self.links)
+        factor = (1 + (collective == "all_reduce")) / (1 + (name == "all_reduce"))
+        return _scaled(self.links[name], factor, factor)
+
+    def reduced_itemsize(self, parameter: Parameter) -> int:
+        """The width at which its gradient travels."""
+        if self.wire_itemsize is None or "float" not in parameter.dtype:
+            return parameter.itemsize
+        return min(parameter.itemsize, self.wire_itemsize)
+
+    def at_world(self, world: int | None) -> "Profile":
+        """As in recursive halving: bytes sent grow as (n - 1) / n, and latency as log2(n)."""
+        if world is None or (world := whole(world, "world", 1)) == self.world:
+            return self
+        if world == 1:
+            return replace(self, world=1)
+        if self.world == 1:
+            raise PlanError(f"a profile of one rank has no link to predict {world} ranks from")
+        rounds = math.log2(world) / math.log2(self.world)
+        sent = (1 - 1 / world) / (1 - 1 / self.world)
+        links = {name: _scaled(link, rounds, sent) for name, link in self.links.items()}
+        return replace(self, world=world, links=links)
+
+    def to_json(self) -> dict[str, Any]:
+        document = files.header("profile") | vars(self)
+        document["links"] = {name: dict(vars(link)) for name, link in self.links.items()}
+        document["parameters"] = [dict(vars(p)) for p in document.pop("parameters")]
+        return document
+
+    @classmethod
+    def from_json(cls, document: object) -> "Profile":
+        names = [field.name for field in fields(cls)]
+        found = record(files.body(document, "profile"), "profile", names[:6], names[6:])
+        links = {}
+        for name, link in record(found["links"], "links", (), COLLECTIVES).items():
+            links[name] = Link(**record(link, f"link {name}", ("latency", "bytes_per_second")))
+        found.update(links=links, parameters=parameters_from_json(found["parameters"]))
+        return cls(**found)
+
+    def save(self, path: files.Path) -> None:
+        files.save(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: files.Path) -> "Profile":
+        return files.load(path, cls.from_json)
+
+    def __str__(self) -> str:
+        frozen = sum(not p.trainable for p in self.parameters)
+        lines = [
+            f"Profile of {len(self.parameters)} parameters"
+            + (f" ({frozen} frozen)" if frozen else "")
+            + f", {format_bytes(sum(p.nbytes for p in self.parameters))}, world size {self.world}",
+            f"  forward {self.forward_seconds * 1e3:.1f} ms, "
+            f"backward {self.backward_seconds * 1e3:.1f} ms, "
+            f"optimizer {self.optimizer_seconds * 1e3:.1f} ms, "
+            f"launch {self.launch_seconds * 1e6:.0f} us per operation",
+        ]
+        for name, link in self.links.items():
+            rate = format_bytes(link.bytes_per_second)
+            lines.append(f"  {name:<14}  {link.latency * 1e6:.0f} us + {rate}/s")
+        if self.wire_itemsize is not None:
+            lines.append(f"  gradients travel as {8 * self.wire_itemsize}-bit floats")
+        return "\n".join(lines)
+
+
+_AMOUNTS = (
+    "forward_seconds",
+    "backward_seconds",
+    "optimizer_seconds",
+    "launch_seconds",
+    "optimizer_copies",
+)
+
+
+def checked_profile(profile: object) -> Profile:
+    if not isinstance(profile, Profile):
+        raise wrong("profile", "a Profile, such as Profile.load(path) returns", profile)
+    return profile
+
+
+def checked_parameters(given: object) -> tuple[Parameter, ...]:
+    parameters = items(given, "parameters", MAX_PARAMETERS)
+    names = set()
+    itemsizes: dict[str, int] = {}
+    for p in parameters:
+        if not isinstance(p, Parameter):
+            raise wrong("parameters", "a Parameter", p)
+        if p.name in names:
+            raise PlanError(f"parameter {p.name!r} is listed twice")
+        if itemsizes.setdefault(p.dtype, p.itemsize) != p.itemsize:
+            raise PlanError(
+                f"parameter {p.name!r}: itemsize {p.itemsize} differs from the "
+                f"{itemsizes[p.dtype]} of the other {p.dtype} parameters"
+            )
+        names.add(p.name)
+    return parameters
+
+
+def parameters_from_json(given: object) -> tuple[Parameter, ...]:
+    names = [field.name for field in fields(Parameter)]
+    return tuple(
+        Parameter(**record(entry, f"parameter {index}", names[:6], names[6:]))
+        for index, entry in enumerate(items(given, "parameters", MAX_PARAMETERS))
+    )
+
+
+def _scaled(link: Link, latency: float, sent: float) -> Link:
+    return Link(link.latency * latency, min(link.bytes_per_second / sent, 2.0**62))

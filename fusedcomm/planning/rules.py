@@ -1,0 +1,185 @@
+"""What makes a plan legal. Each refusal names the operation and the rule."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ..units import format_bytes, parse_bytes
+from .course import Course
+from .fields import PlanError, one_of
+from .operation import KINDS, Operation, describe, members
+from .profile import Parameter
+
+
+def checked_mode(shard: object, limit: object) -> tuple[str, int | None]:
+    mode = one_of(shard, "shard", KINDS)
+    if limit is None:
+        return mode, None
+    if mode != "parameters":
+        raise PlanError(f'memory_limit_bytes applies to shard="parameters", not to shard="{mode}"')
+    return mode, limit if type(limit) is int and limit >= 0 else parse_bytes(limit, _LIMIT)
+
+
+_LIMIT = "memory_limit_bytes"
+
+
+def check(
+    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], limit: int | None
+) -> None:
+    for number in range(len(operations)):
+        _check_parts(shard, parameters, operations, number)
+    for kind in KINDS[shard]:
+        _check_coverage(shard, parameters, operations, kind)
+    check_chain(parameters, operations)
+    if shard == "parameters":
+        course = Course(parameters)
+        check_limit(course, limit)
+        _check_walk(course, operations, limit)
+
+
+def check_limit(course: Course, limit: int | None) -> None:
+    """Refuse a limit that no plan can keep."""
+    floor = course.floor()
+    if limit is None or max(floor) <= limit:
+        return
+    sizes = [0] * course.turn
+    for event, nbytes in zip(course.need, course.nbytes):
+        sizes[event] += nbytes
+    if max(sizes) > limit:
+        event = sizes.index(max(sizes))
+        what = "the largest layer"
+        held = [i for i, need in enumerate(course.need) if need == event]
+    else:
+        event = floor.index(max(floor))
+        what = "the parameters that are in use at one time"
+        held = [
+            i
+            for i in range(len(course.nbytes))
+            if course.need[i] <= event < course.release[i]
+            or course.reneed[i] <= event < course.ready[i]
+        ]
+    held.sort(key=lambda i: -course.nbytes[i])
+    names = ", ".join(repr(course.parameters[i].name) for i in held[:3])
+    more = f" and {len(held) - 3} more" if len(held) > 3 else ""
+    nbytes = sum(course.nbytes[i] for i in held)
+    raise PlanError(
+        f"memory_limit_bytes={limit} is below {what} ({names}{more}): {nbytes} bytes "
+        f"({format_bytes(nbytes)}). The least limit for this model is {max(floor)}"
+    )
+
+
+def check_chain(parameters: Sequence[Parameter], operations: Sequence[Operation]) -> None:
+    last = {kind: [-1] * len(parameters) for kind in ("gather", "regather")}
+    for number, (kind, parts) in enumerate(operations):
+        if kind in last:
+            for part in parts:
+                last[kind][part.parameter] = number
+    gathers = list(accumulate(last["gather"], max))
+    regathers = list(accumulate(reversed(last["regather"]), max))[::-1]
+    for number, (kind, parts) in enumerate(operations):
+        if kind == "regather" and (later := gathers[max(parts).parameter]) > number:
+            rule = "chain"
+            why = "a regather follows the gathers of its parameters and of all before them"
+        elif kind == "reduce_scatter" and (later := regathers[min(parts).parameter]) > number:
+            rule = "chain"
+            why = "a reduce-scatter follows the regathers of its parameters and of all after them"
+        elif kind == "reduce_scatter" and (later := gathers[-1]) > number:
+            rule, why = "deadlock", "its gradients need a forward pass, which needs every gather"
+        else:
+            continue
+        detail = f"{why}, but {_name(parameters, operations, later)} comes later"
+        raise _broken(parameters, operations, number, rule, detail)
+
+
+def _check_parts(
+    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], number: int
+) -> None:
+    kind, parts = operations[number]
+    if kind not in KINDS[shard]:
+        raise PlanError(
+            f'operation {number} breaks the kind rule: shard="{shard}" has '
+            f"{', '.join(KINDS[shard])}, not {kind!r}"
+        )
+    start = f"operation {number} ({kind}) breaks the"
+    if not parts:
+        raise PlanError(f"{start} parts rule: it has no parts")
+    frozen_too = shard == "parameters" and kind != "reduce_scatter"
+    for index, first, stop in parts:
+        if index >= len(parameters):
+            raise PlanError(f"{start} parts rule: no parameter {index} among {len(parameters)}")
+        p, head = parameters[index], parameters[parts[0].parameter]
+        if not first < stop <= p.numel:
+            raise PlanError(
+                f"{start} parts rule: [{first}:{stop}] is empty or lies outside the {p.numel} "
+                f"elements of {p.name!r}"
+            )
+        if p.dtype != head.dtype:
+            raise PlanError(
+                f"{start} dtype rule: {head.name!r} is {head.dtype}, but {p.name!r} is {p.dtype}"
+            )
+        if not p.trainable and not frozen_too:
+            raise PlanError(f"{start} parts rule: {p.name!r} is frozen")
+
+
+def _check_coverage(
+    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], kind: str
+) -> None:
+    spans: dict[int, list[tuple[int, int, int]]] = {i: [] for i in members(parameters, shard, kind)}
+    for number, operation in enumerate(operations):
+        if operation.kind == kind:
+            for index, start, stop in operation.parts:
+                spans[index].append((start, stop, number))
+    for index, found in spans.items():
+        if kind == "regather" and not found:
+            continue  # It is kept whole.
+        p = parameters[index]
+        reached, previous = 0, -1
+        for start, stop, number in [*sorted(found), (p.numel, p.numel, -1)]:
+            if start > reached:
+                raise PlanError(
+                    f"the plan breaks the coverage rule: no {kind} covers elements "
+                    f"[{reached}:{start}] of {p.name!r}"
+                )
+            if start < reached:
+                detail = (
+                    f"elements [{start}:{min(stop, reached)}] of {p.name!r} are also in "
+                    f"operation {min(previous, number)}"
+                )
+                raise _broken(parameters, operations, max(previous, number), "coverage", detail)
+            reached, previous = stop, number
+
+
+def _check_walk(course: Course, operations: Sequence[Operation], limit: int | None) -> None:
+    walk = course.walk(operations, limit)
+    stuck = len(walk.at)
+    if stuck == len(operations):
+        return
+    needed = min(range(stuck, len(operations)), key=walk.due.__getitem__)
+    other = _name(course.parameters, operations, walk.order[needed])
+    if limit is not None and walk.peak_bytes > limit:
+        rule = "memory"
+        cause = "it" if needed == stuck else f"the later {other}"
+        detail = (
+            f"when compute needs {cause}, {walk.peak_bytes} bytes of parameters are whole, "
+            f"above memory_limit_bytes={limit}"
+        )
+    else:
+        rule, detail = (
+            "deadlock",
+            f"its gradients wait for compute that waits for the later {other}",
+        )
+    raise _broken(course.parameters, operations, walk.order[stuck], rule, detail)
+
+
+def _name(parameters: Sequence[Parameter], operations: Sequence[Operation], number: int) -> str:
+    operation = operations[number]
+    return f"operation {number} ({operation.kind} of {describe(parameters, operation)})"
+
+
+def _broken(
+    parameters: Sequence[Parameter],
+    operations: Sequence[Operation],
+    number: int,
+    rule: str,
+    detail: str,
+) -> PlanError:
+    return PlanError(f"{_name(parameters, operations, number)} breaks the {rule} rule: {detail}")

@@ -1,0 +1,176 @@
+"""Candidate plans for shard="parameters": what to keep whole, and how far to fetch ahead."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import inf
+from typing import NamedTuple
+
+from .course import Course
+from .machine import Machine
+from .operation import Operation, fuse, members
+
+
+class Recipe(NamedTuple):
+    """Sizes are shares of the memory limit, or of the model if that is smaller."""
+
+    keep: float = 1.0  # Kept whole from forward to backward.
+    gather: float = 0.25  # The largest operation of each kind.
+    regather: float = 0.25
+    reduce: float = 0.25
+    growth: float = 1.0  # The first gathers and last reduce-scatters are exposed, so start small.
+    head: float = 0.0  # The size that they start from.
+    ahead: float = 1.0  # How far regathers are listed ahead of their use.
+    lag: float = 0.0  # Gradients that are held back, to let regathers pass.
+
+
+PER_LAYER = Recipe(keep=0.0, gather=0.0, regather=0.0, reduce=0.0)
+_SIZES = (0.0, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 0.35, 1 / 2, 1.0)
+CHOICES = {
+    "gather": _SIZES,
+    "reduce": (*_SIZES, 2.0, inf),
+    "regather": _SIZES,
+    "growth": (0.1, 0.3, 1.0, 3.0, inf),
+    "head": (0.0, 1 / 256, 1 / 32, 1 / 8, 1.0),
+    "keep": (0.0, 0.5, 0.75, 1.0),
+    "ahead": (0.25, 0.5, 1.0),
+    "lag": (0.0, 0.125, 0.25, 0.5),
+}
+
+
+class _Group(NamedTuple):
+    event: int  # When it is needed, or ready.
+    nbytes: int
+    indices: list[int]
+
+
+class Builder:
+    """Turns recipes into legal plans under one memory limit."""
+
+    def __init__(self, machine: Machine, limit: int) -> None:
+        self.course = course = machine.course
+        self.limit = limit
+        self.unit = min(limit, sum(course.nbytes))
+        self._fetched = members(course.parameters, "parameters", "gather")
+        self._forward = self._layers(self._fetched, course.need)
+        trained = members(course.parameters, "parameters", "reduce_scatter")
+        self._gradients = self._layers(trained, course.ready)
+        self._kept: dict[float, tuple[list[int], list[int], list[_Group]]] = {}
+
+    def build(self, recipe: Recipe) -> list[Operation]:
+        floor, freed, again = self._keeping(recipe.keep)
+        gathers = self._fuse(self._forward, recipe.gather, recipe, floor)
+        regathers = self._fuse(again, recipe.regather, recipe._replace(head=inf), floor)
+        gradients = self._gradients if recipe.reduce else self._by_layer()
+        reductions = self._fuse(gradients[::-1], recipe.reduce, recipe, None)[::-1]
+        listed = [("gather", group) for group in gathers]
+        listed += self._interleave(regathers, reductions, freed, recipe)
+        parameters = self.course.parameters
+        return [one for kind, group in listed for one in fuse(parameters, kind, group.indices)]
+
+    def _layers(self, indices: Sequence[int], events: list[int]) -> list[_Group]:
+        groups = []
+        for event, run in groupby(sorted(indices, key=events.__getitem__), events.__getitem__):
+            found = list(run)
+            groups.append(_Group(event, sum(self.course.nbytes[i] for i in found), found))
+        return groups
+
+    def _by_layer(self) -> list[_Group]:
+        course = self.course
+        trained = [index for group in self._gradients for index in group.indices]
+        last = {course.need[index]: course.ready[index] for index in trained}
+        return self._layers(trained, [last.get(need, 0) for need in course.need])
+
+    def _keeping(self, share: float) -> tuple[list[int], list[int], list[_Group]]:
+        """Keep what is used last: it is held for the shortest time, and backward starts on it.
+
+        Returns the floor, the bytes that are whole at each event without any regather, and the
+        layers that need one.
+        """
+        if share not in self._kept:
+            course = self.course
+            order = sorted(self._fetched, key=lambda i: (-course.release[i], -i))
+            room = max(share * self.limit, max(course.floor())) if share else -1
+
+            def peak(count: int) -> int:
+                return max(course.floor(set(order[:count])))
+
+            count = bisect_right(range(1, len(order) + 1), room, key=peak)
+            kept = set(order[:count])
+            if share == 1.0:  # Smaller parameters may fit in what is left.
+                spare = self.limit - peak(count)
+                for index in order[count:]:
+                    if course.nbytes[index] <= spare:
+                        spare -= course.nbytes[index]
+                        kept.add(index)
+            again = self._layers([i for i in order if i not in kept], course.reneed)
+            self._kept[share] = course.floor(kept), _unfetched(course, kept), again
+        return self._kept[share]
+
+    def _fuse(
+        self, layers: list[_Group], share: float, recipe: Recipe, floor: list[int] | None
+    ) -> list[_Group]:
+        """Join neighbours. A fetch is forced with its first layer, so the rest must fit then."""
+        groups: list[_Group] = []
+        indices: list[int] = []
+        event = nbytes = done = reached = 0
+        size = room = 0.0
+        for layer in layers:
+            if floor is not None and indices:
+                room = min(room, self.limit - max(floor[reached : layer.event]))
+            if indices and nbytes + layer.nbytes <= size and layer.nbytes <= room:
+                room -= layer.nbytes
+            else:
+                if indices:
+                    groups.append(_Group(event, nbytes, indices))
+                done += nbytes
+                ramp = recipe.head * self.unit + (recipe.growth * done if done else 0)
+                size, room = min(share * self.unit, ramp), inf
+                event, nbytes, indices = layer.event, 0, []
+            nbytes += layer.nbytes
+            indices += layer.indices
+            reached = layer.event
+        return [*groups, _Group(event, nbytes, indices)] if indices else groups
+
+    def _interleave(
+        self, regathers: list[_Group], reductions: list[_Group], base: list[int], recipe: Recipe
+    ) -> Iterator[tuple[str, _Group]]:
+        """List each operation at the event that allows it, so that none holds up another."""
+        timed = []
+        event, fetched = self.course.turn, 0
+        room = min(recipe.ahead * self.unit, self.limit)
+        for group in regathers:
+            fetched += group.nbytes
+            while event < group.event and base[event] + fetched > room:
+                event += 1
+            timed.append((event, 0, "regather", group))
+        later, held = 0, 0
+        for number, group in enumerate(reductions):
+            while later < len(reductions) - 1 and (
+                later < number or held + reductions[later].nbytes <= recipe.lag * self.unit
+            ):
+                held += reductions[later].nbytes
+                later += 1
+            timed.append((reductions[later].event, 1, "reduce_scatter", group))
+            held -= group.nbytes
+        timed.sort(key=lambda entry: entry[:2])
+        return ((kind, group) for _, _, kind, group in timed)
+
+
+def least_window(course: Course) -> int:
+    """What must be whole at one time, and two more layers: three times the largest, as a rule.
+
+    The two are sized by the second largest layer, so that one huge embedding counts only once.
+    """
+    sizes = sorted(sum(course.nbytes[index] for index in run) for run in course.layers)
+    window = max(course.floor()) + 2 * (sizes[-2] if len(sizes) > 1 else 0)
+    return min(window, sum(sizes))
+
+
+def _unfetched(course: Course, kept: set[int]) -> list[int]:
+    """Whole bytes at each event of backward, less all that has been regathered up to there."""
+    freed = [0] * len(course.times)
+    for event, nbytes in zip(course.ready, course.nbytes):
+        freed[event] += nbytes
+    alive = sum(course.nbytes[index] for index in kept)
+    return [alive := alive - nbytes for nbytes in freed]
