@@ -13,9 +13,18 @@ _Entries = Iterator[tuple[str, Shape]]
 
 def resnet50() -> Parameters:
     """161 tensors, 25.6 million elements."""
+    return _resnet((3, 4, 6, 3))
+
+
+def resnet152() -> Parameters:
+    """467 tensors, 60.2 million elements."""
+    return _resnet((3, 8, 36, 3))
+
+
+def _resnet(depths: tuple[int, ...]) -> Parameters:
     found = dict([*_conv("conv1", 64, 3, 7), *_norm("bn1", 64)])
     channels = 64
-    for stage, blocks in enumerate((3, 4, 6, 3)):
+    for stage, blocks in enumerate(depths):
         width = 64 << stage
         for block in range(blocks):
             name = f"layer{stage + 1}.{block}"
@@ -68,6 +77,70 @@ def gpt2(layers: int = 12, width: int = 768) -> Parameters:
     return found
 
 
+def vgg16() -> Parameters:
+    """32 tensors, 138 million elements, three quarters of them in one tensor."""
+    found: Parameters = {}
+    channels, position = 3, 0
+    for width, convs in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(convs):
+            found.update(_conv(f"features.{position}", width, channels, 3))
+            found[f"features.{position}.bias"] = (width,)
+            channels, position = width, position + 2  # Past its ReLU.
+        position += 1  # Past the pooling.
+    for position, inputs, outputs in ((0, 512 * 49, 4096), (3, 4096, 4096), (6, 4096, 1000)):
+        found.update(_linear(f"classifier.{position}", inputs, outputs))
+    return found
+
+
+def bert_base() -> Parameters:
+    """BertModel with its pooler: 199 tensors, 109 million elements."""
+    width = 768
+    found: Parameters = {
+        f"embeddings.{name}_embeddings.weight": (rows, width)
+        for name, rows in (("word", 30522), ("position", 512), ("token_type", 2))
+    }
+    found.update(_norm("embeddings.LayerNorm", width))
+    for layer in range(12):
+        name = f"encoder.layer.{layer}"
+        for part in ("self.query", "self.key", "self.value", "output.dense"):
+            found.update(_linear(f"{name}.attention.{part}", width, width))
+        found.update(_norm(f"{name}.attention.output.LayerNorm", width))
+        found.update(_linear(f"{name}.intermediate.dense", width, 4 * width))
+        found.update(_linear(f"{name}.output.dense", 4 * width, width))
+        found.update(_norm(f"{name}.output.LayerNorm", width))
+    found.update(_linear("pooler.dense", width, width))
+    return found
+
+
+def llama_7b() -> Parameters:
+    """291 tensors, 6.74 billion elements."""
+    width, inner, vocabulary = 4096, 11008, 32000
+    found: Parameters = {"model.embed_tokens.weight": (vocabulary, width)}
+    for layer in range(32):
+        name = f"model.layers.{layer}"
+        found |= {f"{name}.self_attn.{part}_proj.weight": (width, width) for part in "qkvo"}
+        found |= {f"{name}.mlp.{part}_proj.weight": (inner, width) for part in ("gate", "up")}
+        found[f"{name}.mlp.down_proj.weight"] = (width, inner)
+        found[f"{name}.input_layernorm.weight"] = (width,)
+        found[f"{name}.post_attention_layernorm.weight"] = (width,)
+    return found | {"model.norm.weight": (width,), "lm_head.weight": (vocabulary, width)}
+
+
+def encoder(layers: int = 8, width: int = 384) -> Parameters:
+    """A stack of nn.TransformerEncoderLayer: by default 96 tensors, 14.2 million elements."""
+    found: Parameters = {}
+    for layer in range(layers):
+        found[f"{layer}.self_attn.in_proj_weight"] = (3 * width, width)
+        found[f"{layer}.self_attn.in_proj_bias"] = (3 * width,)
+        found.update(_linear(f"{layer}.self_attn.out_proj", width, width))
+        found.update(_linear(f"{layer}.linear1", width, 4 * width))
+        found.update(_linear(f"{layer}.linear2", 4 * width, width))
+        found.update(_norm(f"{layer}.norm1", width))
+        found.update(_norm(f"{layer}.norm2", width))
+    return found
+
+
+# Those that the benchmarks of the buffers allocate. builtin.py has all.
 ARCHITECTURES: dict[str, Callable[[], Parameters]] = {
     "resnet50": resnet50,
     "densenet201": densenet201,
@@ -86,4 +159,9 @@ def _norm(name: str, channels: int) -> _Entries:
 
 def _projection(name: str, inputs: int, outputs: int) -> _Entries:
     yield f"{name}.weight", (inputs, outputs)
+    yield f"{name}.bias", (outputs,)
+
+
+def _linear(name: str, inputs: int, outputs: int) -> _Entries:
+    yield f"{name}.weight", (outputs, inputs)
     yield f"{name}.bias", (outputs,)

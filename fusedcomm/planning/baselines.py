@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from .operation import KINDS, Operation, Part, fuse, members
+from .operation import Operation, Part, fuse, members
 from .profile import Parameter
 
 # The values of bucket_cap_mb that count as tuning DDP. None is its default.
@@ -22,7 +22,8 @@ def ddp_buckets(
     closed = []
     filling: dict[str, list[Part]] = {}
     room: dict[str, float] = {}
-    for index in by_readiness(parameters):
+    trained = members(parameters, "none", "all_reduce")
+    for index in sorted(trained, key=lambda i: (parameters[i].ready, -i)):
         p = parameters[index]
         filling.setdefault(p.dtype, []).append(Part(index, 0, p.numel))
         room[p.dtype] = room.get(p.dtype, first * 2**20) - p.nbytes
@@ -32,25 +33,11 @@ def ddp_buckets(
     return [Operation(kind, tuple(parts)) for parts in [*closed, *filling.values()]]
 
 
-def per_layer(parameters: Sequence[Parameter], shard: str) -> list[Operation]:
-    """One operation per layer and kind, each where compute needs it or makes it possible."""
-    layers = [
-        list(run)
-        for _, run in groupby(
-            members(parameters, shard, "gather"),
-            key=lambda i: parameters[i].layer if parameters[i].layer >= 0 else -1 - i,
-        )
-    ]
-    operations = []
-    if shard != "none":
-        operations += [one for layer in layers for one in fuse(parameters, "gather", layer)]
-    layers.reverse()
-    layers.sort(key=lambda layer: max(parameters[index].ready for index in layer))
-    for layer in layers:
-        operations += fuse(parameters, KINDS[shard][-1], layer)
-    return operations
-
-
-def by_readiness(parameters: Sequence[Parameter]) -> list[int]:
+def per_layer(parameters: Sequence[Parameter], kind: str) -> list[Operation]:
+    """One operation per layer: gathers in forward order, reductions as their gradients arrive."""
     trained = members(parameters, "none", "all_reduce")
-    return sorted(trained, key=lambda index: (parameters[index].ready, -index))
+    runs = groupby(trained, lambda i: parameters[i].layer if parameters[i].layer >= 0 else -1 - i)
+    layers = [list(run) for _, run in runs]
+    if kind != "gather":
+        layers.sort(key=lambda layer: (max(parameters[i].ready for i in layer), -layer[0]))
+    return [operation for layer in layers for operation in fuse(parameters, kind, layer)]

@@ -52,6 +52,30 @@ def fuse(parameters: Sequence[Parameter], kind: str, indices: Iterable[int]) -> 
     return [Operation(kind, tuple(parts)) for parts in by_dtype.values()]
 
 
+def ranges(
+    parameters: Sequence[Parameter], kind: str, batches: Iterable[Iterable[tuple[int, int]]]
+) -> list[Operation]:
+    """Batches of (parameter, count of elements), in one operation per dtype.
+
+    Of a parameter's counts only one may be no multiple of ALIGNMENT. It gets the last elements.
+    """
+    operations = []
+    taken: dict[int, int] = {}
+    for batch in batches:
+        counts: dict[int, int] = {}
+        for index, count in batch:
+            counts[index] = counts.get(index, 0) + count
+        by_dtype: dict[str, list[Part]] = {}
+        for index in sorted(counts):
+            p, count = parameters[index], counts[index]
+            start = p.numel - count if count % ALIGNMENT else taken.get(index, 0)
+            if not count % ALIGNMENT:
+                taken[index] = start + count
+            by_dtype.setdefault(p.dtype, []).append(Part(index, start, start + count))
+        operations += [Operation(kind, tuple(parts)) for parts in by_dtype.values()]
+    return operations
+
+
 def describe(parameters: Sequence[Parameter], operation: Operation) -> str:
     def name(part: Part) -> str:
         p = parameters[part.parameter]

@@ -25,8 +25,13 @@ class Recipe(NamedTuple):
 
 
 PER_LAYER = Recipe(keep=0.0, gather=0.0, regather=0.0, reduce=0.0)
+STARTS = (
+    Recipe(),
+    Recipe(gather=1 / 2, regather=1 / 2, reduce=1 / 2, growth=3.0, head=1 / 8),
+    Recipe(gather=1 / 16, regather=1 / 16, reduce=1 / 16),
+)
 _SIZES = (0.0, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 0.35, 1 / 2, 1.0)
-CHOICES = {
+_CHOICES: dict[str, Sequence[float]] = {
     "gather": _SIZES,
     "reduce": (*_SIZES, 2.0, inf),
     "regather": _SIZES,
@@ -46,6 +51,8 @@ class _Group(NamedTuple):
 
 class Builder:
     """Turns recipes into legal plans under one memory limit."""
+
+    choices = _CHOICES
 
     def __init__(self, machine: Machine, limit: int) -> None:
         self.course = course = machine.course

@@ -1,0 +1,94 @@
+"""What the search is held against: exhaustive search, the usual plans and random ones."""
+
+from itertools import combinations, pairwise
+from math import inf
+
+from fusedcomm.planning import rules, sharded
+from fusedcomm.planning.baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
+from fusedcomm.planning.draw import draw
+from fusedcomm.planning.machine import Machine
+from fusedcomm.planning.operation import KINDS, members
+from fusedcomm.planning.plan import Operation, Part, PlanError
+
+
+def usual(profile, shard, overlap, limit):
+    """The best of one operation per layer and of DDP's buckets at every cap."""
+    machine, parameters = Machine(profile, shard, overlap), profile.parameters
+    if shard == "parameters":
+        return machine.seconds(sharded.Builder(machine, limit).build(sharded.PER_LAYER), limit)
+    kind = KINDS[shard][-1]
+    gathers = per_layer(parameters, "gather") if shard == "optimizer" else []
+    reductions = [ddp_buckets(parameters, cap, kind) for cap in BUCKET_CAPS_MB]
+    reductions.append(per_layer(parameters, kind))
+    return min(machine.seconds(gathers + order) for order in reductions)
+
+
+def best_random(profile, shard, overlap, limit, count):
+    machine = Machine(profile, shard, overlap)
+    orders = (draw(profile.parameters, seed, shard, limit) for seed in range(count))
+    return min(machine.seconds(order, limit) for order in orders)
+
+
+def exhaustive(profile, shard, overlap, limit, halves=False):
+    """The best of every grouping in every order, of whole parameters or of their halves."""
+    machine, parameters = Machine(profile, shard, overlap), profile.parameters
+
+    def orders(kind, indices=None):
+        indices = members(parameters, shard, kind) if indices is None else indices
+        parts = []
+        for index in indices:
+            numel = parameters[index].numel
+            bounds = sorted({0, numel // 128 * 64 if halves else 0, numel})
+            parts += [Part(index, *pair) for pair in pairwise(bounds)]
+        return list(_groupings(parameters, kind, parts))
+
+    def seconds(order):
+        try:
+            rules.check_chain(parameters, order)
+        except PlanError:
+            return inf
+        return machine.seconds(order, limit)
+
+    if shard != "parameters":  # Kinds do not share the link, so each is best on its own.
+        best = [min(orders(kind), key=machine.seconds) for kind in KINDS[shard]]
+        return machine.seconds([operation for order in best for operation in order])
+    fetched = members(parameters, shard, "gather")
+    gathers, reductions = orders("gather"), orders("reduce_scatter")
+    best = inf
+    for count in range(len(fetched) + 1):
+        for again in combinations(fetched, count):
+            regathers = orders("regather", again)
+            # All gathers end before backward begins, so the best are the same for any backward.
+            forward = min(gathers, key=lambda order: _forward(machine, order, again, limit))
+            if _forward(machine, forward, again, limit) < inf:
+                for one in regathers:
+                    for other in reductions:
+                        best = min(best, *(seconds(forward + mix) for mix in _mixes(one, other)))
+    return best
+
+
+def _forward(machine, gathers, again, limit):
+    """With the regathers one by one as they are needed, which is legal if anything is."""
+    order = sorted(again, key=machine.course.reneed.__getitem__)
+    parts = [Part(index, 0, machine.parameters[index].numel) for index in order]
+    return machine.seconds(gathers + [Operation("regather", (part,)) for part in parts], limit)
+
+
+def _groupings(parameters, kind, parts):
+    if not parts:
+        yield []
+        return
+    part = parts[-1]
+    for order in _groupings(parameters, kind, parts[:-1]):
+        for place in range(len(order) + 1):
+            yield [*order[:place], Operation(kind, (part,)), *order[place:]]
+        for place, (_, others) in enumerate(order):
+            if parameters[others[0].parameter].dtype == parameters[part.parameter].dtype:
+                yield [*order[:place], Operation(kind, (*others, part)), *order[place + 1 :]]
+
+
+def _mixes(one, other):
+    if not one or not other:
+        return [one + other]
+    first = [[one[0], *mix] for mix in _mixes(one[1:], other)]
+    return first + [[other[0], *mix] for mix in _mixes(one, other[1:])]
