@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..errors import InputError
 from ..units import format_bytes
 from .fields import PlanError, whole
 
@@ -44,7 +45,7 @@ def load(path: Path, parse: Callable[[Any], _T]) -> _T:
         return parse(_decode(_read(name)))
     except OSError as error:
         raise PlanError(f"cannot read {name}: {error.strerror}") from error
-    except PlanError as error:
+    except InputError as error:
         raise PlanError(f"{name}: {error}") from None
 
 
@@ -134,6 +135,7 @@ def _decode(data: bytes) -> object:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) is not value:
+        if key in found:
             raise PlanError(f"the key {key!r} appears twice in one object")
+        found[key] = value
     return found

@@ -109,7 +109,7 @@ class Profile:
             self,
             parameters=checked_parameters(self.parameters),
             world=whole(self.world, "world", 1),
-            links=dict(self.links),
+            links={name: self.links[name] for name in COLLECTIVES if name in self.links},
             **{name: amount(getattr(self, name), name) for name in _AMOUNTS},
         )
         if self.wire_itemsize is not None:
@@ -145,6 +145,22 @@ class Profile:
         sent = (1 - 1 / world) / (1 - 1 / self.world)
         links = {name: _scaled(link, rounds, sent) for name, link in self.links.items()}
         return replace(self, world=world, links=links)
+
+    def at_speed(self, seconds: float) -> "Profile":
+        """With forward and backward scaled alike to take `seconds` together."""
+        if not (now := self.forward_seconds + self.backward_seconds):
+            raise PlanError("this profile has no compute time to scale")
+        k = amount(seconds, "seconds") / now
+        parameters = tuple(
+            replace(
+                p, needed=p.needed * k, ready=p.ready * k, released=p.released and p.released * k
+            )
+            for p in self.parameters
+        )
+        forward, backward = self.forward_seconds * k, self.backward_seconds * k
+        return replace(
+            self, parameters=parameters, forward_seconds=forward, backward_seconds=backward
+        )
 
     def to_json(self) -> dict[str, Any]:
         document = files.header("profile") | vars(self)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from ..units import format_bytes, parse_bytes
 from .course import Course
-from .fields import PlanError, one_of
+from .fields import PlanError, one_of, whole
 from .operation import KINDS, Operation, describe, members
 from .profile import Parameter
 
@@ -16,10 +16,9 @@ def checked_mode(shard: object, limit: object) -> tuple[str, int | None]:
         return mode, None
     if mode != "parameters":
         raise PlanError(f'memory_limit_bytes applies to shard="parameters", not to shard="{mode}"')
-    return mode, limit if type(limit) is int and limit >= 0 else parse_bytes(limit, _LIMIT)
-
-
-_LIMIT = "memory_limit_bytes"
+    if isinstance(limit, str | float):
+        limit = parse_bytes(limit, "memory_limit_bytes")
+    return mode, whole(limit, "memory_limit_bytes")
 
 
 def check(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from . import batches, moves, rules, sharded
 from .baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
+from .draw import draw
 from .fields import PlanError
 from .machine import Machine
 from .moves import Order
@@ -126,7 +127,7 @@ class _Search:
     def run(self, usual: Iterable[Sequence[Operation]], starts: Sequence[Any]) -> Order:
         to_beat = min(self._score(tuple(order)).seconds for order in usual)
         self._descend(starts, self._fast)
-        for order in sorted(self.scores, key=self._fast)[: 4 if self.small else 1]:
+        for order in self._seeds():
             self._polish(order, self._fast)
         best = self._score(min(self.scores, key=self._fast))
         slack = min(self.tolerance * best.seconds, _LINK_TOLERANCE * best.link_seconds)
@@ -139,6 +140,18 @@ class _Search:
         self._descend([min(self.built, key=lambda recipe: sturdy(self.built[recipe]))], sturdy)
         self._polish(min(self.scores, key=sturdy), sturdy)
         return min(self.scores, key=sturdy)
+
+    def _seeds(self) -> list[Order]:
+        ranked = sorted(self.scores, key=self._fast)
+        if not self.small:
+            return ranked[:1]
+        if self.machine.shard != "parameters":
+            return ranked[:4]
+        # A tight limit leaves few legal moves, so start from unlike orders as well.
+        parameters = self.machine.parameters
+        drawn = [tuple(draw(parameters, seed, "parameters", self.limit)) for seed in range(40)]
+        drawn = [tuple(sorted(order, key=lambda entry: entry.kind != "gather")) for order in drawn]
+        return ranked[:3] + sorted(drawn, key=self._fast)[:5]
 
     def _fast(self, order: Order) -> tuple[float, float]:
         return self._score(order)[:2]
@@ -164,7 +177,7 @@ class _Search:
     def _polish(self, order: Order, goal: _Goal) -> None:
         """Take the first move that helps, until none does."""
         parameters = self.machine.parameters
-        until = self.work + self.effort * (2 if self.small else 1) // 2
+        until = self.work + (self.effort if self.small else self.effort // 2)
         reached = goal(order)
         while True:
             if self.small:

@@ -1,8 +1,10 @@
 """Profiles for the planning tests."""
 
+from dataclasses import replace
 from random import Random
 
 from fusedcomm.planning.course import Course
+from fusedcomm.planning.plan import Operation, Part, Plan
 from fusedcomm.planning.profile import Link, Parameter, Profile
 
 MODES = [
@@ -29,6 +31,21 @@ def chain(count=3, **changes):
     link = dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter"), Link(0, 1000))
     settings = {"optimizer_seconds": 0, "world": 2, "links": link} | changes
     return Profile(parameters, count, 2 * count, **settings)
+
+
+def changed(profile, which, **changes):
+    parameters = [replace(p, **changes) if p.name == which else p for p in profile.parameters]
+    return replace(profile, parameters=parameters)
+
+
+def written(text, shard="none", limit=None, profile=None):
+    """A plan for a chain. In "g:ab r:a s:ab x:c", x is all_reduce and s is reduce_scatter."""
+    kinds = {"x": "all_reduce", "g": "gather", "r": "regather", "s": "reduce_scatter"}
+    operations = [
+        Operation(kinds[word[0]], tuple(Part(ord(name) - ord("a"), 0, 250) for name in word[2:]))
+        for word in text.split()
+    ]
+    return Plan(shard, (profile or chain()).parameters, operations, limit)
 
 
 def drawn(seed, count, odd=True):

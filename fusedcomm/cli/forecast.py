@@ -1,0 +1,172 @@
+"""The comparison that `fusedcomm plan` prints."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..planning.fields import printable
+from ..planning.plan import Plan
+from ..planning.profile import Profile
+from ..planning.search import search
+from ..planning.simulate import Prediction, lower_bound, simulate, simulate_ddp, tune_ddp
+from ..units import format_bytes
+
+# A smaller predicted gain than this is within the jitter of real steps.
+_WORTHWHILE = 1.03
+
+
+class Row(NamedTuple):
+    label: str
+    prediction: Prediction
+    bound: float | None = None
+    plan: Plan | None = None
+
+
+class Forecast(NamedTuple):
+    name: str
+    profile: Profile
+    shard: str
+    assumptions: list[str]
+    bucket_cap_mb: float | None  # None if DDP's default is best.
+    ddp: list[Row]  # By default, then tuned if that is faster.
+    ours: list[Row]  # Without overlap_forward, then with it if the mode has it.
+
+    @property
+    def title(self) -> str:
+        parameters, world = self.profile.parameters, self.profile.world
+        size = format_bytes(sum(p.nbytes for p in parameters))
+        return (
+            f"{printable(self.name)} ({len(parameters)} tensors, {size}) "
+            f"on {world} rank{'s' * (world > 1)}"
+            + ("" if self.shard == "none" else f', shard="{self.shard}"')
+        )
+
+
+def make(
+    name: str,
+    profile: Profile,
+    assumptions: list[str],
+    shard: str,
+    limit: int | None,
+    given: Plan | None,
+) -> Forecast:
+    ours = []
+    for overlap in (False,) if shard == "parameters" else (False, True):
+        plan = given or search(
+            profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit
+        )
+        prediction = simulate(plan, profile, overlap_forward=overlap)
+        used = plan.memory_limit_bytes
+        bound = lower_bound(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=used)
+        ours.append(Row("fusedcomm, overlap" if overlap else "fusedcomm", prediction, bound, plan))
+    ddp = [Row("DDP, default", simulate_ddp(profile))]
+    cap, tuned = tune_ddp(profile)
+    if cap is not None:
+        ddp.append(Row(f"DDP, bucket_cap_mb={cap:g}", tuned))
+    return Forecast(name, profile, shard, assumptions + _assumptions(profile), cap, ddp, ours)
+
+
+def show(forecast: Forecast, plan: Plan | None, written: Sequence[str]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("")
+    for heading in ("step\nms", "bound\nms", "exposed\nms", "vs\nDDP", "ops", "peak\nmemory"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for label, prediction, bound, _ in forecast.ddp + forecast.ours:
+        table.add_row(
+            label,
+            _ms(prediction.step_seconds),
+            "" if bound is None else _ms(bound),
+            _ms(prediction.exposed_seconds),
+            f"{_speedup(forecast.ddp[0].prediction, prediction):.2f}x",
+            str(len(prediction.link_lane)),
+            format_bytes(prediction.peak_bytes),
+        )
+    notes = Table.grid(padding=(0, 1))
+    for line in forecast.assumptions:
+        notes.add_row("-", line)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"Predicted step for {forecast.title}", style="bold")
+    console.print(table)
+    for line in _findings(forecast):
+        console.print(line)
+    console.print("\nThese are predictions, not measurements. They assume:", style="bold")
+    console.print(notes)
+    if plan is not None:
+        console.print(f"\n{plan}", soft_wrap=True)
+    if written:
+        console.print("", *map(printable, written), sep="\n", soft_wrap=True)
+
+
+def to_json(forecast: Forecast) -> dict[str, Any]:
+    return {
+        "name": forecast.name,
+        "world": forecast.profile.world,
+        "shard": forecast.shard,
+        "best_bucket_cap_mb": forecast.bucket_cap_mb,
+        "predictions": [
+            {
+                "label": label,
+                "step_seconds": prediction.step_seconds,
+                "bound_seconds": bound,
+                "exposed_seconds": prediction.exposed_seconds,
+                "link_seconds": prediction.link_seconds,
+                "operations": len(prediction.link_lane),
+                "peak_bytes": prediction.peak_bytes,
+                "memory_limit_bytes": plan and plan.memory_limit_bytes,
+                "fingerprint": plan and plan.fingerprint,
+            }
+            for label, prediction, bound, plan in forecast.ddp + forecast.ours
+        ],
+        "assumptions": forecast.assumptions,
+    }
+
+
+def _findings(forecast: Forecast) -> list[str]:
+    tuned = forecast.ddp[-1].prediction
+    best = min(forecast.ours, key=lambda row: row.prediction.step_seconds)
+    gain = _speedup(tuned, best.prediction)
+    assert best.plan is not None
+    if gain >= _WORTHWHILE:
+        how = " with overlap_forward=True" if best is not forecast.ours[0] else ""
+        verdict = f"fusedcomm{how} should be {gain:.2f}x as fast as the best DDP."
+    else:
+        how = "be slower" if gain < 1 / _WORTHWHILE else "not be notably faster"
+        verdict = f"fusedcomm would {how} here: {gain:.2f}x the best DDP's speed."
+    if forecast.shard != "none" and tuned.peak_bytes:
+        verdict += f" It needs {best.prediction.peak_bytes / tuned.peak_bytes:.0%} of the memory."
+    cap = forecast.bucket_cap_mb
+    lines = [
+        verdict,
+        f"Best bucket_cap_mb for stock DDP: {'the default' if cap is None else format(cap, 'g')}.",
+        f"Alone, compute takes {_ms(tuned.compute_seconds)} ms "
+        f"and DDP's communication {_ms(tuned.link_seconds)} ms.",
+    ]
+    if (limit := best.plan.memory_limit_bytes) is not None:
+        whole = format_bytes(best.prediction.peak_whole_bytes)
+        lines.append(f"Whole parameters peak at {whole}, under a limit of {format_bytes(limit)}.")
+    return lines
+
+
+def _assumptions(profile: Profile) -> list[str]:
+    lines = [
+        f"The optimizer takes {profile.optimizer_seconds * 1e3:.3g} ms, and each operation costs "
+        f"{profile.launch_seconds * 1e6:.0f} us of host time.",
+        "Ranks are equally fast, and communication does not slow compute down.",
+        f"Memory counts weights, gradients, buffers and {profile.optimizer_copies:g} copies of "
+        "optimizer state, but no activations.",
+    ]
+    if profile.wire_itemsize is not None:
+        bits = 8 * profile.wire_itemsize
+        lines.append(f"fusedcomm sends gradients in at most {bits} bits; DDP does not cast them.")
+    return lines
+
+
+def _speedup(peer: Prediction, prediction: Prediction) -> float:
+    return peer.step_seconds / prediction.step_seconds if prediction.step_seconds else 1.0
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f}"

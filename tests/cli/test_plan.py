@@ -1,0 +1,147 @@
+import argparse
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from fusedcomm.cli import arguments, lanes, main
+from fusedcomm.planning.plan import Plan
+from fusedcomm.planning.profile import Profile
+from fusedcomm.planning.simulate import simulate
+from tests.planning.profiles import chain, changed, written
+
+VGG = "--model vgg16 --ranks 16 --link 25gbit --compute-ms 200"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    chain().save("chain.json")
+
+    def run(line, *more, status=0):
+        try:
+            found = main(["plan", *line.split(), *more])
+        except SystemExit as stop:
+            found = stop.code
+        out, err = capsys.readouterr()
+        assert found == status, err
+        assert not (out if status else err)
+        return err if status else out
+
+    return run
+
+
+def steps(printed):
+    return {row["label"]: row["step_seconds"] for row in json.loads(printed)["predictions"]}
+
+
+def test_the_example_says_what_it_predicts_and_assumes_without_importing_torch():
+    script = "import sys, fusedcomm.cli as c; c.main(); assert 'torch' not in sys.modules"
+    line = "plan --model ResNet-50 --ranks 64 --link 10gbit --compute-ms 200"
+    command = [sys.executable, "-c", script, *line.split()]
+    printed = " ".join(subprocess.check_output(command, text=True, timeout=120).split())
+    for words in ("DDP, default", "fusedcomm, overlap", "bound", "Best bucket_cap_mb"):
+        assert words in printed
+    assert "predictions, not measurements" in printed
+    assert "10 Gbit/s (1.25 GB/s)" in printed
+
+
+def test_it_says_when_we_would_not_help(run):
+    assert "should be 1." in run(VGG)
+    assert "would not be notably faster" in run(f"{VGG} --link 800gbit")
+    assert "would be slower" in run(f"{VGG} --shard parameters --memory-limit 420MB")
+
+
+def test_saved_files_give_the_same_prediction(run):
+    first = steps(run(f"{VGG} --overlap-forward --save plan --save-profile profile --json"))
+    again = simulate(Plan.load("plan"), Profile.load("profile"), overlap_forward=True)
+    assert again.step_seconds == first["fusedcomm, overlap"] < first["DDP, default"]
+    assert steps(run("--profile profile --json")) == first
+    replayed = steps(run("--profile profile --plan plan --json"))
+    assert replayed["fusedcomm, overlap"] == first["fusedcomm, overlap"]
+    assert Plan.load("plan").fingerprint in run("--profile profile --plan plan --show")
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("", 12),
+        ("--ranks 4", 13.5),
+        ("--link 4kbit --latency 0", 15),
+        ("--link 4kbit --latency 500ms", 16),
+        ("--compute-ms 1000", 4),
+        ("--optimizer-ms 2s --launch 1s", 15),
+        ("--wire-dtype bfloat16", 10.5),
+    ],
+)
+def test_flags_override_a_profile(run, flags, seconds):
+    written("x:abc").save("plan")
+    printed = run(f"--profile chain.json --plan plan --json {flags}")
+    assert steps(printed)["fusedcomm"] == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("", 2, "--model --profile"),
+        ("--model alexnet", 2, "resnet50, resnet152"),
+        ("--model gpt2 --ranks 2", 1, "needs --link, --compute-ms"),
+        (f"{VGG} --ranks 0", 2, "--ranks"),
+        (f"{VGG} --link 10", 2, "with its unit"),
+        (f"{VGG} --latency 25", 2, "with its unit"),
+        (f"{VGG} --compute-ms nan", 2, "--compute-ms"),
+        (f"{VGG} --memory-limit 1GB", 1, "needs --shard parameters"),
+        (f"{VGG} --shard parameters --memory-limit 1MB", 1, "classifier.0.weight"),
+        (f"{VGG} --picture lanes.doc", 1, ".png, .svg, .pdf"),
+        ("--profile absent.json", 1, "cannot read absent.json"),
+        ("--profile chain.json --latency 1ms", 1, "needs --link"),
+        ("--profile chain.json --plan chain.json", 1, "same file"),
+        ("--profile chain.json --save ./chain.json", 1, "same file"),
+        ("--profile chain.json --save absent/plan", 1, "cannot write absent/plan"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, line, status, message):
+    (printed,) = run(line, status=status).splitlines()
+    assert message in printed
+    assert Profile.load("chain.json") == chain()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["10gbit", "10 Gbit/s", "10Gbps", "10gbps", "10Gb/s", "10G", "10GbE", "10000mbit", "1.25GB/s"],
+)
+def test_rates_as_people_type_them(text):
+    assert arguments.rate(text) == 1.25e9
+
+
+@pytest.mark.parametrize("text", ["10", "10gb", "10gb/s", "0gbit", "-1gbit", "1,5gbit", "fast"])
+def test_unclear_rates_are_refused(text):
+    with pytest.raises(argparse.ArgumentTypeError):
+        arguments.rate(text)
+
+
+def test_names_stay_text(run):
+    changed(chain(), "a", name="[red]:smile:\x1b[2J").save("[bold]p")
+    printed = run("--profile [bold]p --show")
+    assert "for [bold]p (3 tensors" in printed
+    assert r"[red]:smile:\x1b[2J" in printed
+
+
+@pytest.mark.parametrize("shard", ["none", "optimizer", "parameters"])
+def test_the_picture_has_a_panel_per_row(run, shard):
+    matplotlib = pytest.importorskip("matplotlib")
+    chain().save("$\\x<&$")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        rows = steps(run(f"--profile $\\x<&$ --shard {shard} --picture lanes.svg --json"))
+    text = "".join(ElementTree.parse("lanes.svg").getroot().itertext())
+    assert "$\\x<&$" in text
+    for label, seconds in rows.items():
+        assert f"{label}: {seconds * 1e3:.1f} ms" in text
+
+
+def test_a_picture_without_matplotlib_names_the_extra(run, monkeypatch):
+    monkeypatch.setattr(lanes, "find_spec", lambda name: None)
+    assert "'plot'" in run(f"{VGG} --picture lanes.png", status=1)
