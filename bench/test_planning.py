@@ -58,7 +58,7 @@ def label(shard, overlap):
 @pytest.mark.parametrize("shard", KINDS)
 def test_time_to_draw(targets, shard):
     profiles = (RESNET, stacked(4670))
-    turns = [[timed(Plan.random, p, seed, shard=shard) for p in profiles] for seed in range(9)]
+    turns = [[timed(Plan.random, p, seed, shard=shard) for p in profiles] for seed in range(21)]
     small, large = map(statistics.median, zip(*turns))
     targets.at_most(f"random plan, ResNet-152 ({shard})", 100, small * 1e3, " ms")
     targets.at_most(f"random plan, ten times the parameters ({shard})", 15, large / small)

@@ -36,19 +36,18 @@ def _groups(
 ) -> list[Operation]:
     if rng.random() < 0.5:  # Otherwise neighbours are fused.
         rng.shuffle(indices)
-    groups: list[list[Part]] = []
+    operations: list[Operation] = []
     filling: dict[str, list[Part]] = {}
     for index in indices:
         p = parameters[index]
         parts, fused = _fate(index, p.numel, rng)
         if fused:
-            group = filling.get(p.dtype)
-            if group is None or len(group) >= rng.randint(2, _MOST_FUSED):
-                group = filling[p.dtype] = []
-                groups.append(group)
-            group.append(parts.pop())
-        groups += [[part] for part in parts]
-    return [Operation(kind, tuple(group)) for group in groups]
+            filling.setdefault(p.dtype, []).append(parts.pop())
+            if len(filling[p.dtype]) >= rng.randint(2, _MOST_FUSED):
+                operations.append(Operation(kind, tuple(filling.pop(p.dtype))))
+        for part in parts:
+            operations.append(Operation(kind, (part,)))
+    return operations + [Operation(kind, tuple(group)) for group in filling.values()]
 
 
 def _fate(index: int, numel: int, rng: Random) -> tuple[list[Part], bool]:
@@ -143,14 +142,13 @@ class _Sharded:
             for part in operation.parts:
                 last[part.parameter] = number
         after = list(accumulate(last, max))
-        places = list(range(len(gathers)))
-        place = 0
+        listed: list[Operation] = []
+        done = moved = 0
         for operation in backward:
-            least = after[max(operation.parts).parameter]
-            if operation.kind == "regather":
-                place = max(place, self.rng.randint(least, len(gathers)))
-            else:
-                place = len(gathers)
-            places.append(place)
-        listed = gathers + backward
-        return [listed[k] for k in sorted(range(len(listed)), key=places.__getitem__)]
+            if operation.kind != "regather" or done == len(gathers):
+                break
+            least = after[max(operation.parts).parameter] + 1
+            place = max(done, self.rng.randint(least, len(gathers)))
+            listed += [*gathers[done:place], operation]
+            done, moved = place, moved + 1
+        return listed + gathers[done:] + backward[moved:]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..units import format_bytes
-from .fields import PlanError, whole
+from .fields import PlanError, whole, wrong
 
 VERSION = 1
 MAX_FILE_BYTES = 64 << 20
@@ -29,7 +29,7 @@ def body(document: object, kind: str) -> dict[str, Any]:
     if not isinstance(document, dict) or found != f"fusedcomm {kind}":
         if found in ("fusedcomm plan", "fusedcomm profile"):
             raise PlanError(f"this is a {found}, but a {kind} is needed here")
-        raise PlanError(f'not a {kind}: it lacks "format": "fusedcomm {kind}"')
+        raise wrong(f'not a {kind}: its key "format"', f"'fusedcomm {kind}'", found)
     version = whole(document.get("version"), "version", 1)
     if version > VERSION:
         raise PlanError(

@@ -163,6 +163,8 @@ def _state(trainable: bool) -> str:
 
 
 def _checked(entry: object, number: int) -> Operation:
+    if type(entry) is Operation and _is_plain(entry):
+        return entry
     what = f"operation {number}"
     if not isinstance(entry, Operation) or not isinstance(entry.kind, str):
         raise wrong(what, "an Operation(kind, parts)", entry)
@@ -170,10 +172,20 @@ def _checked(entry: object, number: int) -> Operation:
     for part in items(entry.parts, what, MAX_OPERATIONS):
         if not isinstance(part, tuple) or len(part) != 3:
             raise wrong(what, "a Part(parameter, start, stop)", part)
-        if type(part) is not Part or not all(type(value) is int and value >= 0 for value in part):
-            part = Part(*(whole(value, what) for value in part))
-        parts.append(part)
+        parts.append(Part(*(whole(value, what) for value in part)))
     return Operation(entry.kind, tuple(parts))
+
+
+def _is_plain(operation: Operation) -> bool:
+    if type(operation.kind) is not str or type(operation.parts) is not tuple:
+        return False
+    for part in operation.parts:
+        if type(part) is not Part:
+            return False
+        index, start, stop = part
+        if not (type(index) is type(start) is type(stop) is int) or (index | start | stop) < 0:
+            return False
+    return True
 
 
 def _from_json(entry: object, what: str, indices: dict[str, int]) -> Operation:

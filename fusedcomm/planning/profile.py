@@ -13,7 +13,8 @@ MAX_PARAMETERS = 100_000
 
 
 def _settle(frozen: object, **values: object) -> None:
-    vars(frozen).update(values)
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
 
 
 @dataclass(frozen=True)

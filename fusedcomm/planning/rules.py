@@ -6,7 +6,7 @@ from itertools import accumulate
 from ..units import format_bytes, parse_bytes
 from .course import Course
 from .fields import PlanError, one_of, whole
-from .operation import KINDS, Operation, describe, members
+from .operation import KINDS, Operation, Part, describe, members
 from .profile import Parameter
 
 
@@ -122,29 +122,47 @@ def _check_parts(
 def _check_coverage(
     shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], kind: str
 ) -> None:
-    spans: dict[int, list[tuple[int, int, int]]] = {i: [] for i in members(parameters, shard, kind)}
-    for number, operation in enumerate(operations):
-        if operation.kind == kind:
-            for index, start, stop in operation.parts:
-                spans[index].append((start, stop, number))
-    for index, found in spans.items():
-        if kind == "regather" and not found:
-            continue  # It is kept whole.
-        p = parameters[index]
-        reached, previous = 0, -1
-        for start, stop, number in [*sorted(found), (p.numel, p.numel, -1)]:
-            if start > reached:
-                raise PlanError(
-                    f"the plan breaks the coverage rule: no {kind} covers elements "
-                    f"[{reached}:{start}] of {p.name!r}"
-                )
-            if start < reached:
-                detail = (
-                    f"elements [{start}:{min(stop, reached)}] of {p.name!r} are also in "
-                    f"operation {min(previous, number)}"
-                )
-                raise _broken(parameters, operations, max(previous, number), "coverage", detail)
-            reached, previous = stop, number
+    reached = [0] * len(parameters)
+    cut = []
+    for other, parts in operations:
+        if other == kind:
+            for part in parts:
+                index, start, stop = part
+                if start == reached[index] and stop == parameters[index].numel:
+                    reached[index] = stop
+                else:
+                    cut.append(part)
+    for index, start, stop in sorted(cut):
+        if start < reached[index]:
+            raise _twice(
+                parameters, operations, kind, Part(index, start, min(stop, reached[index]))
+            )
+        if start > reached[index]:
+            raise _gap(parameters[index], kind, reached[index], start)
+        reached[index] = stop
+    for index in members(parameters, shard, kind):
+        kept = kind == "regather" and not reached[index]
+        if reached[index] < parameters[index].numel and not kept:
+            raise _gap(parameters[index], kind, reached[index], parameters[index].numel)
+
+
+def _gap(p: Parameter, kind: str, start: int, stop: int) -> PlanError:
+    detail = f"no {kind} covers elements [{start}:{stop}] of {p.name!r}"
+    return PlanError(f"the plan breaks the coverage rule: {detail}")
+
+
+def _twice(
+    parameters: Sequence[Parameter], operations: Sequence[Operation], kind: str, twice: Part
+) -> PlanError:
+    first, second, *_ = (
+        number
+        for number, operation in enumerate(operations)
+        for index, start, stop in operation.parts
+        if operation.kind == kind and index == twice.parameter and start <= twice.start < stop
+    )
+    name = parameters[twice.parameter].name
+    detail = f"elements [{twice.start}:{twice.stop}] of {name!r} are also in operation {first}"
+    return _broken(parameters, operations, second, "coverage", detail)
 
 
 def _check_walk(course: Course, operations: Sequence[Operation], limit: int | None) -> None:

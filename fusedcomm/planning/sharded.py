@@ -15,6 +15,7 @@ class Recipe(NamedTuple):
     """Sizes are shares of the memory limit, or of the model if that is smaller."""
 
     keep: float = 1.0  # Kept whole from forward to backward.
+    favourite: int = 0  # The largest layer (1), or the next (2, ...), is kept before any other.
     gather: float = 0.25  # The largest operation of each kind.
     regather: float = 0.25
     reduce: float = 0.25
@@ -38,6 +39,7 @@ _CHOICES: dict[str, Sequence[float]] = {
     "growth": (0.1, 0.3, 1.0, 3.0, inf),
     "head": (0.0, 1 / 256, 1 / 32, 1 / 8, 1.0),
     "keep": (0.0, 0.5, 0.75, 1.0),
+    "favourite": (0, 1, 2, 3),
     "ahead": (0.25, 0.5, 1.0),
     "lag": (0.0, 0.125, 0.25, 0.5),
 }
@@ -62,10 +64,10 @@ class Builder:
         self._forward = self._layers(self._fetched, course.need)
         trained = members(course.parameters, "parameters", "reduce_scatter")
         self._gradients = self._layers(trained, course.ready)
-        self._kept: dict[float, tuple[list[int], list[int], list[_Group]]] = {}
+        self._kept: dict[tuple[float, int], tuple[list[int], list[int], list[_Group]]] = {}
 
     def build(self, recipe: Recipe) -> list[Operation]:
-        floor, freed, again = self._keeping(recipe.keep)
+        floor, freed, again = self._keeping(recipe.keep, recipe.favourite)
         gathers = self._fuse(self._forward, recipe.gather, recipe, floor)
         regathers = self._fuse(again, recipe.regather, recipe._replace(head=inf), floor)
         gradients = self._gradients if recipe.reduce else self._by_layer()
@@ -88,31 +90,33 @@ class Builder:
         last = {course.need[index]: course.ready[index] for index in trained}
         return self._layers(trained, [last.get(need, 0) for need in course.need])
 
-    def _keeping(self, share: float) -> tuple[list[int], list[int], list[_Group]]:
-        """Keep what is used last: it is held for the shortest time, and backward starts on it.
+    def _keeping(self, share: float, favourite: int) -> tuple[list[int], list[int], list[_Group]]:
+        """The floor, what `_unfetched` returns, and the layers to regather."""
+        if (share, favourite) not in self._kept:
+            course, kept = self.course, self._choose_kept(share, favourite) if share else set()
+            again = self._layers([i for i in self._fetched if i not in kept], course.reneed)
+            self._kept[share, favourite] = course.floor(kept), _unfetched(course, kept), again
+        return self._kept[share, favourite]
 
-        Returns the floor, the bytes that are whole at each event without any regather, and the
-        layers that need one.
-        """
-        if share not in self._kept:
-            course = self.course
-            order = sorted(self._fetched, key=lambda i: (-course.release[i], -i))
-            room = max(share * self.limit, max(course.floor())) if share else -1
+    def _choose_kept(self, share: float, favourite: int) -> set[int]:
+        """Keep what is used last: it is held for the shortest time, and backward starts on it."""
+        course = self.course
+        order = sorted(self._fetched, key=lambda i: (-course.release[i], -i))
+        if 0 < favourite <= len(self._forward):
+            layer = sorted(self._forward, key=lambda group: -group.nbytes)[favourite - 1]
+            order.sort(key=lambda index: course.need[index] != layer.event)
 
-            def peak(count: int) -> int:
-                return max(course.floor(set(order[:count])))
+        def peak(count: int) -> int:
+            return max(course.floor(set(order[:count])))
 
-            count = bisect_right(range(1, len(order) + 1), room, key=peak)
-            kept = set(order[:count])
-            if share == 1.0:  # Smaller parameters may fit in what is left.
-                spare = self.limit - peak(count)
-                for index in order[count:]:
-                    if course.nbytes[index] <= spare:
-                        spare -= course.nbytes[index]
-                        kept.add(index)
-            again = self._layers([i for i in order if i not in kept], course.reneed)
-            self._kept[share] = course.floor(kept), _unfetched(course, kept), again
-        return self._kept[share]
+        count = bisect_right(range(1, len(order) + 1), max(share * self.limit, peak(0)), key=peak)
+        kept = set(order[:count])
+        spare = self.limit - peak(count) if share == 1 else 0
+        for index in order[count:]:  # Smaller parameters may fit in what is left.
+            if course.nbytes[index] <= spare:
+                spare -= course.nbytes[index]
+                kept.add(index)
+        return kept
 
     def _fuse(
         self, layers: list[_Group], share: float, recipe: Recipe, floor: list[int] | None
