@@ -12,47 +12,52 @@ from .errors import DeadlineError, FusedCommError, InputError, MismatchError
 __version__ = "0.1.0"
 
 __all__ = [
-    "DeadlineError",
-    "FusedBuffer",
-    "FusedCommError",
-    "Handle",
-    "InputError",
-    "MismatchError",
-    "Scheduler",
-    "all_reduce",
-    "average_gradients",
-    "broadcast",
-    "flatten",
-    "init",
-    "unflatten",
-]
+    "DeadlineError", "FusedBuffer", "FusedCommError", "Handle", "InputError", "MismatchError",
+    "Plan", "Profile", "Scheduler", "all_reduce", "average_gradients", "barrier", "broadcast",
+    "clip_grad_norm_", "flatten", "init", "load_checkpoint", "load_state_dict", "parallelize",
+    "plan_of", "print_once", "profile_of", "ragged", "save_checkpoint", "state_dict",
+    "synchronize", "unflatten",
+]  # fmt: skip
 
-_HOMES = {
-    "FusedBuffer": "buffers.fused",
-    "Handle": "scheduler.handle",
-    "Scheduler": "scheduler.scheduler",
-    "all_reduce": "transport.fused",
-    "average_gradients": "transport.fused",
-    "broadcast": "transport.fused",
-    "init": "transport.launch",
-    "flatten": "buffers.flatten",
-    "unflatten": "buffers.flatten",
+_MODULES = {
+    "buffers.flatten": ("flatten", "unflatten"),
+    "buffers.fused": ("FusedBuffer",),
+    "planning.plan": ("Plan",),
+    "planning.profile": ("Profile",),
+    "ragged.everyone": ("barrier", "print_once"),
+    "scheduler.handle": ("Handle",),
+    "scheduler.scheduler": ("Scheduler",),
+    "training.api": ("clip_grad_norm_", "parallelize", "plan_of", "profile_of", "synchronize"),
+    "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "training.state": ("load_state_dict", "state_dict"),
+    "transport.fused": ("all_reduce", "average_gradients", "broadcast"),
+    "transport.launch": ("init",),
 }
 
 if TYPE_CHECKING:
+    from . import ragged
     from .buffers.flatten import flatten, unflatten
     from .buffers.fused import FusedBuffer
+    from .planning.plan import Plan
+    from .planning.profile import Profile
+    from .ragged.everyone import barrier, print_once
     from .scheduler.handle import Handle
     from .scheduler.scheduler import Scheduler
+    from .training.api import clip_grad_norm_, parallelize, plan_of, profile_of, synchronize
+    from .training.checkpoint import load_checkpoint, save_checkpoint
+    from .training.state import load_state_dict, state_dict
     from .transport.fused import all_reduce, average_gradients, broadcast
     from .transport.launch import init
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'fusedcomm' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-        return value
+        if name == "ragged":
+            return import_module(".ragged", __name__)
+        for module, names in _MODULES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
+                return value
+        raise AttributeError(f"module 'fusedcomm' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ..measure import network
 from ..transport.launchers import find_launch
 
 # Once one rank has failed, the others get this long to say what they saw.
@@ -18,17 +19,26 @@ def launched() -> bool:
     return find_launch(os.environ) is not None
 
 
-def start(count: int | None, command: Sequence[str]) -> int:
+def start(count: int | None, command: Sequence[str], bits_per_second: float | None = None) -> int:
     """Run `command` as `count` ranks, and return the first bad exit status. None outlives this."""
     world = count or max(_count_gpus(), 2)
+    if bits_per_second is None:
+        return _start(command, network.loopback(world))
+    with network.limited(world, bits_per_second) as link:
+        return _start(command, link)
+
+
+def _start(command: Sequence[str], link: network.Network) -> int:
+    world = len(link.prefixes)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {
         "OMP_NUM_THREADS": "1",
-        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # The store warns of every address that has no name.
         **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
+        **({"GLOO_SOCKET_IFNAME": link.interface} if link.interface else {}),
+        "MASTER_ADDR": link.first_address,
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(world),
         "LOCAL_WORLD_SIZE": str(world),
@@ -36,10 +46,10 @@ def start(count: int | None, command: Sequence[str]) -> int:
     processes: list[subprocess.Popen[bytes]] = []
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        for rank in range(world):
+        for rank, prefix in enumerate(link.prefixes):
             own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             # In a session of its own, a rank does not get Ctrl-C and print a traceback for it.
-            processes.append(subprocess.Popen(command, env=own, start_new_session=True))
+            processes.append(subprocess.Popen([*prefix, *command], env=own, start_new_session=True))
         return _supervise(processes)
     finally:
         for process in processes:

@@ -5,23 +5,28 @@ Only rank 0 decides, so local timing cannot make two ranks cut, fuse or order di
 
 import time
 from collections import deque
+from collections.abc import Iterator
+
+import torch
 
 from ..errors import DeadlineError, MismatchError
-from ..transport import streams
+from ..transport import claims, streams
 from ..transport.control import Message
+from . import probe
 from .batch import Batch, Part
 from .engine import Transfer
 from .handle import Book, Job
 from .leader import Leader
 from .session import Order, Session
 from .settings import Settings, Sizes, default_sizes
-from .tuner import log_choice
+from .tuner import Tuner, log_choice, starting_sizes
 
 # Rank 0's timeout can say who is missing, so the others give it this long to arrive.
 _GRACE_SECONDS = 0.5
 
 
 class AgreedOrder(Order):
+    cancels_cleanly = True
     poll_seconds = 0.0001  # Credit and readiness both wait on a poll.
 
     def __init__(self, session: Session, book: Book, settings: Settings) -> None:
@@ -30,19 +35,43 @@ class AgreedOrder(Order):
         self.leader = Leader(session, settings) if session.peers.rank == 0 else None
         self._session = session
         self._book = book
-        self._submitted: deque[Job] = deque()
-        self._unready: list[Job] = []
+        self._settings = settings
+        self._submitted: list[Job] = []
+        self._unready: dict[object, deque[Job]] = {}
         self._rung = False
         self._said_last = False
+        self._on_nccl: dict[torch.device, bool] = {}
+        claims.claim(self)
+
+    def start_tuning(self, device: torch.device) -> None:
+        """Measures the link, so every rank calls it before its first submission."""
+        session, settings = self._session, self._settings
+        self.sizes = settings.sizes(starting_sizes(*probe.measure(session, device)[:2]))
+        log_choice(session.ranks[session.peers.rank], self.sizes, settled=False)
+        if self.leader is not None:
+            self.leader.tuner = Tuner(settings, self.sizes)
 
     def submit(self, job: Job) -> None:
         """From any thread."""
+        peers, device = self._session.peers, job.device
+        if device not in self._on_nccl:
+            self._on_nccl[device] = peers.world > 1 and peers.uses_nccl(device)
+        if self._on_nccl[device]:
+            claims.check_free(peers, device, but=self)
         with self._book.lock:
             self._book.open(job)
             self._submitted.append(job)
         if not self._rung:
             self._rung = True
             self._session.wake()
+
+    def outstanding(self, device: torch.device) -> str | None:
+        if not self._on_nccl.get(device):
+            return None
+        with self._book.lock:
+            return next(
+                (repr(j.name) for j in self._book.jobs.values() if j.device == device), None
+            )
 
     def receive(self, rank: int, message: Message) -> None:
         if "ready" in message:
@@ -88,34 +117,44 @@ class AgreedOrder(Order):
     def abandon(self) -> None:
         self._book.abandon()
         self._submitted.clear()
-        self._unready = []
+        self._unready = {}
 
     def _report(self) -> None:
-        session = self._session
+        session, book = self._session, self._book
         self._rung = False
-        with self._book.lock:  # After `closing`, no submission gets past this lock.
-            closing = session.closing
-            jobs = [*self._unready, *self._submitted]
-            self._submitted.clear()
+        with book.lock:  # After `closing`, only a callback's submission gets past this lock.
+            last = session.closing and not self._said_last and not book.calling
+            last = last and not any(job.callbacks for job in book.jobs.values())
+            jobs, self._submitted = self._submitted, []
         specs: dict[str, int] = {}
-        ready = []
-        self._unready = []
-        for job in jobs:
-            if job.ready is not None:
-                streams.adopt(job.device)
-                if not job.ready.query():
-                    self._unready.append(job)
-                    continue
-            ready.append((job.name, specs.setdefault(job.spec.text, len(specs)), job.priority))
-        if self._unready and time.monotonic() - self._unready[0].submitted > session.timeout:
-            raise DeadlineError(
-                f"timeout after {session.timeout:g} s: the stream of rank "
-                f"{session.ranks[session.peers.rank]} has not produced {self._unready[0].name!r}"
-            )
-        last = closing and not self._unready and not self._said_last
+        ready = [
+            (job.name, specs.setdefault(job.spec.text, len(specs)), job.priority)
+            for job in self._ready_among(jobs)
+        ]
+        last = last and not self._unready
         if ready or last:
             self._said_last = self._said_last or last
             session.tell_leader({"ready": ready, "specs": list(specs), "last": last})
+
+    def _ready_among(self, jobs: list[Job]) -> Iterator[Job]:
+        """Of these and earlier ones. A stream's events fire in order: only its first is asked."""
+        session = self._session
+        for job in jobs:
+            if job.ready is None:
+                yield job
+            else:
+                self._unready.setdefault(job.stream, deque()).append(job)
+        for stream, waiting in list(self._unready.items()):
+            streams.adopt(waiting[0].device)
+            while waiting and waiting[0].ready is not None and waiting[0].ready.query():
+                yield waiting.popleft()
+            if not waiting:
+                del self._unready[stream]
+            elif time.monotonic() - waiting[0].submitted > session.timeout:
+                raise DeadlineError(
+                    f"timeout after {session.timeout:g} s: the stream of rank "
+                    f"{session.ranks[session.peers.rank]} has not produced {waiting[0].name!r}"
+                )
 
     def _check_leader(self) -> None:
         session = self._session

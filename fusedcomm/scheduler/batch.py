@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..buffers import layout
 from ..buffers.copier import Copier
+from ..buffers.staging import Staging
 from ..errors import FusedCommError
-from ..transport.buckets import in_place, scale_
 from ..transport.collective import Collective, scales
 from ..transport.peers import Peers
 from ..transport.streams import Event
@@ -59,14 +58,14 @@ class Batch(Transfer):
         kind = spec.kind if self._owner is None else "push_pull"
         root = spec.root if self._owner is None else self._owner
         self._is_source = kind == "broadcast" and root == self._peers.rank
-        local = _Side(shards, spans, self._dtype, 1)
+        local = _staged(shards, spans, self._dtype, 1)
         self._output = local
         if not spec.sharded:
             if kind != "broadcast" or self._is_source:
                 local.fill(self._before)
             return Collective(kind, local.flat, None, self._op, root)
         # Scaling in place would change an input.
-        rows = _Side(wholes, spans, self._dtype, world, copied=self._before != 1.0)
+        rows = _staged(wholes, spans, self._dtype, world, copied=self._before != 1.0)
         if kind == "all_gather":
             local.fill(1.0)
             self._output = rows
@@ -104,38 +103,16 @@ class Batch(Transfer):
         return shards, wholes, tuple(spans)
 
 
-class _Side:
-    """Flat memory for the spans of tensors: the tensor's own where it can be, or else a copy."""
-
-    def __init__(
-        self,
-        tensors: list[torch.Tensor],
-        spans: tuple[layout.Span, ...],
-        dtype: torch.dtype,
-        world: int,
-        copied: bool = False,
-    ) -> None:
-        device = tensors[0].device
-        self._tensors = tensors
-        self._copier = _copier(tuple([t.shape for t in tensors]), spans, dtype, device, world)
-        flat = None if copied else in_place(tensors, self._copier.layout)
-        self._direct = flat is not None
-        if flat is None:
-            flat = torch.empty(self._copier.layout.numel, dtype=dtype, device=device)
-        self.flat = flat
-
-    def fill(self, scale: float) -> None:
-        if self._direct:
-            scale_(self.flat, scale)
-        else:
-            self._copier.pack(self._tensors, self.flat, scale)
-
-    def drain(self, scale: float) -> None:
-        if self._direct:
-            scale_(self.flat, scale)
-            increment_version(self._tensors)
-        else:
-            self._copier.unpack(self._tensors, self.flat, scale)
+def _staged(
+    tensors: list[torch.Tensor],
+    spans: tuple[layout.Span, ...],
+    dtype: torch.dtype,
+    world: int,
+    copied: bool = False,
+) -> Staging:
+    shapes = tuple([tensor.shape for tensor in tensors])
+    device = tensors[0].device
+    return Staging(tensors, _copier(shapes, spans, dtype, device, world), dtype, device, copied)
 
 
 @functools.lru_cache(maxsize=_COPIERS_KEPT)

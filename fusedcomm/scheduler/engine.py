@@ -103,6 +103,9 @@ class Engine:
     def idle(self) -> bool:
         return self.launched == self.completed and self._completing is None
 
+    def devices(self) -> list[torch.device]:
+        return list(self._lanes)
+
     def wire(self, device: torch.device) -> Wire:
         return self._lane(device).wire
 

@@ -1,6 +1,5 @@
 """Handles, and the book of those that are outstanding."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -10,6 +9,7 @@ from ..errors import DeadlineError, FusedCommError, InputError
 from ..transport import streams
 from ..transport.streams import Event
 from ..units import parse_seconds
+from .memory import Ranges, ranges_of
 from .session import Session
 from .spec import Spec
 from .timeline import profiled
@@ -21,9 +21,9 @@ class Job:
     """One submission, as the scheduler sees it. `book.lock` guards what changes."""
 
     __slots__ = (
-        "agreed", "callbacks", "device", "done_event", "error", "finished", "name",
-        "priority", "ready", "released", "rows", "spec", "submitted", "tensors", "to_enqueue",
-        "to_finish", "to_launch", "waited",
+        "agreed", "callbacks", "device", "done_event", "error", "finished", "name", "priority",
+        "read", "ready", "released", "rows", "spec", "stream", "submitted", "tensors",
+        "to_enqueue", "to_finish", "to_launch", "waited", "written",
     )  # fmt: skip
 
     def __init__(
@@ -41,7 +41,11 @@ class Job:
         self.device = device
         self.tensors = tensors  # In place, or this rank's shards.
         self.rows = rows  # The whole tensors of a reduce-scatter or an all-gather.
-        self.ready = streams.record(device)  # By the submitting thread, on its current stream.
+        gathers = spec.kind == "all_gather"
+        self.written = ranges_of(rows if gathers else tensors, name)
+        self.read = ranges_of(tensors if gathers else rows, name) if rows else []
+        self.stream = streams.current(device)  # The submitting thread's.
+        self.ready = streams.record(device, self.stream)
         self.submitted = self.agreed = time.monotonic()
         # In elements. A job without any counts one, for the agreement on it.
         self.to_launch = self.to_enqueue = self.to_finish = spec.numel or 1
@@ -51,10 +55,6 @@ class Job:
         self.finished = False  # The result is there,
         self.released = False  # and the callbacks have run.
         self.waited = False
-
-    @property
-    def written(self) -> list[torch.Tensor]:
-        return self.rows if self.spec.kind == "all_gather" else self.tensors
 
 
 class Book:
@@ -66,25 +66,25 @@ class Book:
         self.jobs: dict[str, Job] = {}
         self.opened = self.completed = 0
         self.unseen: dict[int, FusedCommError] = {}  # Errors of jobs that nobody has asked about.
-        self._memory: dict[int, str] = {}
-        self._addresses: dict[str, list[int]] = {}
+        self.calling = 0  # Jobs whose callbacks are running.
+        self._written, self._read = Ranges(), Ranges()
 
     def open(self, job: Job) -> None:
-        addresses = [tensor.data_ptr() for tensor in job.written if tensor.numel()]
+        session = self.session
         with self.lock:
-            self.session.raise_if_stopped()
-            if self.session.closing:
+            session.raise_if_stopped()
+            if session.closing and not session.in_own_thread():
                 raise FusedCommError("the scheduler is closed")
             if job.name in self.jobs:
                 raise InputError(f"the name {job.name!r} is in use until its handle is done")
-            for address in addresses:
-                if address in self._memory:
-                    raise InputError(
-                        f"{job.name!r}: expected memory that is not in flight, got that of "
-                        f"{self._memory[address]!r}; wait for its handle first"
-                    )
-            self._memory.update(dict.fromkeys(addresses, job.name))
-            self._addresses[job.name] = addresses
+            holder = self._written.holder(job.written + job.read)
+            if (holder := self._read.holder(job.written) if holder is None else holder) is not None:
+                raise InputError(
+                    f"{job.name!r}: expected memory that is not in flight, got that of "
+                    f"{holder!r}; wait for its handle first"
+                )
+            self._written.add(job.written)
+            self._read.add(job.read)
             self.jobs[job.name] = job
             self.opened += 1
 
@@ -93,8 +93,6 @@ class Book:
             for job, count in parts:
                 job.to_enqueue -= count
                 job.done_event = done  # All on one stream, so the last is behind the others.
-                if not job.to_enqueue:
-                    self._free(job)
             if done is not None:
                 self.lock.notify_all()
 
@@ -108,8 +106,10 @@ class Book:
                     job.released = not job.callbacks
                     job.tensors = job.rows = []
                     self.completed += 1
+                    self.free(job)
                     if job.callbacks:
                         calling.append(job)
+                        self.calling += 1
             self.lock.notify_all()
         for job in calling:
             self._call_back(job)
@@ -117,10 +117,11 @@ class Book:
     def refuse(self, job: Job, error: FusedCommError) -> None:
         """The job will not be launched. Others go on."""
         with self.lock:
+            if not self.unseen and not self.session.cancelled:  # Nobody may ever wait for it.
+                self.session.log(error)
             job.error = self.unseen[id(error)] = error
-            job.tensors = job.rows = []
             job.callbacks = []
-            self._free(job)
+            self.free(job)
             self.lock.notify_all()
 
     def abandon(self) -> None:
@@ -133,10 +134,12 @@ class Book:
             for job in [job for job in self.jobs.values() if job.to_launch]:
                 self.refuse(job, FusedCommError(f"{job.name!r} was not sent: {session.stopped}"))
 
-    def _free(self, job: Job) -> None:
-        self.jobs.pop(job.name, None)
-        for address in self._addresses.pop(job.name):
-            self._memory.pop(address, None)
+    def free(self, job: Job) -> None:
+        """Under the lock."""
+        if self.jobs.get(job.name) is job:
+            del self.jobs[job.name]
+            self._written.remove(job.written)
+            self._read.remove(job.read)
 
     def _call_back(self, job: Job) -> None:
         callbacks, job.callbacks = job.callbacks, []
@@ -147,8 +150,10 @@ class Book:
                 raise FusedCommError(
                     f"a callback of {job.name!r} raised {type(error).__name__}: {error}"
                 ) from error
+        behind_callbacks = streams.record(job.device)
         with self.lock:
-            job.released = True
+            job.done_event, job.released = behind_callbacks, True
+            self.calling -= 1
             self.lock.notify_all()
 
 
@@ -173,7 +178,7 @@ class Handle:
         """
         job, session = self._job, self._book.session
         if not job.released and not self._usable():
-            if threading.current_thread() is session.engine.thread:
+            if session.in_own_thread():
                 raise FusedCommError(f"a callback cannot wait for {job.name!r}, which is not done")
             limit = None if timeout is None else timeout and parse_seconds(timeout, "timeout")
             with profiled("wait", job.name):
@@ -184,6 +189,9 @@ class Handle:
             raise type(job.error)(*job.error.args)
         if not job.finished:
             session.raise_if_failed()
+            with self._book.lock:
+                self._book.free(job)
+        if job.done_event is not None:
             streams.wait(job.device, [job.done_event])  # The consumer wait.
         job.waited = True
 
@@ -222,5 +230,5 @@ class Handle:
         if job.released or job.error is not None:
             return True
         if job.finished:
-            return threading.current_thread() is self._book.session.engine.thread
+            return self._book.session.in_own_thread()
         return job.done_event is not None and not job.to_enqueue and not job.callbacks

@@ -74,7 +74,7 @@ class Leader:
             self._refuse(name, entry, f"the ranks differ: {difference}")
             return
         spec = parse_spec(entry.specs[0])
-        tuner = self.tuner if self.tuner and self.tuner.device_type == spec.device_type else None
+        tuner = self.tuner
         idle = not self._agenda.queue and not self._flying
         if tuner and tuner.observe(name, idle, now):
             self._news["sizes"] = [*tuner.sizes, tuner.settled]

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..transport import streams
 from ..transport.collective import Collective, Kind
-from .engine import Transfer
 from .session import Session
+from .ticket import Bare
 
 _FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
 _LONG_ENOUGH = 0.03
@@ -17,33 +16,17 @@ _LONG_ENOUGH = 0.03
 class Speed(NamedTuple):
     latency: float
     bytes_per_second: float
+    host_seconds: (
+        float  # What one collective takes from compute, on the training thread or its core.
+    )
 
 
-class _Bare(Transfer):
-    def __init__(self, session: Session, collective: Collective, label: str) -> None:
-        self.label = label
-        self.device = collective.local.device
-        self.nbytes = (collective.local if collective.rows is None else collective.rows).nbytes
-        self.ready = [streams.record(self.device)]
-        self.done = False
-        self._session = session
-        self._collective = collective
-
-    def pack(self) -> Collective:
-        return self._collective
-
-    def finished(self) -> None:
-        with self._session.changed:
-            self.done = True
-            self._session.changed.notify_all()
-
-
-def run_now(session: Session, collectives: list[Collective], label: str) -> None:
+def _run_now(session: Session, collectives: list[Collective], label: str) -> None:
     """Launch and wait for the device. Every rank must be here, with nothing else left to launch."""
-    transfers = [_Bare(session, collective, label) for collective in collectives]
+    transfers = [Bare(session, collective, label) for collective in collectives]
     for transfer in transfers:
         session.launch(transfer)
-    session.wait_until(lambda: transfers[-1].done)
+    session.wait_until(lambda: transfers[-1].complete)
 
 
 def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:
@@ -60,18 +43,22 @@ def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -
         else:
             collectives = [Collective(kind, each[0].clone(), each) for each in rows]
         began = time.perf_counter()
-        run_now(session, collectives, "a measurement of the link")
+        _run_now(session, collectives, "a measurement of the link")
         return (time.perf_counter() - began) / count
 
     def slowest(value: float) -> float:
         shared = torch.tensor([round(value * 1e9)], device=device)
-        run_now(session, [Collective("all_reduce", shared, op="max")], "a measurement of the link")
+        _run_now(session, [Collective("all_reduce", shared, op="max")], "a measurement of the link")
         return int(shared) / 1e9
 
     seconds(4, 1)  # Connects, and brings the ranks into step.
-    latency = slowest(min(seconds(4, 4) for _ in range(3)))
+    clock = time.process_time if device.type == "cpu" else time.thread_time
+    began = clock()
+    latency = min(seconds(4, 4) for _ in range(3))
+    host_seconds = slowest((clock() - began) / 12)
+    latency = slowest(latency)
     nbytes = _FIRST_BYTES
     while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH / 2 and nbytes < _MOST_BYTES:
         nbytes *= 4
     took = min(took, slowest(seconds(nbytes, 2)))
-    return Speed(latency, nbytes / max(took - latency, took / 2))
+    return Speed(latency, nbytes / max(took - latency, took / 2), host_seconds)

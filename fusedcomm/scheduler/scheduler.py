@@ -1,8 +1,6 @@
 """fc.Scheduler: checks what users submit, and hands it to the order in use."""
 
 import itertools
-import math
-import numbers
 import os
 import weakref
 from collections.abc import Iterable
@@ -12,29 +10,31 @@ from typing import Self
 
 import torch
 
-from ..buffers import checks, layout
-from ..buffers.checks import Keys, Tensors
+from ..buffers import checks
+from ..buffers.checks import Tensors
 from ..buffers.copier import precompile
-from ..buffers.overlap import overlapping_pairs
 from ..errors import InputError
+from ..kernels import gpu
+from ..planning.plan import Plan
 from ..transport.collective import Kind, Op, op_flaw, op_name
 from ..transport.peers import Group, Peers
-from . import probe
 from .agreed import AgreedOrder
+from .arguments import check_pairs, read_priority, read_weights
 from .handle import Book, Callback, Handle, Job
 from .meeting import decline
+from .planned import PlannedOrder
 from .session import Session
-from .settings import Settings, Size, parse_path, setting
+from .settings import Settings, Size, parse_path, parse_plan, setting
 from .spec import is_unnamed, spec_of
 from .timeline import profiled
-from .tuner import Tuner, log_choice, starting_sizes
 
 
 class Scheduler:
     """Runs collectives in the background, most urgent first, in an order that all ranks agree on.
 
     Every rank of `group` creates one, with the same settings. Each may then submit in any order
-    and from any thread: collectives are matched by name.
+    and from any thread: collectives are matched by name. On NCCL, make no other collective call
+    while a handle is outstanding, unless there is a `plan`.
 
     Args:
         partition_bytes: Larger tensors are cut into equal partitions of at most this.
@@ -44,6 +44,8 @@ class Scheduler:
         timeout: Seconds that a name may wait for the other ranks, or a transfer may take.
         timeline: Where to write a trace for Perfetto.
         pattern: "all_reduce", or "parameter_server" to reduce each partition on an owner rank.
+        plan: A plan, or its file, to replay in place of sizes and priorities. Each step submits
+            each of its parameters by name, and the ranks exchange no control messages.
 
     A size is bytes, text such as "4MiB", or "auto" to tune it while the program runs. A setting
     left out comes from its variable, such as FUSEDCOMM_PARTITION_BYTES, or has a default.
@@ -59,11 +61,13 @@ class Scheduler:
         timeout: float | str | timedelta | None = None,
         timeline: str | os.PathLike[str] | None = None,
         pattern: str | None = None,
+        plan: Plan | str | os.PathLike[str] | None = None,
     ) -> None:
         self._peers = peers = Peers.of(group)
         try:
             settings = Settings.read(partition_bytes, credit_bytes, fusion_bytes, pattern, timeout)
             path = setting("timeline", timeline, parse_path)
+            plan = setting("plan", plan, parse_plan)
         except InputError as error:
             decline(peers, error, "create the scheduler")
             raise
@@ -71,15 +75,20 @@ class Scheduler:
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             precompile([dtype], dtype, device)
         terms = [(name, str(value)) for name, value in settings._asdict().items()]
+        terms.append(("the plan", plan.fingerprint if plan else "None"))
         self._session = session = Session(peers, settings.timeout, terms, path)
         self._book = Book(session)
-        self._order = AgreedOrder(session, self._book, settings)
+        self._order: AgreedOrder | PlannedOrder = (
+            PlannedOrder(session, self._book, plan)
+            if plan
+            else AgreedOrder(session, self._book, settings)
+        )
         self._numbers = itertools.count()
         self._gpu: torch.device | None = None
         session.start(self._order)
         weakref.finalize(self, session.request_close).atexit = False
-        if settings.automatic():
-            self._start_tuning(settings, device)
+        if isinstance(self._order, AgreedOrder) and settings.automatic():
+            self._order.start_tuning(device)
 
     def all_reduce(
         self,
@@ -155,13 +164,13 @@ class Scheduler:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The partition, credit and fusion bytes in use."""
-        return self._order.sizes._asdict()
+        """The partition, credit and fusion bytes in use. A plan uses none."""
+        return self._order.sizes._asdict() if isinstance(self._order, AgreedOrder) else {}
 
     @property
     def tuning(self) -> bool:
         """Whether an "auto" size may still change."""
-        return self._order.tuning
+        return isinstance(self._order, AgreedOrder) and self._order.tuning
 
     def counters(self) -> dict[str, int]:
         """This rank's totals so far. Bytes count whole buffers, not what crosses the wire."""
@@ -202,13 +211,6 @@ class Scheduler:
         finally:
             self._book.unseen.clear()
 
-    def _start_tuning(self, settings: Settings, device: torch.device) -> None:
-        order, session = self._order, self._session
-        order.sizes = settings.sizes(starting_sizes(*probe.measure(session, device)))
-        log_choice(session.ranks[self._peers.rank], order.sizes, settled=False)
-        if order.leader is not None:
-            order.leader.tuner = Tuner(settings, order.sizes, device.type)
-
     def _submit(
         self,
         kind: Kind,
@@ -231,9 +233,9 @@ class Scheduler:
             root = 0 if src is None else self._peers.from_global(src, "src")
             tensors, rows = self._check(kind, local, whole, op)
             if type(priority) is not int:
-                priority = _priority(priority)
+                priority = read_priority(priority)
             if weights is not None:
-                weights = _weights(weights)
+                weights = read_weights(weights)
             if callback is not None and not callable(callback):
                 raise InputError(f"callback: expected a function, got {type(callback).__name__}")
         except InputError as error:
@@ -271,54 +273,14 @@ class Scheduler:
         if whole is None:
             return list(checks.without_repeats(tensors, keys) if len(tensors) > 1 else tensors), []
         rows, _ = checks.as_list(whole)
-        _check_pairs(kind, tensors, rows, keys, self._peers)
+        check_pairs(kind, tensors, rows, keys, self._peers)
         return list(tensors), list(rows)
 
     def _check_gpu(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise InputError(f"expected tensors on the CPU or a CUDA device, got {device}")
+        if gpu.capturing():
+            raise InputError("a scheduled collective cannot be captured in a CUDA graph")
         self._gpu = self._gpu or device
         if device != self._gpu:
             raise InputError(f"expected device {self._gpu}, this scheduler's GPU, got {device}")
-
-
-def _check_pairs(
-    kind: Kind, shards: list[torch.Tensor], rows: list[torch.Tensor], keys: Keys, peers: Peers
-) -> None:
-    large, small = ("output", "input") if kind == "all_gather" else ("input", "output")
-    if len(rows) != len(shards):
-        raise InputError(f"expected one {large} per {small}, so {len(shards)}, got {len(rows)}")
-    checks.check_each(rows, keys, written=kind == "all_gather")
-    for index, (shard, whole) in enumerate(zip(shards, rows)):
-        expected = shard.numel() * peers.world, shard.dtype, shard.device
-        got = whole.numel(), whole.dtype, whole.device
-        if got != expected:
-            raise InputError(
-                "{} {}: expected {} elements of {} on {}, got {} of {} on {}".format(
-                    large, checks.label(index, keys), *expected, *got
-                )
-            )
-    count = len(shards)
-    for first, second in overlapping_pairs([*shards, *rows]):
-        if (second < count) if kind == "all_gather" else (first >= count):
-            continue  # Both are only read.
-        shard, whole = shards[first % count], rows[second % count]
-        own = whole.data_ptr() + peers.rank * shard.nbytes
-        dense = shard.is_contiguous() and whole.is_contiguous()
-        if not (second == first + count and dense and shard.data_ptr() == own):
-            raise InputError(
-                f"{checks.label(first % count, keys)}: expected an output that overlaps nothing "
-                "but this rank's own part of its pair, got one that does"
-            )
-
-
-def _priority(value: object) -> float:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise InputError(f"priority: expected a finite number, got {value!r}")
-    return float(value)
-
-
-def _weights(values: Iterable[float]) -> tuple[float, ...]:
-    weights = list(values) if isinstance(values, Iterable) else values
-    layout.weighted_bounds(0, weights)
-    return tuple(map(float, weights))

@@ -22,19 +22,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import DeadlineError, FusedCommError, MismatchError
-from ..transport import gloo
+from ..transport import claims, gloo
 from ..transport.control import Control, Message
-from ..transport.peers import Peers
+from ..transport.peers import Peers, name_ranks
 from ..transport.wires import wire_for
 from .engine import Engine, Transfer, WireError
 from .meeting import agree, open_timeline
 
 _log = logging.getLogger("fusedcomm")
 _ERRORS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
-# How long an exiting process waits for work that makes no progress.
 _EXIT_SECONDS = 5.0
 # How long a broken connection waits for a message that gives the reason.
 _REASON_SECONDS = 0.3
+_UNFINISHED = "it exited with work unfinished"
 _live: set["Session"] = set()
 
 
@@ -43,6 +43,12 @@ class Order:
 
     poll_seconds = 0.002
     """How often the completion thread asks a GPU whether a transfer has finished."""
+
+    cancels_cleanly = False
+    """Whether rank 0 can stop all ranks at the same launch, which leaves NCCL usable."""
+
+    exit_seconds: float | None = _EXIT_SECONDS
+    """How long an exiting process waits for work that makes no progress; None for the timeout."""
 
     def receive(self, rank: int, message: Message) -> None:
         """A message from a rank, perhaps this one."""
@@ -79,6 +85,7 @@ class Session:
         self.timeout = timeout
         self.changed = threading.Condition()
         self.closing = False
+        self.cancelled: str | None = None
         self.failure: FusedCommError | None = None
         self.stopped: FusedCommError | None = None  # Why nothing more can be launched.
         self.heard = time.monotonic()
@@ -88,7 +95,7 @@ class Session:
         self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
         self._closing_since = 0.0
         self._final_count = 0
-        self._idle_ranks = 0
+        self._idle_ranks: set[int] = set()
         self._said: set[str] = set()
         self._over = False
         self._pid = os.getpid()
@@ -107,7 +114,7 @@ class Session:
     def start(self, order: Order) -> None:
         self.order = order
         self.engine = Engine(
-            lambda device: wire_for(self.peers, device, self._gloo),
+            lambda device: wire_for(self.peers, device, self._gloo, order),
             self.timeline,
             self._finished,
             self.fail,
@@ -119,6 +126,12 @@ class Session:
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         self._thread.start()
+
+    def in_own_thread(self) -> bool:
+        return threading.current_thread() in (self._thread, self.engine.thread)
+
+    def log(self, error: BaseException) -> None:
+        _log.error("fusedcomm, rank %d: %s", self.ranks[self.peers.rank], error)
 
     def wake(self) -> None:
         self._inbox.put(None)
@@ -203,15 +216,17 @@ class Session:
         """
         if os.getpid() != self._pid:
             return
-        self.request_close()
         if cancel is not None:
             patience = 1.0
-            if not (self.order.drained() and self.engine.launched == self.engine.completed):
+            if self.order.cancels_cleanly:
+                self.cancelled = None if self.order.drained() else cancel
+            elif not (self.order.drained() and self.engine.launched == self.engine.completed):
                 self._cancel(cancel)
-        if threading.current_thread() in (self._thread, self.engine.thread):
+        self.request_close()
+        if self.in_own_thread():
             return  # From a callback: these threads cannot wait for themselves.
         try:
-            self._await_end(patience, cancel or "it exited with work unfinished")
+            self._await_end(patience, cancel or _UNFINISHED)
         except BaseException as error:
             self._cancel(f"{type(error).__name__} while closing")
             self._thread.join(_EXIT_SECONDS)
@@ -224,7 +239,7 @@ class Session:
         return min(self.timeout / 20, 0.5)
 
     def _cancel(self, reason: str) -> None:
-        self._reported = True
+        self._reported = self._reported or reason != _UNFINISHED
         self.fail(FusedCommError(f"rank {self.ranks[self.peers.rank]} cancelled: {reason}"))
 
     def _await_end(self, patience: float | None, reason: str) -> None:
@@ -318,26 +333,38 @@ class Session:
         elif "leave" in message:
             if self.stopped is None:
                 self.tell_all({"ending": self.ranks[rank], "count": message["leave"]})
+        elif "cancel" in message and "ending" not in message:
+            if self.stopped is None:  # Every rank launches what was decided before this.
+                self.tell_all(
+                    {"ending": self.ranks[rank], "count": self.engine.launched, **message}
+                )
         elif "ending" in message:
             self._final_count = message["count"]
-            self.stopped = FusedCommError(
-                "the scheduler is closed"
-                if self.closing
-                else f"rank {message['ending']} has closed its scheduler or exited while this rank "
-                "goes on; has it run out of batches?"
-            )
+            self.stopped = FusedCommError(self._why_ending(message))
             self.order.abandon()
         elif "idle" in message:
-            self._idle_ranks += 1
-            if self._idle_ranks == self.peers.world:
+            self._idle_ranks.add(rank)
+            if len(self._idle_ranks) == self.peers.world:
                 self.tell_all({"end": True})
         elif "end" in message:
             self._over = True
         else:
             self.order.receive(rank, message)
 
+    def _why_ending(self, message: Message) -> str:
+        if "cancel" in message:
+            return f"rank {message['ending']} cancelled: {message['cancel']}"
+        if self.closing:
+            return "the scheduler is closed"
+        return (
+            f"rank {message['ending']} has closed its scheduler or exited while this rank goes on; "
+            "has it run out of batches?"
+        )
+
     def _advance_ending(self) -> None:
         engine = self.engine
+        if self.stopped is None and self.cancelled:
+            self._say_once("cancel", self.cancelled)
         if self.stopped is None and self.closing and self.order.drained() and engine.idle:
             self._say_once("leave", engine.launched)
         if self.stopped is not None:
@@ -363,13 +390,19 @@ class Session:
             )
         elif self.closing and self.order.drained() and self.engine.idle:
             self._closing_since = self._closing_since or time.monotonic()
-            if self._closing_since < since:
-                self.fail(DeadlineError(f"a rank did not answer close within {self.timeout:g} s"))
+            if self._closing_since < since - (_REASON_SECONDS if self.peers.rank else 0):
+                silent = (
+                    {*range(self.peers.world)} - self._idle_ranks if self.peers.rank == 0 else {0}
+                )
+                who = name_ranks(self.ranks[rank] for rank in silent)
+                self.fail(DeadlineError(f"{who} did not answer close within {self.timeout:g} s"))
 
     def _shut_down(self) -> None:
         failure = self.failure
         if failure is not None and "fail" not in self._said:
             self._send({"fail": str(failure), "type": type(failure).__name__})
+        if failure is not None and any(map(self.peers.uses_nccl, self.engine.devices())):
+            claims.spoil(self.peers, str(failure))
         self._hang_up()
         self.engine.stop()
         with self.changed:
@@ -381,7 +414,7 @@ class Session:
             self.timeline.close()
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.
-            _log.error("fusedcomm, rank %d: %s", self.ranks[self.peers.rank], failure)
+            self.log(failure)
         _live.discard(self)
 
     def _hang_up(self) -> None:
@@ -397,4 +430,4 @@ def _close_all() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for session in list(_live):
         with contextlib.suppress(FusedCommError):  # The scheduler thread has logged it.
-            session.close(error and f"it raised {type(error).__name__}", _EXIT_SECONDS)
+            session.close(error and f"it raised {type(error).__name__}", session.order.exit_seconds)

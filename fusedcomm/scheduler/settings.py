@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ..errors import InputError
+from ..planning.plan import Plan
 from ..units import parse_bytes, parse_seconds
 
 Size: TypeAlias = int | float | str | None
@@ -79,6 +80,10 @@ def parse_path(value: object, what: str) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise InputError(f"{what}: expected a path, got {value!r}")
     return os.path.abspath(os.path.expanduser(value))
+
+
+def parse_plan(value: object, what: str) -> Plan:
+    return value if isinstance(value, Plan) else Plan.load(parse_path(value, what))
 
 
 def _size(value: object, what: str) -> int | str:

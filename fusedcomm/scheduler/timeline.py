@@ -80,6 +80,6 @@ def profiled(phase: str, subject: str) -> AbstractContextManager[object]:
     """A range in torch.profiler, if one is running."""
     if not torch.autograd.profiler._is_profiler_enabled:
         return _NO_RANGE
-    # The profiler writes names into its JSON unescaped.
-    safe = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "_", subject)
+    # The profiler writes names into its JSON unescaped, and drops those that are not ASCII.
+    safe = re.sub(r'["\\]|[^ -~]', "_", subject)
     return torch.profiler.record_function(f"fusedcomm.{phase} {safe}")

@@ -15,6 +15,7 @@ _STEPS_PER_TRIAL = 3  # After one that is left out, since it overlaps the sizes 
 _MOST_TRIALS = 12
 _CLEAR_GAIN = 0.02
 _LONGEST_STEP = 100_000  # Submissions. It bounds the names kept when none ever repeats.
+_PATIENCE = 200  # Idle spells without a repeat, after which names are taken never to repeat.
 _SMALLEST, _LARGEST = 64 << 10, 256 << 20
 
 
@@ -58,29 +59,32 @@ def _moved(sizes: Sizes, name: str, factor: float, names: list[str]) -> Sizes:
 class Tuner:
     """Finds the program's steps, and scores each trial by the median seconds per byte of a few.
 
-    A step ends when a name comes round again. Without names, it ends when the scheduler was idle.
+    A step ends when a name comes round again. If none does, it ends when the scheduler was idle.
     """
 
-    def __init__(self, settings: Settings, start: Sizes, device_type: str) -> None:
-        self.device_type = device_type
+    def __init__(self, settings: Settings, start: Sizes) -> None:
         self.settled = False
         self._search = search(start, settings.automatic())
         self.sizes = next(self._search)
         self._names: set[str] = set()
         self._began: float | None = None
         self._nbytes = 0
+        self._pauses = 0
         self._costs: list[float] = []
 
     def observe(self, name: str, idle: bool, now: float) -> bool:
         """Note a submission that all ranks have made. Returns whether the choice has changed."""
         if self.settled:
             return False
-        ended = idle if is_unnamed(name) else name in self._names
+        repeated = name in self._names
+        self._pauses = 0 if repeated else self._pauses + idle
+        ended = repeated or (idle and (is_unnamed(name) or self._pauses > _PATIENCE))
         changed = False
         if self._began is None or ended or len(self._names) >= _LONGEST_STEP:
             if self._began is not None and self._nbytes:
                 changed = self._score((now - self._began) / self._nbytes)
-            self._names.clear()
+            if repeated or len(self._names) >= _LONGEST_STEP:
+                self._names.clear()
             self._began, self._nbytes = now, 0
         self._names.add(name)
         return changed

@@ -2,15 +2,15 @@
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from torch.autograd.graph import increment_version
 
-from ..buffers import checks, layout
+from ..buffers import layout
 from ..buffers.copier import Copier, precompile
+from ..buffers.staging import Staging
 from .collective import Collective, Finish, Kind, Wire, scales
 
 Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
@@ -67,25 +67,10 @@ def _bucket(
     return Bucket(indices, copier, dtype, device)
 
 
-def in_place(tensors: Sequence[torch.Tensor | None], part: layout.Layout) -> torch.Tensor | None:
-    """The tensor's own memory, if that is all of the layout and needs no packing."""
-    if len(part.segments) != 1 or not tensors:
-        return None
-    tensor, (_, start, length, _) = tensors[0], part.segments[0]
-    if tensor is None or not tensor.is_contiguous() or checks.is_lazy(tensor):
-        return None
-    return tensor.as_strided((length,), (1,), tensor.storage_offset() + start)
-
-
-def scale_(flat: torch.Tensor, factor: float) -> None:
-    if factor != 1.0:
-        (torch.view_as_real(flat) if flat.is_complex() else flat).mul_(factor)
-
-
 def run_buckets(
     buckets: list[Bucket],
     tensors: Sequence[torch.Tensor | None],
-    wires: dict[torch.device, Wire],
+    wires: Mapping[torch.device, Wire],
     kind: Kind,
     *,
     op: str = "sum",
@@ -102,25 +87,15 @@ def run_buckets(
     def start(bucket: Bucket) -> Finish:
         own = [tensors[index] for index in bucket.indices]
         wire_op, before, after = scales(op, bucket.dtype, world)
-        flat = in_place(own, bucket.copier.layout)
-        direct = flat is not None
-        if flat is not None:
-            scale_(flat, before)
-        else:
-            flat = torch.empty(bucket.copier.layout.numel, dtype=bucket.dtype, device=bucket.device)
-            if kind != "broadcast" or is_source:
-                bucket.copier.pack(own, flat, before)
-        arrive = wires[bucket.device].start(Collective(kind, flat, None, wire_op, root))
+        staging = Staging(own, bucket.copier, bucket.dtype, bucket.device)
+        if kind != "broadcast" or is_source:
+            staging.fill(before)
+        arrive = wires[bucket.device].start(Collective(kind, staging.flat, None, wire_op, root))
 
         def finish() -> None:
             arrive()
-            if is_source:
-                return
-            if direct:
-                scale_(flat, after)
-                increment_version(own)  # type: ignore[arg-type]
-            else:
-                bucket.copier.unpack(own, flat, after)
+            if not is_source:
+                staging.drain(after)
 
         return finish
 

@@ -24,6 +24,7 @@ _HEADER = struct.Struct("<I?")  # The payload's length, and whether the message 
 # gloo sends only into a posted receive. With several posted, a message takes one trip, not three.
 _POSTED = 4
 _UNCONFIRMED = 64
+_GAVE_UP = b"gave up"
 # Listening is no wait for anyone: it ends when either side closes. Deadlines are on the work.
 _LISTEN = timedelta(days=3650)
 
@@ -47,14 +48,21 @@ def _meet(peers: Peers, value: object, timeout: float, what: str) -> tuple[list[
     store.set(keys[peers.rank], json.dumps(value))
     deadline = time.monotonic() + timeout
     pause = 0.0005
-    while not store.check(keys):  # Polled, since Ctrl-C cannot end the store's own wait.
-        if time.monotonic() > deadline:
-            ranks = [r for r, key in zip(peers.global_ranks(), keys) if not store.check([key])]
-            if ranks:
-                raise DeadlineError(f"{name_ranks(ranks)} did not {what} within {timeout:g} s")
-        time.sleep(pause)
-        pause = min(2 * pause, 0.05)
-    values = [json.loads(store.get(key)) for key in keys]
+    try:
+        while not store.check(keys):  # Polled, since Ctrl-C cannot end the store's own wait.
+            if time.monotonic() > deadline:
+                late = [r for r, key in zip(peers.global_ranks(), keys) if not store.check([key])]
+                if late:
+                    raise DeadlineError(f"{name_ranks(late)} did not {what} within {timeout:g} s")
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+    except (DeadlineError, KeyboardInterrupt):
+        store.set(keys[peers.rank], _GAVE_UP.decode())
+        raise
+    texts = [store.get(key) for key in keys]
+    if gone := [rank for rank, text in zip(peers.global_ranks(), texts) if text == _GAVE_UP]:
+        raise DeadlineError(f"{name_ranks(gone)} gave up waiting for this rank to {what}")
+    values = [json.loads(text) for text in texts]
     # Rank 0 may host the store, and may exit over what it reads: it leaves last.
     store.add("read", 1)
     while peers.rank == 0 and store.add("read", 0) < peers.world and time.monotonic() < deadline:

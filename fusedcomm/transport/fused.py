@@ -138,8 +138,10 @@ def _prepare(
     src: int | None = None,
     gradients: bool = False,
 ) -> _Call:
+    items, keys = checks.as_list(tensors)
     if check is None:
-        check = not peers.uses_nccl(peers.main_device())
+        first = next((item for item in items if isinstance(item, torch.Tensor)), None)
+        check = not peers.uses_nccl(peers.main_device() if first is None else first.device)
     check = check and peers.world > 1
     try:
         name = op_name(op)
@@ -147,7 +149,6 @@ def _prepare(
         size = None if bucket_bytes is None else parse_bytes(bucket_bytes, "bucket_bytes")
         if size == 0:
             raise InputError("bucket_bytes: expected a positive size, got 0")
-        items, keys = checks.as_list(tensors)
         items, traits = (_trained if gradients else _distinct)(items, keys, name)
         buckets = plan_buckets(traits, size)
         wires = {device: wire_for(peers, device) for device in {each[2] for each in traits}}

@@ -8,19 +8,20 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
 
-from .collective import NATIVE, Collective, Finish, combine
+from .collective import NATIVE, Collective, Finish, Kind, combine
 from .peers import Peers
 
 # High, to stay clear of the tags of users who share the group.
 _FIRST_TAG = 1 << 30
 _UNUSED_TAG = _FIRST_TAG - 1
 # Up to here, two ranks swap whole buffers: the same bytes as a ring, in one trip instead of many.
-_SWAP_BYTES = 16 << 20
+_SWAP_BYTES = 8 << 20
+_KINDS = get_args(Kind)
 
 
 class GlooWire:
@@ -34,7 +35,7 @@ class GlooWire:
         self._rank: int = group.rank()
         self._world: int = group.size()
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
-        self._tags = (_FIRST_TAG + 2 * (count % (1 << 28)) for count in itertools.count())
+        self._tags = (_FIRST_TAG + 16 * (count % (1 << 26)) for count in itertools.count())
 
     def start(self, collective: Collective) -> Finish:
         collective = collective.plain()
@@ -44,7 +45,8 @@ class GlooWire:
 
     def _on_host(self, collective: Collective) -> Iterator[None]:
         kind, local, rows, op, root = collective
-        tag = next(self._tags)
+        # With the kind in the tag, ranks that are out of step time out rather than mix their data.
+        tag = next(self._tags) + 2 * _KINDS.index(kind)
         if kind == "broadcast":
             return self._wait([self._group.broadcast(local, root)])
         if kind == "push_pull":

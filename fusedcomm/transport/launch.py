@@ -12,13 +12,13 @@ from ..units import parse_seconds
 from .launchers import Launch, find_launch, find_meeting_point
 
 
-def init(*, backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
+def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> torch.device:
     """Join the ranks started by torchrun, mpirun or srun, and return this rank's device.
 
     The backend is NCCL for GPU tensors and gloo for CPU tensors. Run alone, it makes no process
-    group. If there is one already, it is left as it is.
+    group. If there is one already, it is left as it is. `timeout` bounds the group's collectives.
     """
-    limit = None if timeout is None else timedelta(seconds=parse_seconds(timeout, "timeout"))
+    limit = timedelta(seconds=parse_seconds(timeout, "timeout"))
     launch = find_launch(os.environ)
     joined = dist.is_available() and dist.is_initialized()
     device = _choose_device(launch, joined)
@@ -34,7 +34,11 @@ def init(*, backend: str | None = None, timeout: float | timedelta | None = None
                 'GPU(s), but NCCL needs one each: start fewer, or call fc.init(backend="gloo")'
             )
         backend = "cpu:gloo,cuda:nccl" if use_nccl else "gloo"
-    dist.init_process_group(backend, rank=launch.rank, world_size=launch.world, timeout=limit)
+    # Left to itself, NCCL may bind to another GPU than ours: it guesses from the global rank.
+    bound = device if device.type == "cuda" and "nccl" in backend else None
+    dist.init_process_group(
+        backend, rank=launch.rank, world_size=launch.world, timeout=limit, device_id=bound
+    )
     atexit.register(_leave, os.getpid())
     return device
 

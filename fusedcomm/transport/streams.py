@@ -11,6 +11,7 @@ Memory that one stream produces and another consumes needs three things:
 """
 
 import contextlib
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -55,15 +56,41 @@ def wait(device: torch.device, events: Iterable[Event | None]) -> None:
                 stream.wait_event(event)
 
 
+def on(device: torch.device, stream: object) -> AbstractContextManager[object]:
+    """Make `stream`, from `current`, the current one for a block."""
+    if (api := runtime(device)) is None:
+        return contextlib.nullcontext()
+    context: AbstractContextManager[object] = api.stream(stream)
+    return context
+
+
+class Moment:
+    """When the device reaches this point of the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host = time.perf_counter()
+        self._event = None
+        if (api := runtime(device)) is not None:
+            self._event = api.Event(enable_timing=True)
+            self._event.record(api.current_stream(device))
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """Both must have passed."""
+        if self._event is None or earlier._event is None:
+            return self._host - earlier._host
+        return float(earlier._event.elapsed_time(self._event)) / 1e3
+
+
 class SideStream:
     """A stream of our own, at high priority so that its short kernels pass queued compute."""
 
     def __init__(self, device: torch.device) -> None:
-        self._api = runtime(device)
-        self._stream = None if self._api is None else self._api.Stream(device, priority=-1)
+        api = runtime(device)
+        self._device = device
+        self._stream = None if api is None else api.Stream(device, priority=-1)
 
     def current(self) -> AbstractContextManager[object]:
-        if self._api is None:
-            return contextlib.nullcontext()
-        context: AbstractContextManager[object] = self._api.stream(self._stream)
-        return context
+        return on(self._device, self._stream)

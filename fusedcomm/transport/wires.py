@@ -6,15 +6,22 @@ from typing import Any
 import torch
 
 from ..errors import InputError
+from . import claims
 from .collective import Collective, LoopWire, Wire
 from .gloo import GlooWire
 from .nccl import NcclWire
 from .peers import Peers
 
 
-def wire_for(peers: Peers, device: torch.device, gloo: Wire | None = None) -> Wire:
-    """`gloo` is a wire on a private group, to use instead of the caller's own gloo."""
+def wire_for(
+    peers: Peers, device: torch.device, gloo: Wire | None = None, owner: object = None
+) -> Wire:
+    """`gloo` is a wire on a private group, to use instead of the caller's own gloo.
+
+    `owner` is the claimant that asks, if it is one.
+    """
     if peers.group is not None and peers.uses_nccl(device):
+        claims.check_free(peers, device, but=owner)
         return NcclWire(peers.group)
     if peers.world == 1:
         return LoopWire()

@@ -188,7 +188,14 @@ def test_a_name_and_its_memory_are_taken_until_done():
             with pytest.raises(fc.InputError, match="'x' is in use"):
                 s.all_reduce(torch.ones(2), name="x")
             with pytest.raises(fc.InputError, match="in flight, got that of 'x'"):
-                s.all_reduce(tensor, name="y")
+                s.all_reduce(tensor[1:], name="y")
+            with pytest.raises(fc.InputError, match="in flight, got that of 'x'"):
+                s.all_gather(torch.ones(2), tensor)
+            shared = torch.ones(2)
+            s.all_gather(torch.ones(2), shared)
+            s.all_gather(torch.ones(2), shared)
+            with pytest.raises(fc.InputError, match="in flight"):
+                s.all_reduce(shared)
         handle.wait()
         s.all_reduce(tensor, name="x")
 
@@ -212,3 +219,17 @@ def test_nothing_is_kept_of_finished_steps():
         finally:
             tracemalloc.stop()
         assert alive() is None
+
+
+def _chain(rank, world):
+    shard, whole = torch.zeros(2), torch.zeros(4)
+    with fc.Scheduler(timeout=60) as s:
+        s.all_reduce([], name="empty", callback=lambda handle: handle.wait())
+        s.reduce_scatter(
+            shard, torch.ones(4), callback=lambda _: s.all_gather(whole, shard, name="b")
+        )
+    assert whole.eq(2).all()
+
+
+def test_close_drains_what_callbacks_submit():
+    ranks.run(2, _chain)

@@ -69,6 +69,11 @@ def _settings(rank, world):
     if rank == 0:
         with pytest.raises(fc.DeadlineError, match="rank 1 did not create the scheduler"):
             fc.Scheduler(timeout=0.2)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(fc.DeadlineError, match="rank 0 gave up waiting"):
+            fc.Scheduler(timeout=0.2)
+    fc.Scheduler().close()
 
 
 def test_settings_that_differ_are_named():
@@ -182,6 +187,7 @@ def _cancel(rank, world):
         s.close(cancel=True)
     with pytest.raises(fc.FusedCommError, match="rank 1 cancelled"):
         handle.wait()
+    s._session._thread.join(30)
     _assert_stopped(s, "cancelled")
 
 
@@ -230,3 +236,4 @@ def exits():
 def test_a_script_exits_with_its_own_status(exits, name):
     assert [status for status, _ in exits[name]] == SCRIPTS[name][1], exits[name]
     assert not any("terminate called" in output for _, output in exits[name])
+    assert name != "forgets unmatched" or all("was not sent" in text for _, text in exits[name])

@@ -108,7 +108,7 @@ def test_a_stream_that_never_finishes_times_out(where):
 def _no_producer_wait():
     record = streams.record
     return mock.patch.object(
-        handle, "streams", mock.Mock(wraps=streams, record=lambda device: record(device) and None)
+        handle, "streams", mock.Mock(wraps=streams, record=lambda *at: record(*at) and None)
     )
 
 
@@ -152,3 +152,50 @@ def test_removing_a_safeguard_is_caught(mutation, fault):
 
 def test_with_every_safeguard_the_same_program_is_clean():
     assert ranks.run(2, _faults, mock.MagicMock) == [[], []]
+
+
+def _one_launcher(rank, world):
+    with simulated(), fc.Scheduler(timeout=60) as s, fc.Scheduler(timeout=60) as other:
+        with s._book.lock:
+            pending = s.all_reduce(torch.ones(2), name="x")
+            for launch in (other.all_reduce, fc.all_reduce):
+                with pytest.raises(fc.FusedCommError, match="still has 'x' outstanding"):
+                    launch(torch.ones(2))
+        pending.wait()
+        other.all_reduce(torch.ones(2), name="y").wait()
+        fc.all_reduce(torch.ones(2))
+
+
+def test_nothing_else_launches_on_nccl_while_a_handle_is_outstanding():
+    ranks.run(2, _one_launcher)
+
+
+def _cancel(rank, world):
+    with simulated(strict=False) as gpu:
+        s = fc.Scheduler(partition_bytes=64, credit_bytes=512, timeout=60)
+        pending = s.all_reduce(torch.ones(100_000))
+        if rank == 1:
+            s._session.wait_until(lambda: len(gpu.launches) > 5)
+            s.close(cancel=True)
+        with pytest.raises(fc.FusedCommError, match="rank 1 cancelled"):
+            pending.wait()
+        s.close()
+        fc.all_reduce(total := torch.ones(16))
+        assert total.eq(2).all()
+    return len(gpu.launches)
+
+
+def test_cancel_leaves_the_communicator_in_step():
+    assert len(set(ranks.run(2, _cancel))) == 1
+
+
+def test_a_waiter_is_ordered_behind_a_callback():
+    with simulated() as gpu, fc.Scheduler() as s, gpu.stream(gpu.Stream()):
+        tensor = torch.ones(3)
+
+        def halve(_):
+            with gpu.stream(gpu.current_stream()):
+                tensor.mul_(0.5)
+
+        s.all_reduce(tensor, callback=halve).wait()
+        assert tensor.sum().item() == 1.5

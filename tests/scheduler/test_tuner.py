@@ -16,10 +16,10 @@ MIB = 1 << 20
 
 def tune(settings, seconds, names=("a", "b")):
     """Feed the tuner steps that take `seconds(sizes)`. Returns it, and the steps it took."""
-    tuner, now, numbers = Tuner(settings, Sizes(MIB, 3 * MIB, MIB), "cpu"), 0.0, itertools.count()
-    for step in range(100):
+    tuner, now, numbers = Tuner(settings, Sizes(MIB, 3 * MIB, MIB)), 0.0, itertools.count()
+    for step in range(300):
         for position, name in enumerate(names):
-            changed = tuner.observe(name or f"#{next(numbers)}", position == 0, now)
+            changed = tuner.observe(name.format(next(numbers)), position == 0, now)
             assert not (changed and position)  # Sizes change only as a step begins.
             tuner.count(1000)
         if tuner.settled:
@@ -28,7 +28,7 @@ def tune(settings, seconds, names=("a", "b")):
     raise AssertionError("tuning did not end")
 
 
-@pytest.mark.parametrize("names", [("a", "b"), (None, None)])
+@pytest.mark.parametrize("names", [("a", "b"), ("#{}", "#{}"), ("step {}", "step {}")])
 @pytest.mark.parametrize("best", [MIB // 4, MIB, 8 * MIB])
 def test_it_finds_the_best_partition_and_leaves_fixed_sizes(best, names):
     tuner, _ = tune(Settings.read("auto"), lambda s: 1 + math.log2(s[0] / best) ** 2, names)
@@ -50,7 +50,7 @@ def _train(rank, world):
     logger.setLevel(logging.INFO)
     logger.addHandler(handler := mock.Mock(level=logging.INFO))
     tensor, steps = torch.zeros(MIB), []
-    start = mock.patch("fusedcomm.scheduler.scheduler.starting_sizes", lambda *_: Sizes(*[MIB] * 3))
+    start = mock.patch("fusedcomm.scheduler.agreed.starting_sizes", lambda *_: Sizes(*[MIB] * 3))
     with start, fc.Scheduler(partition_bytes="auto", credit_bytes="64MiB", timeout=60) as s:
         while s.tuning:
             before = s.counters()["collectives"]

@@ -52,6 +52,18 @@ class Event:
             return True
 
 
+class TimingEvent:
+    def record(self, stream):
+        self.event, self.when = stream.record_event(), time.perf_counter()
+
+    def query(self):
+        return self.event.query()
+
+    def elapsed_time(self, later):
+        assert self.query() and later.query(), "both events must have fired"
+        return 1e3 * (later.when - self.when)
+
+
 class Stream:
     def __init__(self, gpu, name):
         self.gpu, self.name, self.clock, self.busy_until = gpu, name, {}, 0.0
@@ -132,6 +144,9 @@ class Gpu:
     def Stream(self, device=None, priority=0):
         self._streams += 1
         return Stream(self, f"stream {self._streams}")
+
+    def Event(self, enable_timing):
+        return TimingEvent()
 
     def set_device(self, device):
         pass

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -125,4 +126,10 @@ def test_it_picks_the_local_gpu_and_nccl():
         with pytest.raises(fc.FusedCommError, match="8 ranks on this machine share 4 GPU"):
             fc.init()
     cuda.set_device.assert_called_with(2)
-    start.assert_called_once_with("cpu:gloo,cuda:nccl", rank=6, world_size=8, timeout=None)
+    start.assert_called_once_with(
+        "cpu:gloo,cuda:nccl",
+        rank=6,
+        world_size=8,
+        timeout=timedelta(minutes=10),
+        device_id=torch.device("cuda", 2),
+    )

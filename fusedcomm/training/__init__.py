@@ -1,0 +1,1 @@
+"""fc.parallelize: replicated and sharded training, as plans that the scheduler replays."""

@@ -1,0 +1,123 @@
+"""Keeps a model's buffers in step as DDP does: a forward pass starts from rank 0's.
+
+Note [Buffers]
+DDP broadcasts as a forward pass begins. That would hang when one rank evaluates alone, and would
+queue behind the very gradients that `overlap_forward` leaves in flight. So rank 0 also sends a
+snapshot at the end of each backward. Whichever pass comes next takes that, wherever this rank has
+not changed its own values in between.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..buffers import checks
+from ..scheduler.replay import Replay
+from ..scheduler.ticket import Bare
+from ..transport.buckets import Bucket, Traits, plan_buckets, run_buckets
+from ..transport.collective import Collective
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+
+class _Piece(NamedTuple):
+    bucket: Bucket
+    own: torch.Tensor
+    received: torch.Tensor
+    ticket: Bare
+
+
+def broadcast(replay: Replay, tensors: list[torch.Tensor]) -> None:
+    """From rank 0. Autograd is not told: BatchNorm saves its statistics, but never reads them."""
+    peers = replay.session.peers
+    if peers.world > 1:
+        tensors = [tensor.data for tensor in tensors]
+        buckets = plan_buckets(_traits(tensors), None)
+        wires = {bucket.device: replay for bucket in buckets}
+        run_buckets(
+            buckets, tensors, wires, "broadcast", world=peers.world, is_source=not peers.rank
+        )
+
+
+class BufferSync:
+    """See Note [Buffers]."""
+
+    def __init__(self, model: nn.Module, replay: Replay, enabled: bool) -> None:
+        self._replay = replay
+        self._rank = replay.session.peers.rank
+        wanted = enabled and replay.session.peers.world > 1
+        self._holders = [module for module in model.modules() if wanted and module._buffers]
+        self._pieces: list[_Piece] = []
+        self._traits: Traits = ()
+        self._versions: list[tuple[int, int]] = []
+        # These two change only in training, so they are the same on every rank.
+        self._due = True
+        self._covered = False
+
+    def buffers(self) -> list[torch.Tensor]:
+        found = {
+            id(buffer): buffer
+            for module in self._holders
+            for buffer in module._buffers.values()
+            if buffer is not None and not checks.flaw(buffer, written=True)
+        }
+        return list(found.values())
+
+    def before_training(self, syncing: bool, may_block: bool) -> bool:
+        """Returns whether rank 0 has edited buffers in a way that the others will not follow."""
+        edited = False
+        if self._holders and self._due and (may_block or not self._covered):
+            self.discard()
+            broadcast(self._replay, self.buffers())
+        else:
+            edited = bool(self._pieces) and not self._rank
+            edited = edited and self._versions != _versions(self.buffers())
+            self.take_snapshot()
+        self._due, self._covered = syncing, False
+        return edited
+
+    def send_snapshot(self) -> None:
+        if not self._holders:
+            return
+        buffers = self.buffers()
+        self._traits, self._versions = _traits(buffers), _versions(buffers)
+        self._pieces, self._covered = [], True
+        for bucket in plan_buckets(self._traits, None):
+            own = _packed(bucket, buffers)
+            received = torch.empty_like(own) if self._rank else own
+            ticket = Bare(self._replay.session, Collective("broadcast", received), "the buffers")
+            self._replay.put(ticket)
+            self._pieces.append(_Piece(bucket, own, received, ticket))
+
+    def take_snapshot(self) -> None:
+        """May wait, but launches nothing."""
+        pieces, self._pieces = self._pieces, []
+        if not pieces or not self._rank:
+            return
+        buffers = [buffer.data for buffer in self.buffers()]
+        if _traits(buffers) != self._traits:
+            return
+        for bucket, own, received, ticket in pieces:
+            ticket.wait()
+            bits = _BITS[bucket.dtype.itemsize]
+            now = _packed(bucket, buffers).view(bits)
+            merged = torch.where(now == own.view(bits), received.view(bits), now)
+            bucket.copier.unpack([buffers[i] for i in bucket.indices], merged.view(bucket.dtype))
+
+    def discard(self) -> None:
+        self._pieces = []
+
+
+def _packed(bucket: Bucket, buffers: list[torch.Tensor]) -> torch.Tensor:
+    flat = torch.empty(bucket.copier.layout.numel, dtype=bucket.dtype, device=bucket.device)
+    bucket.copier.pack([buffers[index] for index in bucket.indices], flat)
+    return flat
+
+
+def _traits(tensors: list[torch.Tensor]) -> Traits:
+    return tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]

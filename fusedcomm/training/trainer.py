@@ -1,0 +1,419 @@
+"""What every mode shares: following the passes, observing the first steps, and adopting a plan."""
+
+import contextlib
+import functools
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from ..errors import DeadlineError, FusedCommError, InputError
+from ..planning.plan import Plan
+from ..planning.profile import Link, Profile
+from ..planning.search import search
+from ..scheduler import probe
+from ..scheduler.replay import Replay
+from ..scheduler.ticket import Ticket
+from ..transport import streams
+from ..transport.collective import Kind
+from . import attach
+from .guard import unguarded
+from .model_buffers import BufferSync
+from .recorder import Recorder
+from .reduction import Range, Reduction, Sender, plain_buckets, ranges_of
+from .slots import Slot
+
+Optimizer = torch.optim.Optimizer
+_OBSERVED_STEPS = 4
+_COMPILED = "the model is compiled or scripted, and such code reads parameters unseen"
+
+
+class Options(NamedTuple):
+    shard: str
+    overlap_forward: bool
+    wire_dtype: torch.dtype | None
+    plan: Plan | None
+    memory_limit_bytes: int | None
+    broadcast_buffers: bool
+    init: Callable[[nn.Module], object] | None
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class Trainer:
+    """A mode is a subclass. It is told of passes, gradients and steps, and puts transfers."""
+
+    collectives: tuple[Kind, ...]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        slots: list[Slot],
+        options: Options,
+        replay: Replay,
+        device: torch.device,
+    ) -> None:
+        self.model = model
+        self.optimizers = optimizers
+        self.slots = slots
+        self.trained = [slot for slot in slots if slot.trainable]
+        self.options = options
+        self.replay = replay
+        self.session = replay.session
+        self.device = device
+        self.plan: Plan | None = None
+        self.profile: Profile | None = None
+        self.buffers = BufferSync(model, replay, options.broadcast_buffers)
+        self.recorder: Recorder | None = Recorder(device)
+        self.overlapping = options.overlap_forward
+        self.syncing = False  # Whether this backward sends.
+        self._early = False  # Whether it does so before it ends.
+        self._no_sync = False
+        self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
+        self._backward_from: int | None = None  # The count of transfers when it began.
+        self._irregular = False
+        self._depth = 0
+        self._said: set[str] = set()
+        self._nodes: list[Any] = []
+
+    def start(self) -> None:
+        """Every rank has the same model; make its values the same, and begin to follow it."""
+        self.set_up()
+        if self.options.plan is None:
+            self._speeds = {
+                k: probe.measure(self.session, self.device, k) for k in self.collectives
+            }
+        self._check_compiled()
+        attach.to_model(
+            self.model, self._before_forward, self._after_forward, self.no_sync, self.zero_grad
+        )
+        for optimizer in self.optimizers:
+            attach.wrap_method(optimizer, "step", functools.partial(self._step, optimizer))
+            attach.wrap_method(optimizer, "zero_grad", self.zero_grad)
+        # Autograd holds the hooks where the collector cannot see, so they must not hold us.
+        alive = weakref.ref(self)
+        for index, slot in enumerate(self.trained):
+            with unguarded(), torch.inference_mode(False):
+                node = torch.autograd.graph.get_gradient_edge(slot.parameter).node
+            node.register_hook(functools.partial(_after_accumulation, alive, index))
+            if self.options.overlap_forward:
+                node.register_prehook(functools.partial(_before_accumulation, alive))
+            self._nodes.append(node)
+        weakref.finalize(self, self.session.request_close).atexit = False
+
+    # What a mode supplies.
+
+    def set_up(self) -> None:
+        raise NotImplementedError
+
+    def adopt(self, plan: Plan) -> None:
+        """Nothing is pending."""
+        raise NotImplementedError
+
+    def begin_forward(self) -> None:
+        pass
+
+    def end_forward(self) -> None:
+        pass
+
+    def begin_backward(self) -> None:
+        raise NotImplementedError
+
+    def gradient_complete(self, slot: Slot) -> None:
+        raise NotImplementedError
+
+    def gradient_changed(self, slot: Slot) -> None:
+        """Backward has added to a gradient after it was thought complete."""
+
+    def end_backward(self) -> None:
+        raise NotImplementedError
+
+    def step(
+        self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        raise NotImplementedError
+
+    def zero_grad(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        """Finish what is pending. Launches nothing."""
+        raise NotImplementedError
+
+    def gradient_norm(self, order: float) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The norm over all ranks' gradients, and the tensors whose `.grad` this rank clips."""
+        raise NotImplementedError
+
+    def plain_gradients(self) -> contextlib.AbstractContextManager[object]:
+        """Within it, those gradients are ordinary tensors."""
+        return contextlib.nullcontext()
+
+    # What a mode may use.
+
+    @property
+    def defers(self) -> bool:
+        """Whether work may be left pending. While steps are being timed, none is."""
+        return self.overlapping and self.recorder is None
+
+    def wait_for_transfers(self) -> None:
+        """On NCCL this leaves the current stream behind them; it is not the host that waits."""
+        if isinstance(last := self.replay.last, Ticket):
+            last.wait()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._no_sync = self._no_sync, True
+        try:
+            yield
+        finally:
+            self._no_sync = before
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(f"fusedcomm: {message}", stacklevel=2)
+
+    def lose_overlap(self, reason: str) -> None:
+        if self.options.overlap_forward:
+            self.say_once(f"overlap_forward is given up, since {reason}")
+
+    def fail(self, message: str) -> NoReturn:
+        """Stop every rank."""
+        error = FusedCommError(f"rank {self.session.ranks[self.session.peers.rank]}: {message}")
+        self.session.fail(error)
+        raise error
+
+    def reduction(self, ranges: list[Range]) -> Reduction:
+        scatter = self.options.shard != "none"
+        return Reduction(self.replay, ranges, self.device, self.options.wire_dtype, scatter)
+
+    def sender(self, plan: Plan | None, send: Callable[[Reduction], None]) -> Sender:
+        if plan is None:
+            groups, first = plain_buckets(self.trained), self.trained[0]
+        else:
+            named = {slot.name: slot for slot in self.slots}
+            groups = [
+                ranges_of(plan, each, named) for each in plan.operations if each.kind != "gather"
+            ]
+            first = next(named[p.name] for p in plan.parameters if p.trainable)
+        return Sender([self.reduction(ranges) for ranges in groups], first, send)
+
+    def refuse_partial(self, slot: Slot) -> NoReturn:
+        self.fail(
+            f"backward added to the gradient of {slot.name!r} {slot.fired} times, more than in the "
+            "first steps, and it had already been sent. Reentrant checkpoints that share a layer "
+            "do this: pass use_reentrant=False."
+        )
+
+    def enter_backward(self) -> None:
+        """Called at the first sign of a backward pass, and at any later one."""
+        if self._backward_from is not None:
+            return
+        self._backward_from = self.replay.count
+        # As in DDP, it is the forward pass that decides whether its backward sends.
+        self.syncing = self._asked.get(True, self._asked.get(False, not self._no_sync))
+        self._asked.clear()
+        for slot in self.trained:
+            slot.fired = 0
+        self._call_at_end()
+        with unguarded():
+            self.begin_backward()
+
+    def _call_at_end(self, *_: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._after_task)
+
+    def _after_task(self) -> None:
+        if (outer := torch._C._current_autograd_node()) is not None:
+            # Only a reentrant checkpoint's inner backward has ended. Ask again from the outer one.
+            def once(*_: object) -> None:
+                handle.remove()
+                self._call_at_end()
+
+            handle = outer.register_hook(once)
+            return
+        with unguarded(), torch.no_grad():
+            self._check_frozen()
+            recorder = self.recorder if self.syncing else None
+            if recorder is not None:
+                recorder.mark("end")
+            self.end_backward()
+            if recorder is not None:
+                self._observe(recorder)
+        self._backward_from = None
+
+    def _accumulated(self, slot: Slot) -> None:
+        self.enter_backward()
+        slot.fired += 1
+        slot.stream = streams.current(self.device)
+        with unguarded():
+            gradient = slot.parameter.grad
+            if gradient is not None and gradient.layout is not torch.strided:
+                self.fail(f"the gradient of {slot.name!r} is sparse, which is not supported")
+            if gradient is not None and gradient.requires_grad and self.syncing:
+                self.fail(
+                    "backward(create_graph=True) is not supported: the average of "
+                    f"{slot.name!r} would have no graph. Use torch.autograd.grad."
+                )
+            if self.recorder is not None:
+                self.recorder.mark("ready", slot)
+            if (self._early and slot.fired == slot.firings) or self.options.shard == "parameters":
+                self.gradient_complete(slot)
+            elif self._early and slot.fired > slot.firings:
+                self.gradient_changed(slot)
+
+    def _before_forward(self, compiling: bool) -> None:
+        if in_backward():  # A checkpoint is recomputing it.
+            return
+        self._depth += 1
+        if self._depth > 1:
+            return
+        if compiling:
+            self._stop_overlap()
+            self.synchronize()
+        training = self.model.training
+        if torch.is_grad_enabled():
+            self._check_interrupted()
+            self._asked[training] = not self._no_sync or (training and self._asked.get(True, False))
+        self.begin_forward()
+        if not (training and torch.is_grad_enabled()):
+            self.buffers.take_snapshot()
+        elif self.buffers.before_training(
+            not self._no_sync, may_block=not self.options.overlap_forward
+        ):
+            self.say_once(
+                "buffers were changed between backward and forward. With overlap_forward, each "
+                "rank keeps its own changes for one step, where DDP would take rank 0's."
+            )
+        if self.recorder is not None:
+            self.recorder.mark("forward")
+
+    def _after_forward(self) -> None:
+        if in_backward():
+            return
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            self.end_forward()
+            if self.recorder is not None:
+                self.recorder.mark("turn")
+
+    def _step(
+        self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        self.session.raise_if_failed()
+        self._check_interrupted()
+        self._depth = 0  # Ctrl-C in a forward pass skips the hook that counts down.
+        with unguarded():
+            for slot in self.trained:
+                if (slot.parameter.dtype, slot.parameter.device) != (slot.dtype, self.device):
+                    self.fail(
+                        f"{slot.name!r} has changed its dtype or device, so its gradient is no "
+                        "longer averaged. Move and cast the model before fc.parallelize."
+                    )
+        return self.step(optimizer, original, *args, **kwargs)
+
+    def timed_step(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.recorder is None else self.recorder.stepping()
+
+    def _check_interrupted(self) -> None:
+        if self._backward_from is None or in_backward():
+            return
+        if self._backward_from != self.replay.count:
+            self.fail("an error ended the last backward after it had sent part of the gradients")
+        self._backward_from = None
+
+    def _check_frozen(self) -> None:
+        for slot in self.slots:
+            if not slot.trainable and slot.parameter.requires_grad:
+                self.fail(
+                    f"{slot.name!r} was frozen at fc.parallelize, so its gradient is not averaged. "
+                    "To train it later, freeze it after fc.parallelize instead."
+                )
+
+    def _check_compiled(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, (torch.jit.ScriptModule, OptimizedModule)) or (
+                module._compiled_call_impl is not None
+            ):
+                self._stop_overlap()
+
+    def _stop_overlap(self) -> None:
+        if self.options.shard == "parameters":
+            raise InputError('shard="parameters" does not support compiled or scripted modules')
+        self.overlapping = False
+        self.lose_overlap(_COMPILED)
+
+    def _observe(self, recorder: Recorder) -> None:
+        """After each observed backward. After the last, all ranks take rank 0's plan."""
+        for slot in self.trained:
+            slot.firings = max(slot.firings, slot.fired, 1)
+            self._irregular = self._irregular or not slot.fired
+        plan = self.options.plan
+        if len(recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
+            return
+        self.synchronize()
+        self.recorder = None
+        try:
+            self._check_compiled()
+            own = self._search(recorder) if plan is None and not self.session.peers.rank else None
+        except Exception as error:
+            self.session.fail(error)
+            raise
+        shared, irregular = self.replay.meet("the end of the observed steps", own, self._irregular)
+        if plan is None:
+            self.profile, plan = Profile.from_json(shared[0]), Plan.from_json(shared[1])
+        self.plan = plan
+        self.adopt(plan)
+        # A missing gradient moves a launch past SyncBatchNorm's own collectives, on one rank only.
+        self._early = not (
+            irregular
+            and self.session.peers.uses_nccl(self.device)
+            and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
+        )
+        if not self._early:
+            self.say_once(
+                "gradients are sent after backward: SyncBatchNorm meets unused parameters"
+            )
+
+    def _search(self, recorder: Recorder) -> list[dict[str, Any]]:
+        options, session = self.options, self.session
+        deadline = time.monotonic() + session.timeout
+        while not recorder.passed():
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"{self.device} did not finish a step in {session.timeout:g} s")
+            time.sleep(0.001)
+        times = recorder.times(self.slots)
+        profile = Profile(
+            times.parameters,
+            times.forward,
+            times.backward,
+            times.optimizer * (1 if options.shard == "none" else session.peers.world),
+            session.peers.world,
+            {kind: Link(*speed[:2]) for kind, speed in self._speeds.items()},
+            launch_seconds=max(speed.host_seconds for speed in self._speeds.values()),
+            wire_itemsize=options.wire_dtype.itemsize if options.wire_dtype else None,
+        )
+        plan = search(
+            profile,
+            shard=options.shard,
+            overlap_forward=self.overlapping,
+            memory_limit_bytes=options.memory_limit_bytes,
+        )
+        return [profile.to_json(), plan.to_json()]
+
+
+def _before_accumulation(alive: "weakref.ref[Trainer]", _: object) -> None:
+    if (trainer := alive()) is not None:
+        trainer.enter_backward()
+
+
+def _after_accumulation(alive: "weakref.ref[Trainer]", index: int, *_: object) -> None:
+    if (trainer := alive()) is not None:
+        trainer._accumulated(trainer.trained[index])
