@@ -1,9 +1,11 @@
 """A plan: which parameters travel together or in pieces, and in which order."""
 
+import gc
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,7 +58,8 @@ class Plan:
         shard, limit = rules.checked_mode(shard, memory_limit_bytes)
         parameters = checked_profile(profile).parameters
         seed = seed if type(seed) is int else whole(seed, "seed")
-        return cls(shard, parameters, tuple(draw(parameters, seed, shard, limit)), limit)
+        with _collector_paused():
+            return cls(shard, parameters, tuple(draw(parameters, seed, shard, limit)), limit)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -156,6 +159,18 @@ class Plan:
         if self.memory_limit_bytes is not None:
             facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
         return f"Plan {self.fingerprint}: {', '.join(facts)}"
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large plan's tuples hold no cycle, but set off collections of the process's whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _state(trainable: bool) -> str:

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from collections import Counter
 import pytest
 
 from fusedcomm.planning.operation import KINDS
-from fusedcomm.planning.plan import Plan
+from fusedcomm.planning.plan import Plan, PlanError
 from fusedcomm.planning.simulate import simulate
 from tests.planning.profiles import drawn, limit_for
 
@@ -54,6 +55,12 @@ def test_some_plans_keep_parameters_and_some_regather_among_the_gathers():
         early |= "regather" in kinds[: kinds.count("gather")]
     assert kept
     assert early
+
+
+def test_the_garbage_collector_runs_again_after_a_refusal():
+    with pytest.raises(PlanError, match="largest layer"):
+        Plan.random(drawn(1, 8), shard="parameters", memory_limit_bytes=1)
+    assert gc.isenabled()
 
 
 def test_other_processes_make_the_same_plans_without_torch():
