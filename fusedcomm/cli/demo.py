@@ -14,7 +14,7 @@ from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from ..buffers.path import path_name
-from ..scheduler.scheduler import Scheduler
+from ..training.api import parallelize, plan_of
 from ..transport.fused import all_reduce, broadcast
 from ..transport.launch import init_for_command
 from ..transport.peers import Peers
@@ -103,24 +103,19 @@ def run(steps: int) -> int:
     console.print(f"Training {count:,} parameters on Python's manual, with {peers.world} ranks")
     console.print(f"Path: {path_name(device)} and {wire}, on {device.type}")
 
-    with Scheduler(timeout=120) as scheduler:
+    idiom, ours = _Run(copy.deepcopy(model), _idiom), _Run(model, lambda _: None)
+    parallelize(ours.model, ours.optimizer, timeout=120)
+    batches = _batches(peers.rank, device)
+    hidden = console.quiet or not console.is_terminal
+    for step in track(range(steps), "training", console=console, transient=True, disable=hidden):
+        batch = next(batches)
+        for each in (ours, idiom) if step % 2 else (idiom, ours):
+            each.step(batch)
+        if step == 0 or (step + 1) % max(steps // 6, 1) == 0:
+            console.print(f"  step {step + 1:>4}   loss {ours.losses[-1]:.3f}")
 
-        def average(model: nn.Module) -> None:
-            gradients = [p.grad for p in model.parameters() if p.grad is not None]
-            scheduler.all_reduce(gradients, "avg", name="gradients").wait()
-
-        idiom, ours = _Run(copy.deepcopy(model), _idiom), _Run(model, average)
-        batches = _batches(peers.rank, device)
-        hidden = console.quiet or not console.is_terminal
-        for step in track(
-            range(steps), "training", console=console, transient=True, disable=hidden
-        ):
-            batch = next(batches)
-            for each in (ours, idiom) if step % 2 else (idiom, ours):
-                each.step(batch)
-            if step == 0 or (step + 1) % max(steps // 6, 1) == 0:
-                console.print(f"  step {step + 1:>4}   loss {ours.losses[-1]:.3f}")
-
+    if (plan := plan_of(model)) is not None:
+        console.print(repr(plan).strip("<>"))
     agree = _ranks_agree(model)
     mine, theirs = (1000 * statistics.median(each.seconds) for each in (ours, idiom))
     console.print(f"Loss: {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}")

@@ -32,6 +32,8 @@ def _run_now(session: Session, collectives: list[Collective], label: str) -> Non
 def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:
     """The same on every rank. Bytes count the whole buffer, not a shard."""
     world = session.peers.world
+    if world == 1:
+        return Speed(0.0, 1e15, 0.0)
 
     def seconds(nbytes: int, count: int) -> float:
         """Per collective, with `count` of them launched back to back."""

@@ -49,11 +49,13 @@ class _Gathering(Ticket):
     ) -> None:
         nbytes = gather.unpacker.layout.numel * gather.dtype.itemsize
         super().__init__(gather.replay.session, gather.label, gather.device, nbytes)
-        self._gather, self._shards, self._wholes = gather, shards, wholes
+        self._gather: Gather | None = gather
+        self._shards, self._wholes = shards, wholes
         self._rows: Staging | None = None
 
     def pack(self) -> Collective:
         gather = self._gather
+        assert gather is not None
         with unguarded():
             own = Staging(self._shards, gather.packer, gather.dtype, self.device)
             own.fill()
@@ -66,4 +68,4 @@ class _Gathering(Ticket):
             self._rows.drain()
 
     def release(self) -> None:
-        self._shards, self._wholes, self._rows = (), (), None
+        self._gather, self._shards, self._wholes, self._rows = None, (), (), None

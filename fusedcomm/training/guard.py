@@ -139,9 +139,14 @@ def has_alias(tensor: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
+def has_other_hooks(parameter: torch.Tensor) -> bool:
+    """Whether the program has post-accumulate hooks of its own on it, beside ours."""
+    return len(parameter._post_accumulate_grad_hooks or ()) > 1
+
+
 def grad_is_held(parameter: torch.Tensor) -> bool:
     """Whether the program has kept hold of the parameter's gradient."""
-    if parameter._post_accumulate_grad_hooks:
+    if has_other_hooks(parameter):
         return True
     if parameter.grad is None:
         return False

@@ -86,6 +86,10 @@ class Materializer:
         names = [name for name, buffer in model.named_buffers() if buffer.is_meta]
         made: dict[torch.Tensor, torch.Tensor] = {}  # Modules may share a buffer.
         for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter.is_meta:  # It has no elements, and so no slot.
+                    real = torch.empty_like(parameter, device=self._trainer.device)
+                    torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))
             for name, buffer in module._buffers.items():
                 if buffer is not None and buffer.is_meta:
                     if buffer not in made:

@@ -48,6 +48,8 @@ class Replicated(Trainer):
         self._unstepped = False  # Whether a backward has left work pending since the last step.
         self._applying = False
         self._settled: streams.Event | None = None
+        for slot in self.trained if self.overlapping else ():
+            slot.parameter.register_hook(self._before_accumulation)
 
     def adopt(self, plan: Plan) -> None:
         self._sender = self.sender(plan, self._send)
@@ -56,8 +58,13 @@ class Replicated(Trainer):
     def begin_backward(self) -> None:
         self.synchronize()
         self._sender.begin()
-        if self.syncing and self.defers:
-            self._kept_gradients = [s for s in self.trained if guard.grad_is_held(s.parameter)]
+
+    def _before_accumulation(self, _: torch.Tensor) -> None:
+        """A new backward must not add to a gradient whose average has yet to be written."""
+        if not self.backward_under_way and self.defers:
+            self.synchronize()
+            with unguarded():
+                self._kept_gradients = [s for s in self.trained if guard.grad_is_held(s.parameter)]
 
     def gradient_complete(self, slot: Slot) -> None:
         if self.syncing:
@@ -145,7 +152,7 @@ class Replicated(Trainer):
             self.call([slot], setattr, (slot.parameter, "grad", value), {})
 
     def _send(self, reduction: Reduction) -> None:
-        reduction.send([slot.parameter.grad for slot in reduction.slots])
+        reduction.send([self.gradient_of(slot) for slot in reduction.slots])
 
     def _note_zero(self, slot: Slot, set_to_none: bool) -> bool:
         with self._lock:

@@ -97,7 +97,7 @@ class Sharded(Trainer):
         """
         for slot in reduction.slots:
             if slot not in self._taken:
-                self._taken[slot], slot.parameter.grad = slot.parameter.grad, None
+                self._taken[slot], slot.parameter.grad = self.gradient_of(slot), None
         reduction.send([self._taken[slot] for slot in reduction.slots])
         for slot in filter(finishes, reduction.slots):
             del self._taken[slot]

@@ -322,6 +322,7 @@ class ShardedParameters(Sharded):
                 whole = self.wholes.get(slot)
                 if (whole and whole.filling) or not self._stays(slot):
                     self.wholes.free(slot)
+            self.wholes.check_unwritten()
         finally:
             self._pass = None
 

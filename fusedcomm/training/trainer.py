@@ -21,7 +21,7 @@ from ..scheduler.replay import Replay
 from ..scheduler.ticket import Ticket
 from ..transport import streams
 from ..transport.collective import Kind
-from . import attach
+from . import attach, guard
 from .guard import unguarded
 from .model_buffers import BufferSync
 from .recorder import Recorder
@@ -82,7 +82,6 @@ class Trainer:
         self._irregular = False
         self._depth = 0
         self._said: set[str] = set()
-        self._nodes: list[Any] = []
 
     def start(self) -> None:
         """Every rank has the same model; make its values the same, and begin to follow it."""
@@ -98,15 +97,12 @@ class Trainer:
         for optimizer in self.optimizers:
             attach.wrap_method(optimizer, "step", functools.partial(self._step, optimizer))
             attach.wrap_method(optimizer, "zero_grad", self.zero_grad)
-        # Autograd holds the hooks where the collector cannot see, so they must not hold us.
+        # The collector cannot follow these hooks, so they must not hold us.
         alive = weakref.ref(self)
-        for index, slot in enumerate(self.trained):
-            with unguarded(), torch.inference_mode(False):
-                node = torch.autograd.graph.get_gradient_edge(slot.parameter).node
-            node.register_hook(functools.partial(_after_accumulation, alive, index))
-            if self.options.overlap_forward:
-                node.register_prehook(functools.partial(_before_accumulation, alive))
-            self._nodes.append(node)
+        with unguarded():
+            for index, slot in enumerate(self.trained):
+                hook = functools.partial(_after_accumulation, alive, index)
+                slot.parameter.register_post_accumulate_grad_hook(hook)
         weakref.finalize(self, self.session.request_close).atexit = False
 
     # What a mode supplies.
@@ -163,6 +159,10 @@ class Trainer:
         """Whether work may be left pending. While steps are being timed, none is."""
         return self.overlapping and self.recorder is None
 
+    @property
+    def backward_under_way(self) -> bool:
+        return self._backward_from is not None
+
     def wait_for_transfers(self) -> None:
         """On NCCL this leaves the current stream behind them; it is not the host that waits."""
         if isinstance(last := self.replay.last, Ticket):
@@ -190,6 +190,22 @@ class Trainer:
         error = FusedCommError(f"rank {self.session.ranks[self.session.peers.rank]}: {message}")
         self.session.fail(error)
         raise error
+
+    def gradient_of(self, slot: Slot) -> torch.Tensor | None:
+        """Call it unguarded."""
+        gradient = slot.parameter.grad
+        if gradient is not None:
+            if gradient.layout is not torch.strided:
+                self.fail(f"the gradient of {slot.name!r} is sparse, which is not supported")
+            self._check_unchanged(slot, gradient)
+        return gradient
+
+    def _check_unchanged(self, slot: Slot, tensor: torch.Tensor) -> None:
+        if (tensor.dtype, tensor.device, tensor.shape) != (slot.dtype, self.device, slot.shape):
+            self.fail(
+                f"{slot.name!r} has changed its dtype, device or shape. Move and cast the model "
+                "before fc.parallelize."
+            )
 
     def reduction(self, ranges: list[Range]) -> Reduction:
         scatter = self.options.shard != "none"
@@ -249,14 +265,12 @@ class Trainer:
                 self._observe(recorder)
         self._backward_from = None
 
-    def _accumulated(self, slot: Slot) -> None:
+    def _accumulated(self, slot: Slot, parameter: torch.Tensor) -> None:
         self.enter_backward()
         slot.fired += 1
         slot.stream = streams.current(self.device)
         with unguarded():
-            gradient = slot.parameter.grad
-            if gradient is not None and gradient.layout is not torch.strided:
-                self.fail(f"the gradient of {slot.name!r} is sparse, which is not supported")
+            gradient = self.gradient_of(slot)
             if gradient is not None and gradient.requires_grad and self.syncing:
                 self.fail(
                     "backward(create_graph=True) is not supported: the average of "
@@ -264,6 +278,8 @@ class Trainer:
                 )
             if self.recorder is not None:
                 self.recorder.mark("ready", slot)
+            if guard.has_other_hooks(parameter):
+                return  # They may yet change the gradient, so it goes when backward ends.
             if (self._early and slot.fired == slot.firings) or self.options.shard == "parameters":
                 self.gradient_complete(slot)
             elif self._early and slot.fired > slot.firings:
@@ -312,11 +328,7 @@ class Trainer:
         self._depth = 0  # Ctrl-C in a forward pass skips the hook that counts down.
         with unguarded():
             for slot in self.trained:
-                if (slot.parameter.dtype, slot.parameter.device) != (slot.dtype, self.device):
-                    self.fail(
-                        f"{slot.name!r} has changed its dtype or device, so its gradient is no "
-                        "longer averaged. Move and cast the model before fc.parallelize."
-                    )
+                self._check_unchanged(slot, slot.parameter)
         return self.step(optimizer, original, *args, **kwargs)
 
     def timed_step(self) -> contextlib.AbstractContextManager[None]:
@@ -409,11 +421,6 @@ class Trainer:
         return [profile.to_json(), plan.to_json()]
 
 
-def _before_accumulation(alive: "weakref.ref[Trainer]", _: object) -> None:
+def _after_accumulation(alive: "weakref.ref[Trainer]", index: int, parameter: torch.Tensor) -> None:
     if (trainer := alive()) is not None:
-        trainer.enter_backward()
-
-
-def _after_accumulation(alive: "weakref.ref[Trainer]", index: int, *_: object) -> None:
-    if (trainer := alive()) is not None:
-        trainer._accumulated(trainer.trained[index])
+        trainer._accumulated(trainer.trained[index], parameter)

@@ -35,6 +35,7 @@ class Wholes:
         self._strides = {s: torch.empty_like(s.parameter, device="meta").stride() for s in slots}
         self._alive: dict[Slot, Whole] = {}
         self._by_address: dict[int, Slot] = {}
+        self._freed: list[tuple[Slot, torch.Tensor, int]] = []
 
     def get(self, slot: Slot) -> Whole | None:
         return self._alive.get(slot)
@@ -60,10 +61,19 @@ class Wholes:
             return
         del self._by_address[whole.tensor.data_ptr()]
         self.nbytes -= slot.nbytes
-        if whole.version not in (None, whole.tensor._version):
-            raise FusedCommError(
-                f'{slot.name!r} was written during a pass, which shard="parameters" would lose'
-            )
+        if whole.version is not None:
+            # A view may be written later still. This shares its version counter, not its memory.
+            counter = whole.tensor.detach()
+            counter.data = counter.new_empty(0)
+            self._freed.append((slot, counter, whole.version))
+
+    def check_unwritten(self) -> None:
+        freed, self._freed = self._freed, []
+        for slot, counter, version in freed:
+            if counter._version != version:
+                raise FusedCommError(
+                    f'{slot.name!r} was written during a pass, which shard="parameters" would lose'
+                )
 
     def saved_tensor_hooks(
         self, use: Callable[[Slot], torch.Tensor]

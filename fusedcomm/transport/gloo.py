@@ -6,6 +6,8 @@ drop NaN. So most collectives here are made of sends and receives, which move on
 
 import contextlib
 import itertools
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any, get_args
@@ -141,7 +143,28 @@ def private_group(store: Any, name: str, peers: Peers, timeout: float) -> Any:
     Only its members take part in making it, and `destroy_process_group` leaves it alone.
     """
     own = dist.PrefixStore(name, store)
-    return dist.ProcessGroupGloo(own, peers.rank, peers.world, timedelta(seconds=timeout))
+    with _polite_threads():
+        return dist.ProcessGroupGloo(own, peers.rank, peers.world, timedelta(seconds=timeout))
+
+
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in this block do not preempt another when they wake.
+
+    On a busy core, gloo's socket thread preempts the very thread that holds the lock it needs, and
+    then spins for the rest of its time slice.
+    """
+    changed = False
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread, not the process.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def abort(group: Any) -> None:

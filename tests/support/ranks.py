@@ -22,11 +22,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fusedcomm.transport.gloo import _polite_threads
+
 ROOT = Path(__file__).parents[2]
 DEADLINE = 120.0
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "torch.testing._comparison"])
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kwargs):
@@ -91,9 +93,10 @@ def _rank(setup, pipe, function, args, kwargs):
             if backend:
                 store = dist.FileStore(f"{folder}/store", world)
                 limit = timedelta(seconds=deadline)
-                dist.init_process_group(
-                    backend, store=store, rank=rank, world_size=world, timeout=limit
-                )
+                with _polite_threads():  # More ranks than cores would spend their time spinning.
+                    dist.init_process_group(
+                        backend, store=store, rank=rank, world_size=world, timeout=limit
+                    )
             outcome = True, function(rank, world, *args, **kwargs)
         except BaseException:
             outcome = False, traceback.format_exc()
@@ -118,7 +121,7 @@ def environment(**variables):
 
 
 _SCRIPT = """
-import os, sys, torch, torch.distributed as dist, fusedcomm as fc
+import os, sys, torch, torch._dynamo, torch.distributed as dist, fusedcomm as fc
 # One interpreter forks the ranks, which then exit as any script does.
 for case, source in enumerate(CASES):
     children = []

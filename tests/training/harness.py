@@ -96,7 +96,7 @@ class Run:
 
     def close(self):
         if self.options is not None:
-            torch.distributed.barrier()
+            fc.barrier()
             trainer_of(self.model).session.close()
 
 

@@ -504,6 +504,17 @@ def hooks_of_the_program(run):
     run.train(model, optimizer)
 
 
+def _clamp(parameter):
+    parameter.grad.clamp_(0, 1)
+
+
+@loop(gives_up="holds on to the gradient")
+def a_hook_that_edits_a_gradient(run):
+    model, optimizer = run.build(optimizer=lambda ps: optim.SGD(ps, 0.1))
+    run.model.out.bias.register_post_accumulate_grad_hook(_clamp)
+    run.train(model, optimizer)
+
+
 class Special(nn.Parameter):
     pass
 

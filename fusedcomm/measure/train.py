@@ -1,0 +1,174 @@
+"""Training steps under fc.parallelize and under torch's own wrappers, in turns within one run."""
+
+import copy
+import importlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..errors import InputError
+from ..training import api
+from .turns import Timing
+
+BUCKET_CAPS_MB = (1, 2, 4, 8, 25)
+_WARM_STEPS = 6  # fc.parallelize has its plan, and DDP has rebuilt its buckets.
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    loss: Callable[[nn.Module], torch.Tensor]
+    blocks: Callable[[nn.Module], Iterable[nn.Module]]  # FSDP2's units.
+
+
+def _transformer(scale: float, device: torch.device) -> Workload:
+    layers = [
+        nn.TransformerEncoderLayer(384, 6, 1536, dropout=0.0, batch_first=True, norm_first=True)
+        for _ in range(8)
+    ]
+    batch = torch.randn(max(round(4 * scale), 1), 64, 384, device=device)
+    return Workload(nn.Sequential(*layers), lambda m: m(batch).square().mean(), nn.Module.children)
+
+
+def _mlp(scale: float, device: torch.device) -> Workload:
+    layers = [nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(6)]
+    batch = torch.randn(max(round(64 * scale), 1), 512, device=device)
+    return Workload(nn.Sequential(*layers), lambda m: m(batch).square().mean(), nn.Module.children)
+
+
+def _resnet50(scale: float, device: torch.device) -> Workload:
+    model = _optional("torchvision.models").resnet50()
+    batch = torch.randn(max(round(4 * scale), 2), 3, 160, 160, device=device)
+
+    def blocks(model: nn.Module) -> Iterable[nn.Module]:
+        return (each for each in model.modules() if type(each).__name__ == "Bottleneck")
+
+    return Workload(model, lambda m: m(batch).square().mean(), blocks)
+
+
+def _distilgpt2(scale: float, device: torch.device) -> Workload:
+    """The architecture with random weights, which takes the same time and needs no download."""
+    transformers = _optional("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
+    batch = torch.randint(50257, (max(round(4 * scale), 1), 64), device=device)
+    return Workload(
+        model,
+        lambda m: m(batch, labels=batch).loss,
+        lambda m: m.get_submodule("transformer.h").children(),
+    )
+
+
+WORKLOADS = {
+    "transformer": _transformer,
+    "mlp": _mlp,
+    "resnet50": _resnet50,
+    "distilgpt2": _distilgpt2,
+}
+
+
+def _optional(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"this model needs `pip install {name.partition('.')[0]}`") from error
+
+
+def make_workload(name: str, scale: float, device: torch.device) -> Workload:
+    """`scale` multiplies the batch."""
+    if name not in WORKLOADS:
+        raise InputError(f"model: expected one of {', '.join(WORKLOADS)}, got {name!r}")
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](scale, device)
+    workload.model.to(device)
+    return workload
+
+
+class Contender:
+    """One way to train its own copy of the model. Its `name` is one of:
+
+    "compute" (no communication), "DDP", "DDP <n> MB" (with gradient_as_bucket_view), "ZeRO" (DDP
+    with ZeroRedundancyOptimizer), "FSDP2", or "fc <shard>" followed by any of "overlap" and "bf16".
+    """
+
+    def __init__(self, name: str, workload: Workload, clip: bool = False) -> None:
+        self.name = name
+        self.ours = name.startswith("fc ")
+        self._loss, self._clip = workload.loss, clip
+        self.model: nn.Module = copy.deepcopy(workload.model)
+        words = name.split()
+        if name == "FSDP2":
+            from torch.distributed.fsdp import fully_shard
+
+            kind = next(self.model.parameters()).device.type
+            mesh = dist.init_device_mesh(kind, (dist.get_world_size(),))
+            for unit in [*workload.blocks(self.model), self.model]:
+                fully_shard(unit, mesh=mesh)
+        elif name in ("DDP", "ZeRO"):
+            self.model = DistributedDataParallel(self.model)
+        elif words[0] == "DDP":
+            self.model = DistributedDataParallel(
+                self.model, bucket_cap_mb=int(words[1]), gradient_as_bucket_view=True
+            )
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+        if name == "ZeRO":
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self.optimizer = ZeroRedundancyOptimizer(
+                self.model.parameters(), torch.optim.AdamW, lr=1e-4
+            )
+        if self.ours:
+            api.parallelize(
+                self.model,
+                self.optimizer,
+                words[1],
+                overlap_forward="overlap" in words,
+                wire_dtype=torch.bfloat16 if "bf16" in words else None,
+            )
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        self._loss(self.model).backward()
+        if self._clip and self.ours:
+            api.clip_grad_norm_(self.model, 1.0)
+        elif self._clip:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+
+    def finish(self) -> None:
+        if self.ours:
+            api.synchronize(self.model)
+
+
+def step_times(
+    contenders: list[Contender], device: torch.device, rounds: int = 5, steps: int = 3
+) -> dict[str, Timing]:
+    """Seconds per step in the steady state, one sample a round, on this rank.
+
+    An overlapped step ends with work pending. So each turn begins with an untimed step, whose
+    pending work the first timed one pays for, and the last one's is finished off the clock.
+    """
+    samples: dict[str, list[float]] = {each.name: [] for each in contenders}
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    for each in contenders:
+        for _ in range(_WARM_STEPS):
+            each.step()
+        each.finish()
+    for number in range(rounds):
+        for each in reversed(contenders) if number % 2 else contenders:
+            dist.barrier()
+            each.step()
+            began = now()
+            for _ in range(steps):
+                each.step()
+            samples[each.name].append((now() - began) / steps)
+            each.finish()
+    return {name: Timing(tuple(each)) for name, each in samples.items()}

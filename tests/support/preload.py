@@ -1,0 +1,17 @@
+"""What the server imports once, before it forks ranks."""
+
+import gc
+import importlib
+
+for name in (
+    "pytest",
+    "torch._dynamo",
+    "torch.testing._comparison",
+    "torch.distributed.checkpoint",
+    "torch.distributed.tensor",
+    "fusedcomm.scheduler.scheduler",
+    "fusedcomm.training.checkpoint",
+    "tests.support.streams",
+):
+    importlib.import_module(name)
+gc.freeze()  # Or each rank's first collection would copy every page.

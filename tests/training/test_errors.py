@@ -1,0 +1,244 @@
+"""What cannot give DDP's result raises, on every rank, and says why."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+import fusedcomm as fc
+from fusedcomm.training.api import trainer_of
+from fusedcomm.training.reduction import Range, Sender
+from tests.support import ranks
+from tests.training.harness import MODES, Net, Run, quick_plans
+from tests.training.loops import Branches, Lion
+
+SHARDS = ["optimizer", "parameters"]
+
+
+def _trained(rank, world, options, make=Net, steps=6, **more):
+    run = Run(rank, world, {**options, **more})
+    with quick_plans(seed=3):
+        model, optimizer = run.build(make)
+        run.train(model, optimizer, steps=range(steps))
+    return run, model, optimizer
+
+
+class Normalized(Lion):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.data.sub_(p.grad / p.grad.norm(), alpha=group["lr"])
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: nn.Embedding(3, 2, sparse=True), {}, "'weight': sparse gradients"),
+        (lambda: nn.LazyLinear(2), {}, "'weight': .* lazy module"),
+        (lambda: nn.Linear(2, 2, device="meta"), {}, "'weight': .* meta device"),
+        (lambda: Net().requires_grad_(False), {}, "requires a gradient, got none"),
+        (Net, {"shard": "all"}, "shard: expected .* got 'all'"),
+        (Net, {"wire_dtype": torch.int8}, "wire_dtype: expected .* torch.int8"),
+        (Net, {"memory_limit_bytes": 5}, 'expected shard="parameters"'),
+        (Net, {"shard": "parameters", "memory_limit_bytes": 500}, "at least 884 .*'middle.weight'"),
+        (Net, {"timeout": -1}, "timeout: expected"),
+    ],
+)
+def test_refused_at_set_up(make, options, message):
+    model = make()
+    with pytest.raises(fc.InputError, match=message):
+        fc.parallelize(model, optim.SGD(model.parameters()), **options)
+    assert not model._forward_pre_hooks or isinstance(model, nn.LazyLinear)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon, optim.LBFGS, Normalized])
+def test_an_optimizer_that_is_not_elementwise_is_refused(shard, kind):
+    model = nn.Linear(4, 4, bias=False)
+    with pytest.raises(fc.InputError, match=f"{kind.__name__} cannot be sharded"):
+        fc.parallelize(model, kind(model.parameters(), lr=0.1), shard)
+
+
+def test_only_a_parallelized_model_is_taken_and_only_once():
+    _, model, optimizer = _trained(0, 1, {})
+    with pytest.raises(fc.InputError, match="already parallelized"):
+        fc.parallelize(model, optimizer)
+    with pytest.raises(fc.InputError, match=r"expected a model from fc\.parallelize"):
+        fc.synchronize(Net())
+    other = Branches()
+    with pytest.raises(fc.InputError, match=r"another model: .*'sometimes\.weight'"):
+        fc.parallelize(other, None, plan=fc.plan_of(model))
+
+
+def _differ(rank, world):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3 + rank), nn.Linear(9, 9 + rank))
+    with pytest.raises(fc.MismatchError, match=r"'1.weight' is 6 .* rank 0; 8 .* rank 1"):
+        fc.parallelize(model, None)
+    with pytest.raises(fc.MismatchError, match="overlap_forward is False on rank 0; True on"):
+        fc.parallelize(Net(), None, overlap_forward=rank == 1)
+    with pytest.raises(fc.FusedCommError, match="sparse gradients"):
+        fc.parallelize(nn.Embedding(3, 2, sparse=rank == 1), None)
+
+
+def test_ranks_that_differ_are_refused():
+    ranks.run(2, _differ)
+
+
+def _runs_out(rank, world, mode, closes):
+    run, model, optimizer = _trained(rank, world, MODES[mode], timeout=60 if closes else 3)
+    if rank == 0:
+        with pytest.raises(fc.FusedCommError, match="run out of batches"):
+            run.train(model, optimizer)
+    elif closes:
+        trainer_of(model).session.close()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize("mode", ["replicated, overlap", "optimizer", "parameters"])
+def test_a_rank_that_runs_out_of_batches(mode, closes):
+    ranks.run(2, _runs_out, mode, closes)
+
+
+class Repeats(Net):
+    times = 1
+
+    def forward(self, x):
+        hidden = self.gain * self.middle(self.first(x))
+        return sum(checkpoint(self.out, hidden, use_reentrant=True) for _ in range(self.times))
+
+
+def _surprise(rank, world, mode):
+    run = Run(rank, world, MODES[mode])
+    with quick_plans():
+        model, optimizer = run.build(Repeats)
+    trainer = trainer_of(model)
+    run.train(model, optimizer, steps=range(5))
+    fc.synchronize(model)
+    groups = [[Range(s, 0, s.numel)] for s in trainer.trained]
+    trainer._sender = Sender(
+        [
+            trainer.reduction(each)
+            for each in sorted(groups, key=lambda g: "out" not in g[0].slot.name)
+        ],
+        trainer.trained[-1],
+        trainer._send,
+    )
+    trainer._received = len(groups)
+    memory = model.out.weight.detach().untyped_storage().data_ptr(), model.out.weight.tolist()
+    model.times += rank
+    with pytest.raises(fc.FusedCommError, match=r"rank 1: .* of 'out\.\w+' 2 times"):
+        run.train(model, optimizer)
+    with torch._C.DisableTorchFunctionSubclass():
+        assert (model.out.weight.data_ptr(), model.out.weight.tolist()) == memory
+
+
+@pytest.mark.parametrize("mode", ["replicated", "replicated, overlap", "optimizer"])
+def test_a_gradient_that_grows_after_it_was_sent_reaches_no_weights(mode):
+    ranks.run(2, _surprise, mode)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.double(), "changed its dtype, device"),
+        (lambda model: model.out.bias.requires_grad_(True), r"'out\.bias' was frozen"),
+    ],
+)
+def test_a_change_that_would_go_unaveraged(change, message):
+    def make():
+        model = Net()
+        model.out.bias.requires_grad_(False)
+        return model
+
+    run, model, optimizer = _trained(0, 1, {}, make)
+    change(model)
+    with pytest.raises(fc.FusedCommError, match=message):
+        model(run.batch(0).to(model.gain.dtype)).sum().backward()
+        optimizer.step()
+
+
+def test_a_sparse_gradient_is_named():
+    _, model, _ = _trained(0, 1, {})
+    model.zero_grad()
+    with pytest.raises(fc.FusedCommError, match=r"'out\.weight' is sparse"):
+        nn.functional.embedding(torch.tensor([1]), model.out.weight, sparse=True).sum().backward()
+
+
+def _sharded_misuse(rank, world, shard):
+    run, model, optimizer = _trained(rank, world, {"shard": shard})
+    shards = optimizer.param_groups[0]["params"]
+    for misuse in (
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda: nn.utils.clip_grad_norm_(shards, 1.0),
+        lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda: shards[0].grad.isfinite().all(),
+        lambda: optim.SGD(model.parameters(), 0.1).step(),
+    ):
+        with pytest.raises(fc.FusedCommError, match=r"fc\.clip_grad_norm_|fc\.state_dict"):
+            misuse()
+    with pytest.raises(fc.FusedCommError, match=r"fc\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    states = [None] * world
+    dist.all_gather_object(states, optimizer.state_dict())
+    optimizer.load_state_dict(states[rank])
+    with pytest.raises(fc.InputError, match=f"shards of rank {1 - rank} of 2"):
+        optimizer.load_state_dict(states[1 - rank])
+    with model.no_sync():
+        model(run.batch(0)).sum().backward()
+    with pytest.raises(fc.FusedCommError, match="outside no_sync"):
+        optimizer.step()
+    run.train(model, optimizer)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_what_would_be_wrong_on_shards_raises_and_training_goes_on(shard):
+    ranks.run(2, _sharded_misuse, shard)
+
+
+def test_a_freed_parameter_cannot_be_read_or_written():
+    run, model, _ = _trained(0, 1, MODES["parameters"])
+    for read in (model.out.weight.sum, model.state_dict, lambda: model.first(run.batch(0))):
+        with pytest.raises(fc.FusedCommError, match=r"is freed outside a pass.*fc\.state_dict"):
+            read()
+    assert sum(p.numel() for p in model.parameters()) == 396
+    model.out.register_forward_pre_hook(
+        lambda module, _: module.weight.data.mul_(2) is None or None
+    )
+    with pytest.raises(fc.FusedCommError, match=r"'out\.weight' was written during a pass"):
+        model(run.batch(0))
+
+
+def test_saved_tensors_are_still_checked_for_edits():
+    run, model, _ = _trained(0, 1, MODES["parameters"])
+    loss = model(batch := run.batch(0)).sum()
+    batch.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def _other_modules(rank, world, from_step):
+    run = Run(rank, world, MODES["parameters"])
+    with quick_plans(), pytest.raises(fc.MismatchError, match="must run the same modules"):
+        model, optimizer = run.build(Branches)
+        for step in range(10):
+            model(run.batch(step), step < from_step or rank == 1).sum().backward()
+            optimizer.step()
+    assert step == from_step
+
+
+@pytest.mark.parametrize("from_step", [0, 6])
+def test_ranks_that_run_different_modules(from_step):
+    ranks.run(3, _other_modules, from_step)
+
+
+def _alone(rank, world):
+    run, model, _ = _trained(rank, world, MODES["parameters"])
+    message = r"a forward pass without gradients .* on rank 0"
+    with pytest.raises(fc.MismatchError, match=message), torch.set_grad_enabled(rank != 0):
+        model(run.batch(0))
+
+
+def test_with_sharded_parameters_one_rank_cannot_evaluate_alone():
+    ranks.run(2, _alone)

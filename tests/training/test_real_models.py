@@ -1,0 +1,89 @@
+"""ResNet-50 and distilgpt2 train to DDP's weights, and their examples run."""
+
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+from tests.support import ranks
+from tests.training.harness import MODES, STEPS, assert_same, outcome
+
+GPT = "distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module")
+def gpt_folder():
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(GPT, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{GPT} cannot be downloaded: {error}")
+
+
+def _resnet(run):
+    from torchvision.models import resnet50
+
+    def make():
+        return resnet50(num_classes=10).to(memory_format=torch.channels_last)
+
+    run.train(*run.build(make, lambda ps: torch.optim.SGD(ps, 1e-3)), 2, 3, 32, 32)
+
+
+def _gpt(run, folder):
+    from transformers import GPT2LMHeadModel, GPT2Tokenizer
+
+    tokens = GPT2Tokenizer.from_pretrained(folder)(topics["assignment"][:4000], verbose=False)
+    rows = torch.tensor(tokens.input_ids).unfold(0, 16, 16)
+    model, optimizer = run.build(
+        lambda: GPT2LMHeadModel.from_pretrained(folder).train(),
+        lambda ps: torch.optim.SGD(ps, 1e-3),
+    )
+    torch.manual_seed(run.rank)
+    for step in range(STEPS):
+        batch = rows[run.world * step + run.rank].unsqueeze(0)
+        optimizer.zero_grad()
+        (loss := model(batch, labels=batch).loss).backward()
+        optimizer.step()
+        run.see(loss)
+
+
+def _compare(rank, world, loop, *args):
+    expected, _ = outcome(lambda run: loop(run, *args), rank, world, None)
+    for mode in ("replicated, overlap", "optimizer, overlap", "parameters"):
+        actual, said = outcome(lambda run: loop(run, *args), rank, world, MODES[mode])
+        assert_same(actual, expected, tolerance=0)  # Two halves add up the same in any order.
+        assert not said, said
+
+
+def test_resnet50():
+    pytest.importorskip("torchvision")
+    ranks.run(2, _compare, _resnet, deadline=400)
+
+
+def test_distilgpt2(gpt_folder):
+    ranks.run(2, _compare, _gpt, gpt_folder, deadline=400)
+
+
+def _example(script, *flags):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *launcher, ranks.ROOT / "examples" / script, *flags]
+    environment = ranks.environment(CUDA_VISIBLE_DEVICES="")
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_resnet50_example():
+    pytest.importorskip("torchvision")
+    assert "all_reduce" in _example("resnet50.py", "--steps=5", "--batch=2", "--size=32")
+
+
+def test_the_distilgpt2_example(gpt_folder):
+    assert (
+        _example("distilgpt2.py", "--steps=1", "--batch=1", "--shard=optimizer").count("loss ") == 1
+    )
