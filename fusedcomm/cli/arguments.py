@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 from ..errors import InputError
@@ -25,6 +26,20 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def model(known: Collection[str], own: bool = False) -> Callable[[str], str]:
+    """Takes "ResNet-50" for "resnet50" and, with `own`, any package.module:function."""
+    names = {re.sub(r"[-_ ]", "", name): name for name in known}
+
+    def parse(text: str) -> str:
+        if own and re.fullmatch(r"\w[\w.-]*:\w+", text):
+            return text
+        if name := names.get(re.sub(r"[-_ ]", "", text.lower())):
+            return name
+        raise _expected(f"one of {', '.join(known)}" + " or package.module:function" * own, text)
+
+    return parse
 
 
 def size(text: str) -> int:

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import FusedCommError
-from . import plan, ranks
+from . import bench, check, plan, ranks
 from .arguments import Commands, Parser, positive
+from .screen import complain
 
 
 def _register_demo(commands: Commands) -> None:
@@ -31,7 +32,7 @@ def _run_demo(options: argparse.Namespace) -> int:
     return demo.run(options.steps)
 
 
-_COMMANDS = (_register_demo, plan.register)
+_COMMANDS = (check.register, _register_demo, bench.register, plan.register)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except FusedCommError as error:
-        print(f"fusedcomm: {error}", file=sys.stderr)
+        complain(str(error))
         return 1
     except BrokenPipeError:  # As under `| head`. Python would report it again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -33,7 +32,9 @@ def register(commands: arguments.Commands) -> None:
     )
     parser.set_defaults(run=run)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", type=_model, metavar="NAME", help=", ".join(MODELS))
+    source.add_argument(
+        "--model", type=arguments.model(MODELS), metavar="NAME", help=", ".join(MODELS)
+    )
     source.add_argument("--profile", metavar="FILE", help="a profile saved from a training run")
 
     add = parser.add_argument_group("workload and cluster (these override a profile)").add_argument
@@ -98,15 +99,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         forecast.show(result, row.plan if options.show else None, written)
     return 0
-
-
-def _model(text: str) -> str:
-    """Takes "ResNet-50" for "resnet50"."""
-    names = {name.replace("-", ""): name for name in MODELS}
-    name = names.get(re.sub(r"[-_ ]", "", text.lower()))
-    if name is None:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(MODELS)}, got {text!r}")
-    return name
 
 
 def _check_outputs(options: argparse.Namespace) -> None:

@@ -44,7 +44,13 @@ def _start(command: Sequence[str], link: network.Network) -> int:
         "LOCAL_WORLD_SIZE": str(world),
     }
     processes: list[subprocess.Popen[bytes]] = []
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # The ranks get none of the terminal's signals, so we must live to end them. Under nohup, a
+    # hangup stays ignored.
+    before = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
         for rank, prefix in enumerate(link.prefixes):
             own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -52,10 +58,13 @@ def _start(command: Sequence[str], link: network.Network) -> int:
             processes.append(subprocess.Popen([*prefix, *command], env=own, start_new_session=True))
         return _supervise(processes)
     finally:
+        for process in processes:  # All before any wait, which a second Ctrl-C may cut short.
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)  # With its children: a data loader's, say.
         for process in processes:
-            process.kill()
             process.wait()
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _supervise(processes: list[subprocess.Popen[bytes]]) -> int:
@@ -65,6 +74,9 @@ def _supervise(processes: list[subprocess.Popen[bytes]]) -> int:
         statuses = [process.poll() for process in processes]
         if not failure and (failure := next(filter(None, statuses), 0)):
             deadline = time.monotonic() + _AFTER_FAILURE_SECONDS
+            if failure < 0:  # It could not say so itself.
+                rank, cause = statuses.index(failure), signal.strsignal(-failure)
+                print(f"fusedcomm: rank {rank} was ended by a signal: {cause}", file=sys.stderr)
         if None not in statuses or time.monotonic() > deadline:
             return failure if failure >= 0 else 128 - failure
         time.sleep(0.05)

@@ -1,0 +1,66 @@
+"""Conclusions from a sweep: the link's latency and bandwidth, and which size to choose."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from ..planning.profile import Link
+from .turns import Timing, speedup
+
+_LEAST_GAIN = 0.03
+_LEAST_ROUNDS = 3
+_SHARE_OF_ROUNDS = 0.8
+
+
+class Fit(NamedTuple):
+    link: Link
+    worst_error: float  # Of the line against a measurement, as a fraction of the measurement.
+
+
+class Advice(NamedTuple):
+    """`verdict` is "noise" if no size is clearly faster than another, and "keep" if some are but
+    none beats the default. Only with "change" is there a `size`, and its `gain` on the default."""
+
+    verdict: Literal["noise", "keep", "change"]
+    size: int | None = None
+    gain: float | None = None
+
+
+def fit_link(seconds: Mapping[int, float]) -> Fit | None:
+    """The least-squares line through the smallest message's time.
+
+    A free intercept would be lost in the noise of the largest messages. None if latency is most of
+    even the largest one's time, since then the sizes say nothing about bandwidth.
+    """
+    least = min(seconds)
+    if seconds[max(seconds)] < 2 * seconds[least]:
+        return None
+    rise = sum((size - least) * (took - seconds[least]) for size, took in seconds.items())
+    slope = rise / sum((size - least) ** 2 for size in seconds)
+    if slope <= 0:
+        return None
+    link = Link(max(seconds[least] - least * slope, 0.0), 1 / slope)
+    return Fit(link, max(abs(link.seconds(size) / took - 1) for size, took in seconds.items()))
+
+
+def clearly_faster(one: Timing, other: Timing) -> bool:
+    """By more than their spreads together, and in nearly every round."""
+    rounds = len(one.samples)
+    wins = sum(own < theirs for own, theirs in zip(one.samples, other.samples))
+    return (
+        rounds >= _LEAST_ROUNDS
+        and wins >= math.ceil(_SHARE_OF_ROUNDS * rounds)
+        and speedup(one, other) > 1 + max(_LEAST_GAIN, one.spread + other.spread)
+    )
+
+
+def advise(default: Timing, sizes: Mapping[int, Timing]) -> Advice:
+    """Of the sizes that tie for first, the smallest: it overlaps best with compute."""
+    better = {size: each for size, each in sizes.items() if clearly_faster(each, default)}
+    if better:
+        best = min(better.values(), key=lambda each: each.median)
+        size = min(size for size, each in better.items() if not clearly_faster(best, each))
+        return Advice("change", size, speedup(better[size], default))
+    everyone = [default, *sizes.values()]
+    differ = any(clearly_faster(one, other) for one in everyone for other in everyone)
+    return Advice("keep" if differ else "noise")
