@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from ..measure.fusion import Measured
 
-_QUICK_BYTES, _QUICK_TENSORS = 4 << 20, 64
+_QUICK_BYTES, _QUICK_TENSORS = 2 << 20, 32
 # The model is not swept at a size that would cut it into more, as `-b 8` would.
 _MOST_PARTS = 2048
 _STAND_IN_COMPUTE = 0.2
@@ -160,7 +160,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
 
     from ..measure import advice, fusion, together
 
-    world, rounds = dist.get_world_size(), options.rounds or (3 if options.quick else 7)
+    world, rounds = dist.get_world_size(), options.rounds or (5 if options.quick else 7)
     progress.stage("preparing the model")(0)
     profile, timed = _profile(options, device)
     with together.all_or_none():
@@ -195,9 +195,12 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         cause = "Results were wrong" if report.faults else "One rank sends nothing"
         report.notes.append(f"{cause}, so there is no fit and no recommendation.")
     else:
-        for method in fusion.SWEPT:
+        enough = rounds >= advice.LEAST_ROUNDS
+        report.notes += [] if enough else [f"A recommendation needs {advice.LEAST_ROUNDS} rounds."]
+        for method in fusion.SWEPT if enough else ():
             timings = {each.setting or 0: each.timing for each in model if each.method == method}
-            report.summary["advice"][method] = advice.advise(timings.pop(0), timings)._asdict()
+            found = advice.advise(timings.pop(0), timings, fusion.default_size(method, device))
+            report.summary["advice"][method] = found._asdict()
         if fit := advice.fit_link({each.nbytes: each.timing.median for each in link}):
             report.summary["fit"] = vars(fit.link) | {"worst_error": fit.worst_error}
             profile = replace(profile, world=world, links={"all_reduce": fit.link})

@@ -107,6 +107,8 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
             }
         )
     notes.append(f"Speedup is against the first row of its group. The loss is step {common}'s.")
+    if options.quick:
+        notes.append("--quick times single steps: compare the methods by a full run.")
     settings = {"model": model, "size_bytes": total, "scale": options.scale or 1}
     settings |= {"clip": options.clip, "rounds": rounds, "quick": options.quick}
     return Report("bench train", settings, rows, notes=notes)

@@ -45,7 +45,7 @@ def show(report: Report, screen: Screen) -> None:
         own = "" if summary["ddp_step"] else ", with your own --compute-ms"
         screen.line(f"To predict training steps on this link{own}:")
         screen.line(f"  {command}")
-    if summary["advice"]:
+    if summary["advice"] or summary["ddp_step"]:
         screen.heading("Recommendation")
     for method, advice in summary["advice"].items():
         screen.line(f"{_CALLS[method][0] + ':':<15}{_advice(method, advice)}")

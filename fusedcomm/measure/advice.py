@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from ..planning.profile import Link
 from .turns import Timing, speedup
 
+LEAST_ROUNDS = 5
 _LEAST_GAIN = 0.03
-_LEAST_ROUNDS = 3
 _SHARE_OF_ROUNDS = 0.8
 
 
@@ -48,15 +48,23 @@ def clearly_faster(one: Timing, other: Timing) -> bool:
     rounds = len(one.samples)
     wins = sum(own < theirs for own, theirs in zip(one.samples, other.samples))
     return (
-        rounds >= _LEAST_ROUNDS
+        rounds >= LEAST_ROUNDS
         and wins >= math.ceil(_SHARE_OF_ROUNDS * rounds)
         and speedup(one, other) > 1 + max(_LEAST_GAIN, one.spread + other.spread)
     )
 
 
-def advise(default: Timing, sizes: Mapping[int, Timing]) -> Advice:
-    """Of the sizes that tie for first, the smallest: it overlaps best with compute."""
-    better = {size: each for size, each in sizes.items() if clearly_faster(each, default)}
+def advise(default: Timing, sizes: Mapping[int, Timing], default_size: int | None = None) -> Advice:
+    """Of the sizes that tie for first, the smallest: it overlaps best with compute.
+
+    If `default_size` was swept too, the default has been measured twice, and both must be beaten.
+    """
+    defaults = default, sizes.get(default_size or 0, default)
+    better = {
+        size: each
+        for size, each in sizes.items()
+        if all(clearly_faster(each, other) for other in defaults)
+    }
     if better:
         best = min(better.values(), key=lambda each: each.median)
         size = min(size for size, each in better.items() if not clearly_faster(best, each))

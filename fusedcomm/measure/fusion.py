@@ -12,6 +12,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from ..planning.baselines import ddp_buckets
 from ..planning.profile import Parameter
 from ..scheduler.scheduler import Scheduler
+from ..scheduler.settings import default_sizes
+from ..transport.buckets import default_bucket_bytes
 from ..transport.fused import all_reduce
 from ..transport.peers import Peers
 from .together import gather, slowest
@@ -38,6 +40,12 @@ class Measured(NamedTuple):
     numel: int
     timing: Timing  # The slowest rank's.
     wrong: int  # Over all ranks.
+
+
+def default_size(method: str, device: torch.device) -> int | None:
+    """None for DDP, whose default has a smaller first bucket and so is not any one size."""
+    sizes: dict[str, int] = default_sizes(device.type)._asdict()
+    return default_bucket_bytes(device) if method == BUCKET else sizes.get(method)
 
 
 def measure_link(

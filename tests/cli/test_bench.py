@@ -16,7 +16,7 @@ from fusedcomm.planning.profile import Link, Profile
 from tests.cli.running import run
 
 OWN = "tests.cli.own_models:"
-SMALL = ["-b", "64K", "-e", "64K", "-n", "3"]
+SMALL = ["-b", "64K", "-e", "64K", "-n", "5"]
 LINK = Link(300e-6, 2e7)
 
 

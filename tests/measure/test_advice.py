@@ -51,5 +51,11 @@ def test_noise_alone_seldom_recommends_a_change():
     assert verdicts.count("change") <= 15
 
 
+def test_the_default_is_never_recommended_over_itself():
+    slow, fast = Timing((1.0,) * 5), Timing((0.5,) * 5)
+    assert advise(slow, {1: fast, 2: fast}).verdict == "change"
+    assert advise(slow, {1: fast, 2: fast}, default_size=1).verdict == "keep"
+
+
 def test_one_round_proves_nothing():
     assert advise(Timing((1.0,)), {1: Timing((0.1,))}).verdict == "noise"
