@@ -16,7 +16,6 @@ from ..training import api
 from .turns import Timing
 
 BUCKET_CAPS_MB = (1, 2, 4, 8, 25)
-_WARM_STEPS = 6  # fc.parallelize has its plan, and DDP has rebuilt its buckets.
 
 
 class Workload(NamedTuple):
@@ -159,7 +158,7 @@ def step_times(
         return time.perf_counter()
 
     for each in contenders:
-        for _ in range(_WARM_STEPS):
+        for _ in range(5 if each.ours else 2):  # To have a plan, or DDP's rebuilt buckets.
             each.step()
         each.finish()
     for number in range(rounds):

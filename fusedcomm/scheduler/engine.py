@@ -60,8 +60,9 @@ class _Lane:
 @dataclass
 class _Flight:
     transfer: Transfer
-    collective: Collective
-    finish: Finish
+    kind: str
+    finish: Finish | None
+    memory: Collective | None
     started: float
     done: Event | None = None
 
@@ -127,7 +128,9 @@ class Engine:
                 collective = transfer.pack()
             packed = time.monotonic()
             try:
-                flight = _Flight(transfer, collective, lane.wire.start(collective), packed)
+                flight = _Flight(
+                    transfer, collective.kind, lane.wire.start(collective), collective, packed
+                )
             except RuntimeError as error:
                 raise WireError(f"{transfer.label} could not start: {error}") from error
             issued = streams.record(device)
@@ -167,6 +170,7 @@ class Engine:
         with torch.inference_mode(), lane.unpacking.current():
             try:
                 with profiled("collective", transfer.label):
+                    assert flight.finish is not None
                     flight.finish()
             except RuntimeError as error:
                 raise WireError(f"{transfer.label} failed: {error}") from error
@@ -183,7 +187,7 @@ class Engine:
     def _trace_collective(self, flight: _Flight, ended: float) -> None:
         assert self._timeline
         transfer = flight.transfer
-        details = {"kind": flight.collective.kind, "bytes": transfer.nbytes}
+        details = {"kind": flight.kind, "bytes": transfer.nbytes}
         self._timeline.span("collective", transfer.label, flight.started, ended, **details)
 
     def _run(self) -> None:
@@ -204,6 +208,7 @@ class Engine:
             if self._stopping:
                 return
             time.sleep(self._poll_seconds)
+        flight.finish = flight.memory = None  # Before a waiter can go on and look for aliases.
         self._flights.popleft()
         self.completed_bytes += transfer.nbytes
         self.completed += 1

@@ -10,7 +10,8 @@ from .session import Session
 from .ticket import Bare
 
 _FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
-_LONG_ENOUGH = 0.03
+_MOST_CPU_BYTES = 16 << 20  # Fresh pages cost more there than the link does.
+_LONG_ENOUGH = 0.015  # Seconds for one collective.
 
 
 class Speed(NamedTuple):
@@ -59,8 +60,8 @@ def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -
     latency = min(seconds(4, 4) for _ in range(3))
     host_seconds = slowest((clock() - began) / 12)
     latency = slowest(latency)
-    nbytes = _FIRST_BYTES
-    while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH / 2 and nbytes < _MOST_BYTES:
+    nbytes, most = _FIRST_BYTES, _MOST_CPU_BYTES if device.type == "cpu" else _MOST_BYTES
+    while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4
-    took = min(took, slowest(seconds(nbytes, 2)))
+    took = min(took, *(slowest(seconds(nbytes, 2)) for _ in range(3)))  # Noise only ever adds.
     return Speed(latency, nbytes / max(took - latency, took / 2), host_seconds)

@@ -181,6 +181,18 @@ def _check(model: nn.Module, optimizers: list[Optimizer], options: Options) -> l
     for name, parameter in model.named_parameters():
         if id(parameter) in taken:
             raise InputError(f"parameter {name!r} belongs to a model that is already parallelized")
+    for trainer in _trainers.values():
+        shares = any(each in trainer.optimizers for each in optimizers)
+        if shares and {trainer.options.shard, options.shard} != {"none"}:
+            raise InputError(
+                "optimizer: a sharded one serves only one call of fc.parallelize; put the models "
+                "in one module"
+            )
+    if ignored := list(getattr(model, "_ddp_params_and_buffers_to_ignore", ())):
+        raise InputError(
+            f"the model asks DDP to ignore {ignored[0]!r}, but fc.parallelize keeps everything in "
+            "step; keep what is each rank's own in a module outside it"
+        )
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
         raise InputError("expected a plain model: fc.parallelize takes the place of DDP")
     slots = collect_slots(model, meta_allowed=options.shard == "parameters")

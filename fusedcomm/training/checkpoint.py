@@ -28,7 +28,7 @@ from ..scheduler.settings import parse_path
 from ..transport import shard_files
 from . import state as whole
 from .api import Optimizers
-from .shard_optimizer import ShardedOptimizer, is_per_element
+from .shard_optimizer import is_per_element
 from .sharded import Sharded
 from .slots import Slot
 from .trainer import Optimizer, Trainer
@@ -135,7 +135,7 @@ def _split_state(
     trainer: Trainer, optimizer: Optimizer, prefix: str, flats: shard_files.Flats
 ) -> dict[str, Any]:
     """Hand what is per element to `flats`, and return the rest with a note of where that went."""
-    saved = ShardedOptimizer.unmarked(optimizer.state_dict())
+    saved = whole.own_state(trainer, optimizer)
     members = _members(trainer, optimizer)
     state: dict[int, Any] = {}
     flat = []

@@ -66,6 +66,7 @@ class Step:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self._state = dict(vars(optimizer)["state"])  # The program may reset it before we step.
         # An LR scheduler changes a tensor learning rate in place.
         self._groups = [
             {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
@@ -83,7 +84,7 @@ class Step:
                 # for other threads. So it steps an alias.
                 alias = parameter.detach()
                 alias.grad = parameter.grad
-                state[alias] = kept[parameter]
+                state[alias] = self._state.get(parameter) or kept[parameter]
                 chosen[group].append(alias)
         if chosen:
             groups = [{**self._groups[group], "params": each} for group, each in chosen.items()]

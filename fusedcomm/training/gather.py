@@ -9,6 +9,7 @@ from ..buffers.copier import Copier, precompile
 from ..buffers.staging import Staging
 from ..scheduler.replay import Replay
 from ..scheduler.ticket import Ticket
+from ..transport import streams
 from ..transport.collective import Collective
 from .guard import unguarded
 from .reduction import Range, label_of, shard_spans
@@ -59,7 +60,12 @@ class _Gathering(Ticket):
         with unguarded():
             own = Staging(self._shards, gather.packer, gather.dtype, self.device)
             own.fill()
-            self._rows = Staging(self._wholes, gather.unpacker, gather.dtype, self.device)
+            # The host may run a whole step ahead of a GPU. A view of a parameter that we still
+            # held then would be taken for the program's own alias.
+            copied = streams.current(self.device) is not None and any(
+                isinstance(whole, torch.nn.Parameter) for whole in self._wholes
+            )
+            self._rows = Staging(self._wholes, gather.unpacker, gather.dtype, self.device, copied)
         return Collective("all_gather", own.flat, self._rows.flat.view(gather.world, -1))
 
     def unpack(self) -> None:

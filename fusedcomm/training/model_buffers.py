@@ -54,11 +54,15 @@ class BufferSync:
         # These two change only in training, so they are the same on every rank.
         self._due = True
         self._covered = False
+        self._watched: list[tuple[int, int]] | None = None
+        self.never_synced = bool(self._holders)
 
-    def buffers(self) -> list[torch.Tensor]:
+    def buffers(self, statistics: bool = True) -> list[torch.Tensor]:
+        """`statistics` are those of normalization layers, which training never reads."""
         found = {
             id(buffer): buffer
             for module in self._holders
+            if statistics or not isinstance(module, nn.modules.batchnorm._NormBase)
             for buffer in module._buffers.values()
             if buffer is not None and not checks.flaw(buffer, written=True)
         }
@@ -66,7 +70,7 @@ class BufferSync:
 
     def before_training(self, syncing: bool, may_block: bool) -> bool:
         """Returns whether rank 0 has edited buffers in a way that the others will not follow."""
-        edited = False
+        edited = self.never_synced = False
         if self._holders and self._due and (may_block or not self._covered):
             self.discard()
             broadcast(self._replay, self.buffers())
@@ -104,6 +108,15 @@ class BufferSync:
             now = _packed(bucket, buffers).view(bits)
             merged = torch.where(now == own.view(bits), received.view(bits), now)
             bucket.copier.unpack([buffers[i] for i in bucket.indices], merged.view(bucket.dtype))
+
+    def watch(self, training: bool) -> None:
+        """A pass without gradients, or in evaluation mode, begins."""
+        self.never_synced = False
+        self._watched = _versions(self.buffers(statistics=False)) if training else None
+
+    def changed_under_watch(self) -> bool:
+        before, self._watched = self._watched, None
+        return before is not None and before != _versions(self.buffers(statistics=False))
 
     def discard(self) -> None:
         self._pieces = []

@@ -87,7 +87,8 @@ class Reduction:
         dtype, count = self.slots[0].dtype, len(self.slots)
         self._dtype = travelling_dtype(dtype, wire_dtype)
         _, self._before, self._after = scales("avg", self._dtype, world)
-        precompile([dtype], self._dtype, device)
+        for stats in (False, True):  # Clipping may first ask for them with transfers in flight.
+            precompile([dtype], self._dtype, device, stats=stats)
         self._all_present = torch.ones(shards, count, dtype=dtype, device=device)
         part = layout.in_order([*spans, (count, 0, count)], layout.alignment(self._dtype.itemsize))
         shapes = [slot.shape for slot in self.slots] + [self._all_present.shape]
@@ -100,6 +101,13 @@ class Reduction:
             self._unpacker = Copier(part, own, *traits)
         else:
             self._packer = self._unpacker = Copier(part, shapes, *traits, keep_views=True)
+        # Where a whole gradient lies ready for use, with no cast or scale left to apply.
+        as_is = not scatter and self._dtype == dtype and self._after == 1.0
+        self._offsets = {
+            self.slots[index]: offset
+            for index, _, length, offset in (part.segments if as_is else ())
+            if 0 <= index < count and length == self.slots[index].numel
+        }
         self.ticket: Bare | None = None
         self._result: torch.Tensor | None = None
         self._present: list[bool] = []
@@ -128,18 +136,26 @@ class Reduction:
         self._replay.put(self.ticket)
 
     def receive(
-        self, target: Callable[[Slot], torch.Tensor], stats: torch.Tensor | None = None
+        self, target: Callable[[Slot], torch.Tensor | None], stats: torch.Tensor | None = None
     ) -> None:
-        """Wait, and unpack into `target(slot)` each gradient that some rank had."""
+        """Wait, and unpack each gradient that some rank had into `target(slot)`, unless None."""
         assert self.ticket is not None and self._result is not None
         self.ticket.wait()
         result, present = self._result, self._present
         if not all(present):  # Only then does the host wait for a GPU.
             present = [bool(flag) for flag in result[-len(present) :].tolist()]
         targets = [target(slot) if used else None for slot, used in zip(self.slots, present)]
-        self._unpacker.unpack([*targets, None], result, self._after, stats)
+        if stats is not None or any(each is not None for each in targets):
+            self._unpacker.unpack([*targets, None], result, self._after, stats)
         if self._scatter:
             self._result = None
+
+    def view_of(self, slot: Slot) -> torch.Tensor | None:
+        """The averaged gradient in the buffer, if it is whole there. Good until the next send."""
+        offset = self._offsets.get(slot)
+        if offset is None or self._result is None:
+            return None
+        return self._result[offset : offset + slot.numel].view(slot.shape)
 
     def _empty(self, numel: int) -> torch.Tensor:
         return torch.empty(numel, dtype=self._dtype, device=self._device)

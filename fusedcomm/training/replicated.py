@@ -7,6 +7,7 @@ gradient is unpacked, stepped and zeroed, in that order, along with all that arr
 """
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -176,6 +177,9 @@ class Replicated(Trainer):
         for number, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:
                 slot = self._slots.get(id(parameter))
+                if slot is None and guard.slot_of(parameter):
+                    self.lose_overlap("the optimizer also steps another parallelized model")
+                    return False
                 if slot is None or slot not in self._pending:
                     now.append((parameter, number))
                 elif self._pending[slot] == _Pending():
@@ -237,7 +241,8 @@ class Replicated(Trainer):
                 reduction = sender.reductions[position]
                 if stats is not None:
                     stats.append(torch.empty(2, dtype=torch.float64, device=self.device))
-                reduction.receive(_gradient, None if stats is None else stats[-1])
+                target = functools.partial(self._target, reduction)
+                reduction.receive(target, None if stats is None else stats[-1])
                 settled += [s for s in reduction.slots if sender.positions[s][-1] == position]
             self._applying = True
             self._apply([slot for slot in settled if slot in self._pending])
@@ -245,6 +250,17 @@ class Replicated(Trainer):
         if not self._pending:
             for optimizer in self.optimizers:
                 deferred.release_state(optimizer)
+
+    def _target(self, reduction: Reduction, slot: Slot) -> torch.Tensor | None:
+        """Where to unpack. A gradient that is dropped after the step is used where it lies."""
+        parameter, pending = slot.parameter, self._pending.get(slot)
+        dropped = pending is not None and pending.set_to_none and parameter.is_contiguous()
+        if dropped and (view := reduction.view_of(slot)) is not None:
+            parameter.grad = view
+            return None
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter)
+        return parameter.grad
 
     def _apply(self, slots: list[Slot]) -> None:
         steps: dict[deferred.Step, list[tuple[torch.Tensor, int]]] = defaultdict(list)
@@ -279,13 +295,6 @@ class Replicated(Trainer):
             for slot in slots:
                 if slot not in self._pending:
                     guard.lift(slot)
-
-
-def _gradient(slot: Slot) -> torch.Tensor:
-    parameter = slot.parameter
-    if parameter.grad is None:
-        parameter.grad = torch.empty_like(parameter)
-    return parameter.grad
 
 
 @contextlib.contextmanager

@@ -1,12 +1,13 @@
 """Points the user's optimizer at shards, and converts its state between shards and wholes."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..errors import InputError
+from ..errors import FusedCommError, InputError
 from . import deferred
 from .slots import Slot
 
@@ -99,6 +100,7 @@ class ShardedOptimizer:
         self._by_shard = {id(shard): slot for slot, shard in shards.items()}
         self._cut = cut
         self._place = place
+        self._asking = False
         self.convert()
         optimizer.register_state_dict_post_hook(self._mark)
         optimizer.register_load_state_dict_pre_hook(self._accept)
@@ -122,6 +124,34 @@ class ShardedOptimizer:
                 if parameter in optimizer.state:
                     optimizer.state[shard] = self._cut_state(slot, optimizer.state.pop(parameter))
 
+    def check_step(self) -> None:
+        """Refuse what would act on the model under DDP, but acts on shards, or on nothing, here."""
+        optimizer = self._optimizer
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise FusedCommError(
+                "the step hooks of a sharded optimizer would see only this rank's shards: do their "
+                "work before or after optimizer.step()"
+            )
+        for slot in filter(None, self.members()):
+            if self._shards[slot].requires_grad != slot.trainable:
+                raise FusedCommError(
+                    f"requires_grad was changed on the shard of {slot.name!r}, where it does "
+                    "nothing: change it through model.parameters()"
+                )
+            if slot.parameter in optimizer.state:
+                del optimizer.state[slot.parameter]
+                raise FusedCommError(
+                    f"optimizer.state was asked for {slot.name!r}, but its keys are the shards in "
+                    "optimizer.param_groups; fc.state_dict gives the whole state"
+                )
+
+    def own_state_dict(self) -> dict[str, Any]:
+        self._asking = True
+        try:
+            return self._optimizer.state_dict()
+        finally:
+            self._asking = False
+
     def _cut_state(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
         cut = {}
         for key, value in state.items():
@@ -141,7 +171,13 @@ class ShardedOptimizer:
         return cut
 
     def _mark(self, _: Optimizer, state: dict[str, Any]) -> None:
-        state[_MARK] = self._place
+        if not self._asking:
+            state[_MARK] = self._place
+            warnings.warn(
+                "fusedcomm: optimizer.state_dict() has only this rank's shards. Save it on every "
+                "rank, or use fc.state_dict or fc.save_checkpoint.",
+                stacklevel=3,
+            )
 
     def _accept(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Whole state is cut. Another rank's shards have the right shapes, and must be refused."""
@@ -165,7 +201,3 @@ class ShardedOptimizer:
     def as_own(self, state: dict[str, Any]) -> dict[str, Any]:
         """Mark a state dict as having this rank's shards."""
         return {**state, _MARK: self._place}
-
-    @staticmethod
-    def unmarked(state: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in state.items() if key != _MARK}

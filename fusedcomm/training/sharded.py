@@ -20,11 +20,11 @@ from ..errors import FusedCommError
 from ..transport.collective import Collective
 from . import attach
 from .guard import unguarded
-from .reduction import Reduction, travelling_dtype
+from .reduction import Reduction
 from .shard_grad import AbsentGrad, ShardGrad
 from .shard_optimizer import ShardedOptimizer
 from .slots import Slot
-from .trainer import Trainer
+from .trainer import Optimizer, Trainer
 
 
 class Sharded(Trainer):
@@ -44,7 +44,9 @@ class Sharded(Trainer):
             for index, _, length, offset in part.segments:
                 if index >= 0:
                     view = flat[offset : offset + length]
-                    self.shards[members[index]] = nn.Parameter(view, members[index].trainable)
+                    slot = members[index]
+                    self.shards[slot] = shard = nn.Parameter(view, slot.trainable)
+                    vars(shard).update(vars(slot.parameter))  # Some optimizers read attributes.
             row = layout.rank_major(part, numels, world)
             row = row.window(rank * part.numel, (rank + 1) * part.numel)
             shapes, dtypes = [slot.shape for slot in members], [dtype] * len(members)
@@ -126,7 +128,8 @@ class Sharded(Trainer):
                     vars(gradient)["owner"] = weakref.ref(self)
                     self.shards[slot].grad = gradient
 
-    def step_shards(self, original: Callable[..., Any]) -> None:
+    def step_shards(self, optimizer: Optimizer, original: Callable[..., Any]) -> None:
+        self.sharded_optimizers[optimizer].check_step()
         with unguarded():
             for slot in self.trained:
                 gradient = slot.parameter.grad
@@ -174,11 +177,7 @@ class Sharded(Trainer):
     def gradient_norm(self, order: float) -> tuple[torch.Tensor, list[torch.Tensor]]:
         if order <= 0:
             raise FusedCommError(f"norm_type: expected a positive number with shards, got {order}")
-        if not self._clips:
-            self._clips = True
-            for dtype in {slot.dtype for slot in self.trained}:
-                wire = travelling_dtype(dtype, self.options.wire_dtype)
-                precompile([dtype], wire, self.device, stats=True)
+        self._clips = True
         clipped: list[torch.Tensor] = [s for s in self.shards.values() if s.grad is not None]
         infinite = math.isinf(order)
         with self.plain_gradients() as gradients:

@@ -17,6 +17,7 @@ import torch
 from ..errors import FusedCommError, InputError
 from ..planning.plan import Plan
 from ..scheduler.ticket import Ticket
+from ..transport import streams
 from ..units import format_bytes
 from . import guard
 from .gather import Gather
@@ -82,6 +83,8 @@ class ShardedParameters(Sharded):
         self._trace = 0  # A checksum of the uses since the last backward.
         self._complete: set[Slot] = set()
         self._spent: list[Slot] = []
+        self._pinned: list[torch.Tensor] = []  # Held until the pass ends.
+        self._ever_used: set[Slot] = set()
         self._scattering: deque[Ticket] = deque()
         self._last_gather: Ticket | None = None
 
@@ -123,6 +126,11 @@ class ShardedParameters(Sharded):
         self._begin(self._backward)
 
     def gradient_complete(self, slot: Slot) -> None:
+        if slot not in self._ever_used:
+            self.fail(
+                f"{slot.name!r} was read while freed, by a scripted function, a torch.func "
+                "transform or a C++ extension. Give that `parameter.view_as(parameter)` instead."
+            )
         self._free_spent()
         if self.plan is None:
             self.wholes.free(slot)
@@ -148,7 +156,7 @@ class ShardedParameters(Sharded):
     ) -> Any:
         loss = run_closure(args, kwargs)
         self.synchronize()
-        self.step_shards(original)
+        self.step_shards(optimizer, original)
         return loss
 
     def synchronize(self) -> None:
@@ -172,6 +180,8 @@ class ShardedParameters(Sharded):
         # Unlike `.data`, a detached tensor lets us see that it was written.
         func = torch.Tensor.detach if func == _GET_DATA else func
         result = func(*guard.substitute(args, replace), **guard.substitute(kwargs, replace))
+        if func is torch.Tensor.data_ptr:  # For a kernel that has yet to be launched.
+            self._pinned += tensors
         own.clear()  # So that their memory is free before more is fetched.
         tensors.clear()
         if current is self._forward:
@@ -204,6 +214,7 @@ class ShardedParameters(Sharded):
             self._fetch(current, slots)
             tensors = [self._arrived(slot) for slot in slots]
         current.uses.update(slots)
+        self._ever_used.update(slots)
         self._spent = [slot for slot in slots if not current.wants(slot) and not self._stays(slot)]
         return current, tensors
 
@@ -242,6 +253,7 @@ class ShardedParameters(Sharded):
         assert whole is not None
         for ticket in whole.tickets:
             ticket.wait()
+        whole.users.add(streams.current(self.device))
         if whole.version is None:
             whole.version = whole.tensor._version
         return whole.tensor
@@ -313,7 +325,7 @@ class ShardedParameters(Sharded):
             self._advance()
 
     def _end(self, learn: bool) -> None:
-        current, self._spent = self._pass, []
+        current, self._spent, self._pinned = self._pass, [], []
         assert current is not None
         if learn and self.recorder is not None:
             current.most_uses |= current.uses

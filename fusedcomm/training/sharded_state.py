@@ -5,11 +5,14 @@ afresh, so edits to the weights are never lost.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
+from ..errors import FusedCommError
 from ..planning.plan import Plan
 from ..scheduler.ticket import Ticket
 from ..transport import streams
@@ -22,6 +25,23 @@ from .sharded import Sharded, run_closure
 from .slots import Slot
 from .trainer import Optimizer
 
+_STALE = (
+    'with shard="optimizer", the optimizer\'s groups hold copies of shards, which each step makes '
+    "anew: read and edit weights through model.parameters()"
+)
+
+
+class _Sealed(nn.Parameter):
+    """An edit through `.data` would not even show in the version counter."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        raise FusedCommError(_STALE)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise FusedCommError(_STALE)
+
 
 class ShardedState(Sharded):
     """A parameter is guarded while it is being gathered, and while its gradient lies in shards."""
@@ -31,6 +51,7 @@ class ShardedState(Sharded):
         self.make_shards(self.trained)
         self.refresh_shards()
         self.shard_optimizers()
+        self._seal_shards()
         self._sender = self.sender(None, self._send)
         self._gathers = [Gather(self.replay, r, self.device) for r in plain_buckets(self.trained)]
         self._arriving: dict[Slot, Ticket] = {}  # The last gather of each.
@@ -72,8 +93,9 @@ class ShardedState(Sharded):
     ) -> Any:
         loss = run_closure(args, kwargs)
         self.synchronize()
-        self.refresh_shards()
-        self.step_shards(original)
+        with self._shards_exposed():
+            self.refresh_shards()
+            self.step_shards(optimizer, original)
         overlap = self.defers
         with unguarded():
             aliased = [slot for slot in self.trained if overlap and guard.has_alias(slot.parameter)]
@@ -102,6 +124,24 @@ class ShardedState(Sharded):
     def call(self, slots: list[Slot], func: Any, args: Any, kwargs: Any) -> Any:
         self._await(slots)
         return guard.call_plainly(func, args, kwargs)
+
+    @contextmanager
+    def _shards_exposed(self) -> Iterator[None]:
+        """Between steps a shard is a stale copy, and an edit to it would be lost."""
+        for slot, shard in self.shards.items():
+            if shard._version != self._versions[slot]:
+                self._seal_shards()
+                raise FusedCommError(_STALE)
+            shard.__class__ = nn.Parameter
+        try:
+            yield
+        finally:
+            self._seal_shards()
+
+    def _seal_shards(self) -> None:
+        self._versions = {slot: shard._version for slot, shard in self.shards.items()}
+        for shard in self.shards.values():
+            shard.__class__ = _Sealed
 
     def _send(self, reduction: Reduction) -> None:
         sender = self._sender

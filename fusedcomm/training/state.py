@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import InputError
 from . import guard
 from .api import Optimizers, as_optimizers, trainer_of
-from .shard_optimizer import ShardedOptimizer, is_per_element
+from .shard_optimizer import is_per_element
 from .sharded import Sharded
 from .sharded_parameters import ShardedParameters
 from .slots import Slot
@@ -93,6 +93,12 @@ def own_optimizers(trainer: Trainer, given: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
+def own_state(trainer: Trainer, optimizer: Optimizer) -> dict[str, Any]:
+    if isinstance(trainer, Sharded):
+        return trainer.sharded_optimizers[optimizer].own_state_dict()
+    return optimizer.state_dict()
+
+
 def check_weights(trainer: Trainer, shapes: Mapping[str, Any]) -> None:
     own = trainer.model.state_dict(keep_vars=True)
     missing, unknown = [n for n in own if n not in shapes], [n for n in shapes if n not in own]
@@ -129,7 +135,7 @@ def load_weights(trainer: Trainer, weights: Mapping[str, Any]) -> None:
 
 
 def _optimizer_state(trainer: Trainer, optimizer: Optimizer) -> dict[str, Any]:
-    saved = ShardedOptimizer.unmarked(optimizer.state_dict())
+    saved = own_state(trainer, optimizer)
     members = (
         trainer.sharded_optimizers[optimizer].members() if isinstance(trainer, Sharded) else []
     )

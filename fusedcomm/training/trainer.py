@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 import warnings
 import weakref
@@ -23,12 +24,14 @@ from ..transport import streams
 from ..transport.collective import Kind
 from . import attach, guard
 from .guard import unguarded
+from .lookout import Lookout
 from .model_buffers import BufferSync
 from .recorder import Recorder
 from .reduction import Range, Reduction, Sender, plain_buckets, ranges_of
 from .slots import Slot
 
 Optimizer = torch.optim.Optimizer
+_log = logging.getLogger("fusedcomm")
 _OBSERVED_STEPS = 4
 _COMPILED = "the model is compiled or scripted, and such code reads parameters unseen"
 
@@ -79,7 +82,9 @@ class Trainer:
         self._no_sync = False
         self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
         self._backward_from: int | None = None  # The count of transfers when it began.
-        self._irregular = False
+        self._patterns: set[tuple[int, ...]] = set()  # Of firings, in the observed steps.
+        self._lookout = Lookout()
+        self._unseen: set[Slot] = set()
         self._depth = 0
         self._said: set[str] = set()
 
@@ -239,6 +244,7 @@ class Trainer:
         self._asked.clear()
         for slot in self.trained:
             slot.fired = 0
+        self._unseen = self._lookout.withdraw()
         self._call_at_end()
         with unguarded():
             self.begin_backward()
@@ -260,6 +266,8 @@ class Trainer:
             recorder = self.recorder if self.syncing else None
             if recorder is not None:
                 recorder.mark("end")
+            if self.syncing and self.buffers.never_synced:
+                self.say_once("buffers are not kept in step: call model(...), not its forward")
             self.end_backward()
             if recorder is not None:
                 self._observe(recorder)
@@ -268,6 +276,11 @@ class Trainer:
     def _accumulated(self, slot: Slot, parameter: torch.Tensor) -> None:
         self.enter_backward()
         slot.fired += 1
+        if slot in self._unseen and self.overlapping:
+            self.overlapping = False
+            self.lose_overlap(
+                f"{slot.name!r} is read unseen, as by a scripted function or a torch.func transform"
+            )
         slot.stream = streams.current(self.device)
         with unguarded():
             gradient = self.gradient_of(slot)
@@ -301,6 +314,7 @@ class Trainer:
         self.begin_forward()
         if not (training and torch.is_grad_enabled()):
             self.buffers.take_snapshot()
+            self.buffers.watch(training)
         elif self.buffers.before_training(
             not self._no_sync, may_block=not self.options.overlap_forward
         ):
@@ -309,6 +323,8 @@ class Trainer:
                 "rank keeps its own changes for one step, where DDP would take rank 0's."
             )
         if self.recorder is not None:
+            if self.overlapping and torch.is_grad_enabled():
+                self._lookout.post(self.trained)
             self.recorder.mark("forward")
 
     def _after_forward(self) -> None:
@@ -317,6 +333,11 @@ class Trainer:
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
             self.end_forward()
+            if self.buffers.changed_under_watch():
+                self.say_once(
+                    "a pass without gradients has changed buffers. The next training pass starts "
+                    "from rank 0's, where DDP would keep each rank's own."
+                )
             if self.recorder is not None:
                 self.recorder.mark("turn")
 
@@ -325,6 +346,7 @@ class Trainer:
     ) -> Any:
         self.session.raise_if_failed()
         self._check_interrupted()
+        self._lookout.withdraw()
         self._depth = 0  # Ctrl-C in a forward pass skips the hook that counts down.
         with unguarded():
             for slot in self.trained:
@@ -366,7 +388,7 @@ class Trainer:
         """After each observed backward. After the last, all ranks take rank 0's plan."""
         for slot in self.trained:
             slot.firings = max(slot.firings, slot.fired, 1)
-            self._irregular = self._irregular or not slot.fired
+        self._patterns.add(tuple(slot.fired for slot in self.trained))
         plan = self.options.plan
         if len(recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
             return
@@ -378,21 +400,19 @@ class Trainer:
         except Exception as error:
             self.session.fail(error)
             raise
-        shared, irregular = self.replay.meet("the end of the observed steps", own, self._irregular)
+        patterns = str(sorted(self._patterns))
+        (shared, first), _ = self.replay.meet("the end of the observed steps", [own, patterns])
+        varies = len(self._patterns) > 1 or patterns != first
+        _, irregular = self.replay.meet("the start of the plan", flag=varies)
         if plan is None:
             self.profile, plan = Profile.from_json(shared[0]), Plan.from_json(shared[1])
         self.plan = plan
         self.adopt(plan)
-        # A missing gradient moves a launch past SyncBatchNorm's own collectives, on one rank only.
-        self._early = not (
-            irregular
-            and self.session.peers.uses_nccl(self.device)
-            and any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
-        )
-        if not self._early:
-            self.say_once(
-                "gradients are sent after backward: SyncBatchNorm meets unused parameters"
-            )
+        # A gradient that one rank lacks moves its launch past any other collective in backward,
+        # such as SyncBatchNorm's, on that rank alone. NCCL would then mix the two up.
+        self._early = not (irregular and self.session.peers.uses_nccl(self.device))
+        if not self._early and self.options.shard != "parameters":
+            _log.info("gradients are sent after backward, since which parameters get one varies")
 
     def _search(self, recorder: Recorder) -> list[dict[str, Any]]:
         options, session = self.options, self.session

@@ -15,6 +15,7 @@ import torch
 
 from ..errors import FusedCommError
 from ..scheduler.ticket import Ticket
+from ..transport import streams
 from . import guard
 from .slots import Slot
 
@@ -22,6 +23,8 @@ from .slots import Slot
 @dataclass(slots=True)
 class Whole:
     tensor: torch.Tensor
+    owner: object  # The stream that allocated it.
+    users: set[object] = field(default_factory=set)
     filling: bool = True  # Some of its gathers are still to be launched.
     tickets: list[Ticket] = field(default_factory=list)
     version: int | None = None  # Once it has arrived.
@@ -49,7 +52,7 @@ class Wholes:
             return torch.empty_strided(slot.shape, strides, dtype=slot.dtype, device=self._device)
 
     def allocate(self, slot: Slot) -> Whole:
-        whole = self._alive[slot] = Whole(self.empty(slot))
+        whole = self._alive[slot] = Whole(self.empty(slot), streams.current(self._device))
         self._by_address[whole.tensor.data_ptr()] = slot
         self.nbytes += slot.nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
@@ -61,6 +64,10 @@ class Wholes:
             return
         del self._by_address[whole.tensor.data_ptr()]
         self.nbytes -= slot.nbytes
+        if others := whole.users - {whole.owner}:  # The owner may reuse the memory at once.
+            events = [streams.record(self._device, stream) for stream in others]
+            with streams.on(self._device, whole.owner):
+                streams.wait(self._device, events)
         if whole.version is not None:
             # A view may be written later still. This shares its version counter, not its memory.
             counter = whole.tensor.detach()
@@ -82,19 +89,37 @@ class Wholes:
 
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             if entry := guard.slot_of(tensor):  # A custom Function saves the parameter itself.
-                return _Token(use, entry[1], None) if entry[1] in self._strides else lambda: tensor
+                return (
+                    _Token(use, entry[1], None, tensor.dtype)
+                    if entry[1] in self._strides
+                    else lambda: tensor
+                )
             if (
                 type(tensor) is torch.Tensor
                 and tensor.layout is torch.strided
                 and not tensor.is_nested
             ):
                 slot = self._by_address.get(tensor.untyped_storage().data_ptr())
-                if slot is not None and tensor.dtype == slot.dtype and not tensor.is_conj():
+                if slot is None or tensor.dtype != slot.dtype:
+                    slot = self._cast_from(tensor)
+                if slot is not None and not tensor.is_conj():
                     view = tensor.shape, tensor.stride(), tensor.storage_offset()
-                    return _Token(use, slot, view)
+                    return _Token(use, slot, view, tensor.dtype)
             return _Kept(tensor.detach(), tensor._version)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())
+
+    def _cast_from(self, tensor: torch.Tensor) -> Slot | None:
+        """The parameter, if this is autocast's copy of its stand-in, or a view of that."""
+        base = tensor if tensor._base is None else tensor._base
+        node = base.grad_fn
+        if node is None or node.name() != "ToCopyBackward0" or base._version:
+            return None
+        slot: Slot | None = getattr(node.next_functions[0][0], "slot", None)
+        if slot not in self._strides or slot is None:
+            return None
+        same = (base.stride(), base.device, base.dtype)
+        return slot if same == (self._strides[slot], self._device, tensor.dtype) else None
 
 
 @dataclass(slots=True)
@@ -102,9 +127,10 @@ class _Token:
     use: Callable[[Slot], torch.Tensor]
     slot: Slot
     view: tuple[Any, ...] | None
+    dtype: torch.dtype
 
     def __call__(self) -> torch.Tensor:
-        whole = self.use(self.slot).detach()
+        whole = self.use(self.slot).detach().to(self.dtype)
         return whole if self.view is None else whole.as_strided(*self.view)
 
 
@@ -126,9 +152,12 @@ class _Kept:
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: torch.Tensor, whole: list[torch.Tensor]) -> torch.Tensor:
+    def forward(
+        ctx: Any, parameter: torch.Tensor, whole: tuple[Slot, torch.Tensor]
+    ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return whole[0].detach()
+        ctx.slot = whole[0]
+        return whole[1].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -139,7 +168,7 @@ def stand_in(slot: Slot, whole: torch.Tensor) -> torch.Tensor:
     """Call it unguarded."""
     if not (torch.is_grad_enabled() and slot.parameter.requires_grad):
         return whole.detach()
-    attached: torch.Tensor = _Attach.apply(slot.parameter, [whole])
+    attached: torch.Tensor = _Attach.apply(slot.parameter, (slot, whole))
     return attached
 
 

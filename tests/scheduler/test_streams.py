@@ -122,7 +122,7 @@ def _no_keep_alive():
     def forgetful(self, flight, lane):
         conclude(self, flight, lane)
         batch = flight.transfer
-        flight.collective = flight.finish = batch._output = None
+        flight.memory = flight.finish = batch._output = None
 
     return mock.patch.object(engine.Engine, "_conclude", forgetful)
 

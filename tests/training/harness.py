@@ -146,7 +146,7 @@ def compare(rank, world, loop, simulate=False, seed=None, device="cpu"):
             actual, said = outcome(loop.function, rank, world, MODES[mode], simulate, seed, device)
             assert_same(actual, expected, loop.tolerance)
             wanted = loop.gives_up.get(mode)
-            assert [wanted in text for text in said] == ([True] if wanted else []), said
+            assert (len(said) == 1 and wanted in said[0]) if wanted else not said, said
         except Exception as error:
             error.add_note(f"in the mode {mode!r}")
             raise

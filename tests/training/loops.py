@@ -1,5 +1,6 @@
 """Training loops that are valid with DDP. Each must give DDP's result in the modes it lists."""
 
+import collections
 import contextlib
 import copy
 import io
@@ -45,7 +46,9 @@ class Lion(optim.Optimizer):
         for group in self.param_groups:
             for p in (each for each in group["params"] if each.grad is not None):
                 momentum = self.state[p].setdefault("momentum", torch.zeros_like(p))
-                p.sub_(momentum.lerp(p.grad, 0.1).tanh(), alpha=group["lr"])
+                p.sub_(
+                    momentum.lerp(p.grad, 0.1).tanh(), alpha=group["lr"] * getattr(p, "scale", 1)
+                )
                 momentum.lerp_(p.grad, 0.01)
 
 
@@ -88,7 +91,12 @@ def adafactor(run):
 
 @loop(gives_up="Lion is not known")
 def unknown_optimizer(run):
-    run.train(*run.build(optimizer=lambda ps: Lion(ps, 0.05)))
+    def make():
+        model = Net()
+        model.gain.scale = 3
+        return model
+
+    run.train(*run.build(make, lambda ps: Lion(ps, 0.05)))
 
 
 @loop()
@@ -482,6 +490,8 @@ def the_state_of_the_optimizer(run):
         elif step == 8:
             run.see(copy.deepcopy(optimizer).state_dict()["state"][0]["exp_avg"])
             assert type(optimizer) is optim.AdamW
+        elif step == 9:
+            optimizer.state = collections.defaultdict(dict)
 
 
 @loop(gives_up="closure")
@@ -497,7 +507,7 @@ def a_closure(run):
         run.see(optimizer.step(closure))
 
 
-@loop(gives_up="step hooks")
+@loop(REPLICATED, gives_up="step hooks")
 def hooks_of_the_program(run):
     model, optimizer = run.build()
     optimizer.register_step_post_hook(lambda *_: run.see(len(run.seen)))
@@ -561,3 +571,24 @@ def _compiled(x, weight, bias):
 def a_compiled_function(run):
     torch.compiler.reset()
     run.train(*run.build(PartlyCompiled))
+
+
+class Mapped(Net):
+    def forward(self, x):
+        hidden = self.gain * self.middle(self.first(x))
+        return torch.vmap(lambda row: hidden @ row)(self.out.weight).t() + self.out.bias
+
+
+@loop(WHOLE, gives_up="'out.weight' is read unseen", gathers_too=True)
+def a_read_that_gets_past_the_guard(run):
+    run.train(*run.build(Mapped))
+
+
+@loop(REPLICATED, gives_up="another parallelized model")
+def one_optimizer_over_two_models(run):
+    torch.manual_seed(0)
+    head, body = nn.Linear(3, 3).to(run.device), Net().to(run.device)
+    optimizer = optim.SGD([*body.parameters(), *head.parameters()], 0.1)
+    second, first = run.wrap(head, None), run.wrap(body, optimizer)
+    run.train(nn.Sequential(first, second), optimizer)
+    run.see(head.weight)

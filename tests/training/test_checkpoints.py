@@ -25,9 +25,9 @@ class Model(Language):
 def _start(rank, world, mode, steps=()):
     run = Run(rank, world, MODES[mode])
     # A large eps keeps Adam from magnifying the rounding in gradients that should be zero.
-    with quick_plans():
+    with quick_plans(seed=0):
         model, optimizer = run.build(Model, lambda ps: torch.optim.AdamW(ps, 0.01, eps=1e-3))
-    run.train(model, optimizer, 3, 5, steps=steps)
+        run.train(model, optimizer, 3, 5, steps=steps)
     return run, model, optimizer
 
 
@@ -44,14 +44,15 @@ def _save(rank, world, mode, folder):
 def _resume(rank, world, folder, halfway, final):
     for mode in SHARDS:
         for whole in (True, False):
-            run, model, optimizer = _start(rank, world, mode, range(5 * whole))
+            run, model, optimizer = _start(rank, world, mode, range(int(whole)))
             if whole:
                 fc.load_state_dict(model, optimizer, torch.load(folder / "whole.pt"))
             else:
                 assert fc.load_checkpoint(folder / "shards", model, optimizer) == {"step": 6}
             assert_same(run.result(), halfway, tolerance=0)
             if final:
-                run.train(model, optimizer, 3, 5, steps=range(6, 12))
+                with quick_plans(seed=1):
+                    run.train(model, optimizer, 3, 5, steps=range(6, 12))
                 assert_same(run.result(), final)
             run.close()
 

@@ -1,5 +1,7 @@
 """What cannot give DDP's result raises, on every rank, and says why."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from fusedcomm.training.api import trainer_of
 from fusedcomm.training.reduction import Range, Sender
 from tests.support import ranks
 from tests.training.harness import MODES, Net, Run, quick_plans
-from tests.training.loops import Branches, Lion
+from tests.training.loops import Branches, Lion, Mapped
 
 SHARDS = ["optimizer", "parameters"]
 
@@ -91,7 +93,8 @@ def _runs_out(rank, world, mode, closes):
         with pytest.raises(fc.FusedCommError, match="run out of batches"):
             run.train(model, optimizer)
     elif closes:
-        trainer_of(model).session.close()
+        with contextlib.suppress(fc.FusedCommError):  # It may hear of rank 0's failure.
+            trainer_of(model).session.close()
     dist.barrier()
 
 
@@ -181,7 +184,8 @@ def _sharded_misuse(rank, world, shard):
     with pytest.raises(fc.FusedCommError, match=r"fc\.clip_grad_norm_"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     states = [None] * world
-    dist.all_gather_object(states, optimizer.state_dict())
+    with pytest.warns(match="only this rank's shards"):
+        dist.all_gather_object(states, optimizer.state_dict())
     optimizer.load_state_dict(states[rank])
     with pytest.raises(fc.InputError, match=f"shards of rank {1 - rank} of 2"):
         optimizer.load_state_dict(states[1 - rank])
@@ -242,3 +246,48 @@ def _alone(rank, world):
 
 def test_with_sharded_parameters_one_rank_cannot_evaluate_alone():
     ranks.run(2, _alone)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda _, o: o.param_groups[0]["params"][0].data.mul_(2), "hold copies of shards"),
+        (lambda _, o: o.param_groups[0]["params"][0].detach().mul_(2), "hold copies of shards"),
+        (lambda _, o: o.param_groups[0]["params"][0].requires_grad_(False), "shard of 'gain'"),
+        (lambda m, o: o.state[m.gain].clear(), "was asked for 'gain'"),
+        (lambda _, o: o.register_step_pre_hook(print), "step hooks of a sharded optimizer"),
+        (lambda _, o: fc.parallelize(Net(), o), "only one call"),
+    ],
+)
+def test_what_would_act_on_a_shard_instead_of_the_model(misuse, message):
+    run, model, optimizer = _trained(0, 1, MODES["optimizer"], steps=1)
+    with pytest.raises(fc.FusedCommError, match=message):
+        misuse(model, optimizer)
+        run.train(model, optimizer, steps=[1])
+
+
+def test_an_unseen_read_of_a_freed_parameter():
+    with pytest.raises(fc.FusedCommError, match=r"'out\.weight' was read while freed"):
+        _trained(0, 1, MODES["parameters"], Mapped)
+
+
+def test_what_ddp_was_told_to_ignore_is_refused():
+    model = Net()
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["gain"])
+    with pytest.raises(fc.InputError, match="ignore 'gain'"):
+        fc.parallelize(model, None)
+
+
+def _buffers_differ_from_ddp(rank, world):
+    def make():
+        return nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3))
+
+    run, model, _ = _trained(rank, world, {}, make, steps=0)
+    with pytest.warns(match="call model"):
+        model.forward(run.batch(0)).sum().backward()
+    with pytest.warns(match="without gradients has changed buffers"), torch.no_grad():
+        model(run.batch(0))
+
+
+def test_where_buffers_would_differ_from_ddp_it_says_so():
+    ranks.run(2, _buffers_differ_from_ddp)

@@ -1,17 +1,22 @@
 """What each rank holds, and models that are never whole."""
 
+import ctypes
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.measure.memory import PeakMemory
+from fusedcomm.training import wholes
 from fusedcomm.training.api import trainer_of
 from tests.support import ranks
+from tests.support.streams import simulated
 from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
 from tests.training.loops import Language
 
-WIDTH, LAYERS = 128, 24
+WIDTH, LAYERS = 512, 24
 LAYER_BYTES = 4 * (WIDTH + 1) * WIDTH
 MODEL_BYTES = LAYERS * LAYER_BYTES
 
@@ -28,6 +33,7 @@ def _on_meta(make):
 def _peak(rank, world, shard):
     """Of everything, from before the model is made."""
     run = Run(rank, world, {"shard": shard})
+    Run(rank, world, None).train(*Run(rank, world, None).build(), steps=[0])  # Loads torch's code.
     with quick_plans(), PeakMemory(torch.device("cpu")) as memory:
         model = _on_meta(_deep) if shard == "parameters" else _deep()
         optimizer = torch.optim.AdamW(model.parameters())
@@ -35,17 +41,19 @@ def _peak(rank, world, shard):
     state = sum(
         each.nbytes for own in optimizer.state.values() for each in own.values() if each.dim()
     )
-    return state / MODEL_BYTES, memory.peak_bytes / MODEL_BYTES
+    window = fc.plan_of(model).memory_limit_bytes or 0
+    return state / MODEL_BYTES, memory.peak_bytes / MODEL_BYTES, window / MODEL_BYTES
 
 
 @pytest.mark.parametrize("world", [2, 4])
 def test_memory_falls_with_the_world_size(world):
-    state, _ = ranks.run(world, _peak, "optimizer")[0]
+    state, *_ = ranks.run(world, _peak, "optimizer")[0]
     assert state == 2 / world
-    for state, peak in ranks.run(world, _peak, "parameters"):
+    for state, peak, window in ranks.run(world, _peak, "parameters"):
         assert state == 2 / world
-        # Weights, gradients and two moments; then the prefetch window and what is in flight.
-        assert peak < 4 / world + 12 / LAYERS
+        # Weights, gradients and two moments; then the window, and buffers in flight each way.
+        assert window <= 0.25
+        assert 4 / world <= peak < 4 / world + 3 * window + 2 / LAYERS
 
 
 def _limited(rank, world):
@@ -119,3 +127,49 @@ def test_what_nothing_initializes_is_named():
 
     fc.parallelize(model, torch.optim.SGD(model.parameters()), "parameters", init=init)
     assert all(each.eq(0.25).all() for each in fc.state_dict(model)["model"].values())
+
+
+class Addressed(nn.Linear):
+    """Takes addresses first and reads them later, as the launch of a Triton kernel does."""
+
+    def forward(self, x):
+        address = self.weight.data_ptr()
+        clutter = [torch.full((self.weight.numel(),), 7.0) for _ in range(8)]
+        self.read = ctypes.c_float.from_address(address + 16).value, len(clutter)
+        return super().forward(x)
+
+
+def test_an_address_stays_good_until_the_pass_ends():
+    run = Run(0, 1, MODES["parameters"])
+    model, _ = run.build(lambda: Addressed(6, 200))
+    model(run.batch(0))
+    assert model.read[0] == fc.state_dict(model)["model"]["weight"][0, 4].item()
+
+
+def test_autocast_saves_no_copy_of_the_weights():
+    run = Run(0, 1, MODES["parameters"])
+    model, _ = run.build(_deep)
+    with mock.patch.object(wholes, "_Kept", wraps=wholes._Kept) as kept, torch.autocast("cpu"):
+        model(run.batch(0, 1, WIDTH))
+    assert 0 < sum(call.args[0].nbytes for call in kept.call_args_list) < LAYER_BYTES // 2
+
+
+def test_a_layer_on_another_stream_keeps_its_memory():
+    class Forked(nn.Linear):
+        def forward(self, x):
+            side.wait_stream(gpu.default)
+            with gpu.stream(side):
+                self.result = super().forward(x)
+            gpu.default.wait_stream(side)
+            return self.result.clone()
+
+    with simulated(strict=False) as gpu:
+        side, run = gpu.Stream(), Run(0, 1, {"shard": "parameters", "memory_limit_bytes": "1MB"})
+        model, optimizer = run.build(lambda: nn.Sequential(nn.Linear(6, 6), Forked(6, 6)))
+        run.train(model, optimizer, steps=range(5))
+        gpu.check_frees()
+        gpu.faults.clear()  # Only the forward pass below is under test.
+        with torch.no_grad():
+            model(run.batch(0))
+        run.close()
+    assert not [fault for fault in gpu.faults if "memory of default" in fault]

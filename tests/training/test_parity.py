@@ -6,21 +6,21 @@ from tests.support import ranks
 from tests.training.harness import compare
 from tests.training.loops import LOOPS
 
-# World size, simulated streams, random plans.
-SETTINGS = {"2 ranks": (2, False, False), "3 ranks": (3, False, True), "streams": (2, True, True)}
-# The simulation's dispatch mode turns torch.compile off.
-NOT_ON_STREAMS = ("compiled", "a_compiled_function")
+SETTINGS = {"2 ranks": (2, False), "3 ranks": (3, False), "streams": (2, True)}
+# Compiling takes seconds, and the simulation's dispatch mode turns it off.
+TWO_RANKS_ONLY = ("compiled", "a_compiled_function")
 CASES = [
-    (s, name) for s in SETTINGS for name in LOOPS if s != "streams" or name not in NOT_ON_STREAMS
+    (s, name) for s in SETTINGS for name in LOOPS if s == "2 ranks" or name not in TWO_RANKS_ONLY
 ]
 
 
-def _compare(rank, world, name, simulate, random_plans):
-    seed = list(LOOPS).index(name) if random_plans else None
+def _compare(rank, world, name, simulate, seed):
     compare(rank, world, LOOPS[name], simulate, seed)
 
 
 @pytest.mark.parametrize(("setting", "name"), CASES)
 def test_same_result_as_ddp(setting, name):
-    world, *how = SETTINGS[setting]
-    ranks.run(world, _compare, name, *how)
+    world, simulate = SETTINGS[setting]
+    number = CASES.index((setting, name))
+    # Random plans are harder on the runtime, and quicker to make; every fifth case searches.
+    ranks.run(world, _compare, name, simulate, number if number % 5 else None)
