@@ -17,9 +17,8 @@ _LONG_ENOUGH = 0.015  # Seconds for one collective.
 class Speed(NamedTuple):
     latency: float
     bytes_per_second: float
-    host_seconds: (
-        float  # What one collective takes from compute, on the training thread or its core.
-    )
+    host_seconds: float  # What one collective takes from compute.
+    busy: float = 0.0  # The share of a core that the link takes while it runs.
 
 
 def _run_now(session: Session, collectives: list[Collective], label: str) -> None:
@@ -63,5 +62,7 @@ def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -
     nbytes, most = _FIRST_BYTES, _MOST_CPU_BYTES if device.type == "cpu" else _MOST_BYTES
     while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4
+    cpu, wall = time.process_time(), time.perf_counter()
     took = min(took, *(slowest(seconds(nbytes, 2)) for _ in range(3)))  # Noise only ever adds.
-    return Speed(latency, nbytes / max(took - latency, took / 2), host_seconds)
+    busy = slowest((time.process_time() - cpu) / (time.perf_counter() - wall))
+    return Speed(latency, nbytes / max(took - latency, took / 2), host_seconds, min(busy, 1.0))

@@ -106,12 +106,16 @@ def can_guard(slot: Slot) -> bool:
 
 def call_plainly(func: Any, args: Any, kwargs: Any) -> Any:
     """Run a call whose parameters are ready, though some may still be guarded."""
-    if func not in PASSIVE and not any(
-        type(each) is Guarded for each in tensors_in((args, kwargs))
-    ):
-        return func(*args, **kwargs)  # Other tensor subclasses still get their turn.
-    with unguarded():
-        return func(*args, **kwargs)
+    kinds = set() if func in PASSIVE else {type(each) for each in tensors_in((args, kwargs))}
+    if kinds <= {torch.Tensor, nn.Parameter, Guarded} and (Guarded in kinds or func in PASSIVE):
+        with unguarded():
+            return func(*args, **kwargs)
+    if Guarded in kinds:  # Another tensor subclass is there, and must get its turn.
+        with unguarded():
+            args, kwargs = substitute(
+                (args, kwargs), lambda each: each.view_as(each) if type(each) is Guarded else each
+            )
+    return func(*args, **kwargs)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

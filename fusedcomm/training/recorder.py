@@ -1,6 +1,5 @@
 """Times the first steps, on the device's own clock, and turns them into a profile."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,20 +57,22 @@ class Recorder:
         return all(moment.passed() for moment in moments)
 
     def times(self, slots: list[Slot]) -> Times:
-        """Medians over the steps, leaving out the first, which is slow."""
-        steps = [_resolve(step) for step in self.steps[1:] or self.steps]
+        """Those of the fastest step but the first: warming up and noise only ever add time."""
+        step = min(
+            map(_resolve, self.steps[1:] or self.steps),
+            key=lambda each: each.get(("forward", None), 0.0) + each["end", None],
+        )
 
-        def median(kind: str, slot: Slot | None, otherwise: float) -> float:
-            seen = [step[kind, slot] for step in steps if (kind, slot) in step]
-            return statistics.median(seen) if seen else otherwise
+        def seen(kind: str, slot: Slot | None, otherwise: float) -> float:
+            return step.get((kind, slot), otherwise)
 
-        forward, backward = median("forward", None, 0.0), median("end", None, 0.0)
-        ready = {slot: min(median("ready", slot, backward), backward) for slot in slots}
+        forward, backward = seen("forward", None, 0.0), step["end", None]
+        ready = {slot: min(seen("ready", slot, backward), backward) for slot in slots}
         layers = self._layers_used() or _layers_mirrored(self.steps[-1])
         order = sorted(slots, key=lambda slot: layers.get(slot, (len(slots), -1)))
         # Backward mirrors forward: a gradient is complete when its first use has been reached.
         mirrored = {s: forward * (1 - ready[s] / backward) if backward else 0.0 for s in layers}
-        needed = accumulate((median("first", s, mirrored.get(s, forward)) for s in order), max)
+        needed = accumulate((seen("first", s, mirrored.get(s, forward)) for s in order), max)
         parameters = tuple(
             Parameter(
                 slot.name,
@@ -82,7 +83,7 @@ class Recorder:
                 ready=ready[slot],
                 layer=layers.get(slot, (0, -1))[1],
                 trainable=slot.trainable,
-                released=median("last", slot, 0.0) or None,
+                released=seen("last", slot, 0.0) or None,
             )
             for slot, first in zip(order, needed)
         )
@@ -90,7 +91,7 @@ class Recorder:
             sum(end.seconds_since(began) for began, end in spans)
             for spans in self._optimizer.values()
         ]
-        return Times(parameters, forward, backward, statistics.median(spent[1:] or spent or [0.0]))
+        return Times(parameters, forward, backward, min(spent, default=0.0))
 
     def _layers_used(self) -> dict[Slot, tuple[int, int]]:
         """Position and layer, where uses were seen: a layer is what one call used first."""

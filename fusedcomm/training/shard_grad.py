@@ -85,6 +85,5 @@ class AbsentGrad(torch.Tensor):
 
 
 def _name(func: Any) -> str:
-    return str(
-        getattr(getattr(func, "__self__", func), "__name__", getattr(func, "__name__", func))
-    )
+    name = getattr(func, "__name__", str(func))
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)

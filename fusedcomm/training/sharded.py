@@ -155,7 +155,7 @@ class Sharded(Trainer):
         with unguarded():
             if self.shards[slot].grad is None:
                 return slot.parameter.grad
-        absent = torch.empty((), dtype=slot.dtype, device=self.device).expand(slot.shape)
+        absent = torch.full((), math.nan, dtype=slot.dtype, device=self.device).expand(slot.shape)
         absent.__class__ = AbsentGrad
         vars(absent).update(name_=slot.name, clear=functools.partial(self._clear, slot))
         return absent

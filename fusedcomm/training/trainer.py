@@ -15,14 +15,14 @@ from torch._dynamo.eval_frame import OptimizedModule
 
 from ..errors import DeadlineError, FusedCommError, InputError
 from ..planning.plan import Plan
-from ..planning.profile import Link, Profile
+from ..planning.profile import Profile
 from ..planning.search import search
 from ..scheduler import probe
 from ..scheduler.replay import Replay
 from ..scheduler.ticket import Ticket
 from ..transport import streams
 from ..transport.collective import Kind
-from . import attach, guard
+from . import attach, guard, profiling
 from .guard import unguarded
 from .lookout import Lookout
 from .model_buffers import BufferSync
@@ -92,7 +92,7 @@ class Trainer:
         """Every rank has the same model; make its values the same, and begin to follow it."""
         self.set_up()
         if self.options.plan is None:
-            self._speeds = {
+            self._speeds: dict[str, probe.Speed] = {
                 k: probe.measure(self.session, self.device, k) for k in self.collectives
             }
         self._check_compiled()
@@ -421,17 +421,11 @@ class Trainer:
             if time.monotonic() > deadline:
                 raise DeadlineError(f"{self.device} did not finish a step in {session.timeout:g} s")
             time.sleep(0.001)
+        world, speeds = session.peers.world, self._speeds
         times = recorder.times(self.slots)
-        profile = Profile(
-            times.parameters,
-            times.forward,
-            times.backward,
-            times.optimizer * (1 if options.shard == "none" else session.peers.world),
-            session.peers.world,
-            {kind: Link(*speed[:2]) for kind, speed in self._speeds.items()},
-            launch_seconds=max(speed.host_seconds for speed in self._speeds.values()),
-            wire_itemsize=options.wire_dtype.itemsize if options.wire_dtype else None,
-        )
+        profile = profiling.make_profile(times, speeds, options.shard, world, options.wire_dtype)
+        if profiling.shares_cores(self.device, world):
+            profile = profiling.slowed_by_link(profile, speeds, options.shard, self.overlapping)
         plan = search(
             profile,
             shard=options.shard,
