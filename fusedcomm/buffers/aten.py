@@ -219,7 +219,10 @@ def measure(parts: Iterator[torch.Tensor], stats: torch.Tensor) -> None:
     stats.zero_()
     for values in _batches(parts):
         wide = values if values.dtype == torch.float64 else values.float()
-        stats[0] += wide.square().sum()
+        squares = wide.square().sum()
+        stats[0] += squares
+        if wide.is_cpu and math.isfinite(squares):  # Then so is every value.
+            continue
         extremes = torch.stack(torch.aminmax(wide))
         stats[1] = torch.maximum(stats[1], ~extremes.isfinite().all())
 

@@ -45,7 +45,7 @@ class Job:
         self.written = ranges_of(rows if gathers else tensors, name)
         self.read = ranges_of(tensors if gathers else rows, name) if rows else []
         self.stream = streams.current(device)  # The submitting thread's.
-        self.ready = streams.record(device, self.stream)
+        self.ready = None if self.stream is None else streams.record(device, self.stream)
         self.submitted = self.agreed = time.monotonic()
         # In elements. A job without any counts one, for the agreement on it.
         self.to_launch = self.to_enqueue = self.to_finish = spec.numel or 1

@@ -241,10 +241,10 @@ class Scheduler:
         except InputError as error:
             raise InputError(f"{name!r}: {error}") from None
         device = tensors[0].device if tensors else torch.device("cpu")
-        shapes = [torch.Size([t.numel()]) if rows else t.shape for t in tensors]
-        traits = tuple(zip([tensor.dtype for tensor in tensors], shapes))
-        spec = spec_of(kind, op, root, device.type, traits, weights, bool(immediate))
-        if device.type != "cpu":
+        traits = tuple([(t.dtype, torch.Size([t.numel()]) if rows else t.shape) for t in tensors])
+        device_type = device.type
+        spec = spec_of(kind, op, root, device_type, traits, weights, bool(immediate))
+        if device_type != "cpu":
             for run in spec.runs:
                 precompile([run.dtype], run.dtype, device)
         with profiled("submit", name):
