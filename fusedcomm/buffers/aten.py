@@ -1,6 +1,7 @@
 """Pack and unpack with torch's own operators, for the CPU and for GPUs without Triton."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 
 from ..kernels.table import PADDING
 from .checks import Checked, Strides
-from .layout import Layout
+from .layout import Layout, in_order
 from .rows import Rows
 
 # From here up, a call of its own that scales as it copies beats a second pass over the memory.
@@ -50,8 +51,20 @@ class _Views(NamedTuple):
     other: list[torch.Tensor]  # In the tensor's shape if the segment is all of it, else 1-D.
 
 
+class _Stage(NamedTuple):
+    """A temporary that holds the small segments end to end, in their tensors' dtype."""
+
+    memory: torch.Tensor
+    small: list[torch.Tensor]
+    small_runs: Sequence[torch.Tensor]
+
+
 class AtenCopier:
-    """Whole small tensors go by address or through one foreach call, and the others one by one."""
+    """Small segments go by address or through one foreach call, and the others one by one.
+
+    Of several dtypes, only the commonest counts as small. If the buffer has another, the small
+    segments are cast together, by way of a temporary.
+    """
 
     def __init__(
         self,
@@ -65,17 +78,17 @@ class AtenCopier:
         self._shapes = shapes
         self._keep_views = keep_views
         self._kept: _Views | None = None
-        self._staging: tuple[torch.Tensor, list[torch.Tensor]] | None = None
+        self._kept_stage: _Stage | None = None
         self._small: list[int] = []  # Positions among the segments, as are the others.
         self._other: list[int] = []
         self._runs: list[list[int]] = []
+        counts = Counter(
+            dtypes[s.tensor] for s in layout.segments if s.tensor != PADDING and s.length < _LARGE
+        )
+        self._small_dtype = max(counts, key=counts.__getitem__, default=flat_dtype)
+        self._casts = self._small_dtype != flat_dtype
         for position, (index, _, length, offset) in enumerate(layout.segments):
-            if (
-                index == PADDING
-                or length >= _LARGE
-                or length != shapes[index].numel()
-                or dtypes[index] != flat_dtype
-            ):
+            if index == PADDING or length >= _LARGE or dtypes[index] != self._small_dtype:
                 self._other.append(position)
                 continue
             self._small.append(position)
@@ -83,9 +96,12 @@ class AtenCopier:
                 self._runs[-1][1] += length
             else:
                 self._runs.append([offset, offset + length])
-        self._small_tensors = [layout.segments[position].tensor for position in self._small]
-        self._all_small = self._small_tensors == list(range(len(shapes)))
-        self._rows: list[tuple[Strides, Rows, list[int]]] = []
+        small = [layout.segments[position] for position in self._small]
+        self._small_tensors = [segment.tensor for segment in small]
+        self._starts = [None if s.length == shapes[s.tensor].numel() else s.start for s in small]
+        whole = self._starts.count(None) == len(small)
+        self._all_small = whole and self._small_tensors == list(range(len(shapes)))
+        self._rows: list[tuple[Strides, bool, Rows, list[int]]] = []
 
     def pack(
         self,
@@ -97,10 +113,14 @@ class AtenCopier:
     ) -> None:
         """`gaps` says whether any of the tensors is None."""
         views, factor = self._views(flat), _Scale.of(scale)
-        rest = self._move_rows(checked, flat, pack=True)
-        sources, targets = self._small_pairs(tensors, views.small, gaps, rest)
+        stage = self._stage(views) if self._casts else None
+        rest = self._move_rows(checked, flat, stage, pack=True)
+        sources, targets = self._small_pairs(tensors, (stage or views).small, gaps, rest)
         _copy_all(targets, sources)
-        if factor:
+        if stage:
+            for run, staged in zip(views.small_runs, stage.small_runs):
+                _convert(run, staged, factor)
+        elif factor:
             for run in views.small_runs:
                 factor.apply(run)
         if gaps:  # After the product, which could turn a zero into -0 or NaN.
@@ -125,9 +145,16 @@ class AtenCopier:
         checked: Checked | None,
     ) -> None:
         views, factor = self._views(flat), _Scale.of(scale)
-        places = self._scaled(views, factor) if factor and views.small else views.small
-        rest = None if factor else self._move_rows(checked, flat, pack=False)
-        _copy_all(*self._small_pairs(tensors, places, gaps, rest))
+        stage = None
+        if self._casts:
+            stage = self._stage(views)
+            for run, staged in zip(views.small_runs, stage.small_runs):
+                _convert(staged, run, factor)
+        elif factor and views.small:  # The buffer must stay as it is.
+            stage = self._stage(views)
+            factor.apply(torch.cat(views.small_runs, out=stage.memory))
+        rest = self._move_rows(checked, flat, stage, pack=False)
+        _copy_all(*self._small_pairs(tensors, (stage or views).small, gaps, rest))
         for position, view in zip(self._other, views.other):
             index, start, _, _ = self._layout.segments[position]
             if index != PADDING and (tensor := tensors[index]) is not None:
@@ -141,43 +168,48 @@ class AtenCopier:
                 yield from _boxes(tensor, start, start + length)
 
     def _move_rows(
-        self, checked: Checked | None, flat: torch.Tensor, *, pack: bool
+        self, checked: Checked | None, flat: torch.Tensor, stage: _Stage | None, *, pack: bool
     ) -> list[int] | None:
-        """Returns which of the small tensors are still to be moved, or None for all."""
+        """Returns which of the small segments are still to be moved, or None for all."""
         if checked is None or checked.strides is None or not flat.is_cpu:
             return None
         if torch._C._len_torch_dispatch_stack():  # Whatever records operators would miss this.
             return None
-        _, rows, rest = self._rows_for(checked.strides, flat.itemsize)
+        *_, rows, rest = self._rows_for(checked.strides, stage is not None)
         if not rows.taken:
             return None
-        rows.move(checked.addresses, flat.data_ptr(), pack=pack)
+        rows.move(checked.addresses, (stage.memory if stage else flat).data_ptr(), pack=pack)
         return rest
 
-    def _rows_for(self, strides: Strides, itemsize: int) -> tuple[Strides, Rows, list[int]]:
+    def _rows_for(self, strides: Strides, staged: bool) -> tuple[Strides, bool, Rows, list[int]]:
         for known in self._rows:
-            if known[0] is strides:
+            if known[0] is strides and known[1] == staged:
                 return known
-        small = (self._layout.segments[position] for position in self._small)
+        small = tuple(self._layout.segments[position] for position in self._small)
+        if staged:
+            small = in_order((s.tensor, s.start, s.start + s.length) for s in small).segments
         dense = [s for s in small if _is_row_major(self._shapes[s.tensor], strides[s.tensor])]
-        rows = Rows(dense, itemsize)
-        rest = [n for n, index in enumerate(self._small_tensors) if index not in rows.taken]
-        self._rows = [(strides, rows, rest), *self._rows[:1]]  # Pack's and unpack's.
+        rows = Rows(dense, self._small_dtype.itemsize)
+        rest = [n for n, segment in enumerate(small) if segment.offset not in rows.taken]
+        # Pack's, and unpack's with and without a scale.
+        self._rows = [(strides, staged, rows, rest), *self._rows[:2]]
         return self._rows[0]
 
-    def _scaled(self, views: _Views, factor: _Scale) -> list[torch.Tensor]:
-        """The small tensors' values, scaled in a temporary: the buffer must stay as it is."""
-        staging = self._staging
-        if staging is None:
-            sizes = [view.numel() for view in views.small]
-            memory = views.flat.new_empty(sum(sizes))
-            pieces = zip(memory.split_with_sizes(sizes), views.small)
-            staging = memory, [own if v.dim() == 1 else own.view(v.shape) for own, v in pieces]
-            # On a GPU the next call could come on another stream, while this one still reads.
-            if self._keep_views and memory.is_cpu:
-                self._staging = staging
-        factor.apply(torch.cat(views.small_runs, out=staging[0]))
-        return staging[1]
+    def _stage(self, views: _Views) -> _Stage:
+        if self._kept_stage is not None:
+            return self._kept_stage
+        sizes = [view.numel() for view in views.small]
+        memory = views.flat.new_empty(sum(sizes), dtype=self._small_dtype)
+        pieces = zip(memory.split_with_sizes(sizes), views.small)
+        stage = _Stage(
+            memory,
+            [own if view.dim() == 1 else own.view(view.shape) for own, view in pieces],
+            memory.split_with_sizes([stop - start for start, stop in self._runs]),
+        )
+        # On a GPU the next call could come on another stream, while this one still reads.
+        if self._keep_views and memory.is_cpu:
+            self._kept_stage = stage
+        return stage
 
     def _small_pairs(
         self,
@@ -186,13 +218,22 @@ class AtenCopier:
         gaps: bool,
         rest: list[int] | None,
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        chosen = tensors if self._all_small else [tensors[index] for index in self._small_tensors]
-        if rest is not None:
-            chosen, places = [chosen[n] for n in rest], [places[n] for n in rest]
-        if not gaps:
-            return chosen, places  # type: ignore[return-value]
-        places = [view for tensor, view in zip(chosen, places) if tensor is not None]
-        return [tensor for tensor in chosen if tensor is not None], places
+        """Matching lists: the tensors or parts of them, and their places."""
+        if self._all_small and rest is None and not gaps:
+            return tensors, places  # type: ignore[return-value]
+        parts, matches = [], []
+        for n in range(len(places)) if rest is None else rest:
+            tensor, start = tensors[self._small_tensors[n]], self._starts[n]
+            if tensor is None:
+                continue
+            if start is None:
+                parts.append(tensor)
+                matches.append(places[n])
+                continue
+            for part, place in _pair(tensor, start, places[n]):
+                parts.append(part)
+                matches.append(place)
+        return parts, matches
 
     def _views(self, flat: torch.Tensor) -> _Views:
         kept = self._kept

@@ -1,6 +1,6 @@
 """Moves many tiny CPU tensors by address, as the kernel does on a GPU.
 
-torch spends longer on dispatching the copy of a tiny tensor than on its bytes. Here tensors of one
+torch spends longer on dispatching the copy of a tiny tensor than on its bytes. Here segments of one
 size are rows of one array, which numpy gathers and scatters in a single call each.
 """
 
@@ -20,25 +20,25 @@ _FEWEST_ROWS = 64
 
 
 class Rows:
-    """Takes the segments that pay, of those given: whole contiguous tensors that need no cast."""
+    """Takes the segments that pay, of those given: of contiguous tensors that need no cast."""
 
     def __init__(self, segments: Sequence[Segment], itemsize: int) -> None:
         by_size: dict[int, list[Segment]] = defaultdict(list)
         for segment in segments:
             by_size[segment.length * itemsize].append(segment)
-        self.taken: set[int] = set()
+        self.taken: set[int] = set()  # By offset.
         self._groups = []
         for nbytes, group in by_size.items():
             if nbytes <= _MOST_BYTES and len(group) >= _FEWEST_ROWS:
-                indices, _, _, offsets = np.array(group, dtype=np.int64).T
-                self._groups.append((nbytes, indices, offsets * itemsize))
-                self.taken.update(indices.tolist())
+                indices, starts, _, offsets = np.array(group, dtype=np.int64).T
+                self._groups.append((nbytes, indices, starts * itemsize, offsets * itemsize))
+                self.taken.update(offsets.tolist())
 
     def move(self, addresses: list[int], flat: int, *, pack: bool) -> None:
         """The caller vouches for the memory at every address."""
         array = address_array(addresses)
-        for nbytes, indices, offsets in self._groups:
-            in_tensors, in_flat = array[indices], offsets + flat
+        for nbytes, indices, starts, offsets in self._groups:
+            in_tensors, in_flat = array[indices] + starts, offsets + flat
             sources, targets = (in_tensors, in_flat) if pack else (in_flat, in_tensors)
             memory, positions = _rows_at(sources, nbytes)
             values = memory[positions]
