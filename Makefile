@@ -26,12 +26,18 @@ test-oldest:
 test-install: $(VENV)/.core
 	sh tests/install.sh $(BIN)/python
 
-# For a machine that has torch, Triton and the test packages, and perhaps no network.
+# For a machine that has torch, Triton and the test packages, and perhaps no network. The benchmarks
+# get a process of their own: after a test has used the profiler, every launch is slower.
+gpu: SHELL = bash
+gpu: PYTEST = $(PYTHON) -m pytest -m gpu -rfEs --tb=short --durations=10 -p no:cacheprovider
 gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: no GPU found")'
 	mkdir -p $(REPORTS)
-	$(PYTHON) -m pytest tests/gpu bench -m gpu -rfEs -p no:cacheprovider > $(REPORTS)/gpu.txt 2>&1; \
-	status=$$?; cat $(REPORTS)/gpu.txt; exit $$status
+	set -o pipefail; export PYTHONUNBUFFERED=1; status=0; { \
+	$(PYTHON) -m fusedcomm check || status=1; \
+	$(PYTEST) tests/gpu || status=1; \
+	$(PYTEST) bench || status=1; \
+	exit $$status; } 2>&1 | tee $(REPORTS)/gpu.txt
 
 clean:
 	rm -rf .venv .venv-oldest build dist reports *.egg-info

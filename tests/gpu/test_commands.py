@@ -1,4 +1,4 @@
-"""The commands on real GPUs. `check` comes first, and puts hardware and versions in the report."""
+"""The commands on real GPUs."""
 
 import subprocess
 import sys
@@ -20,14 +20,12 @@ def run(arrangement, *argv):
     return done.json["rows"]
 
 
-def test_check(capsys):
+def test_check():
     command = [sys.executable, "-m", "fusedcomm", "check"]
     done = subprocess.run(
         command, env=ranks.environment(), capture_output=True, text=True, timeout=300
     )
-    with capsys.disabled():
-        print(f"\n{done.stdout}")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     assert "Path:      Triton\n" in done.stdout
 
 
