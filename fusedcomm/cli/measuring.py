@@ -75,7 +75,10 @@ def _run(command: Command, options: Options) -> int:
     gc.freeze()
     gc.enable()
     status = run_on_rank(options, device)
-    gc.freeze()
+    if "triton" in sys.modules:  # From 3.9 on it reports, at the exit, whatever was not collected.
+        gc.unfreeze()
+    else:
+        gc.freeze()
     return status
 
 

@@ -101,3 +101,13 @@ def test_ctrl_c_leaves_no_process_and_so_no_namespace():
         process.terminate()
     assert process.returncode == 130 and "Traceback" not in err
     assert not any(map(os.path.exists, children))
+
+
+def test_a_rank_that_has_loaded_triton_exits_quietly():
+    """On a GPU every command loads it. Here only this one does, along with torch's compiler."""
+    command = [*COMMAND, "bench", "train", "--quick", "--ranks=1", "--shard=none"]
+    done = subprocess.run(
+        command, env=ranks.environment(), capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    assert "leaked" not in done.stderr
