@@ -12,7 +12,7 @@ Memory that one stream produces and another consumes needs three things:
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -60,8 +60,15 @@ def on(device: torch.device, stream: object) -> AbstractContextManager[object]:
     """Make `stream`, from `current`, the current one for a block."""
     if (api := runtime(device)) is None:
         return contextlib.nullcontext()
-    context: AbstractContextManager[object] = api.stream(stream)
-    return context
+    return _on(api, device, stream)
+
+
+@contextlib.contextmanager
+def _on(api: Any, device: torch.device, stream: object) -> Iterator[None]:
+    # Alone, the stream's block would end by selecting the thread's earlier device. In a new thread
+    # that is GPU 0, and selecting it opens a context there. The device's block ends without one.
+    with api.device(device), api.stream(stream):
+        yield
 
 
 class Moment:

@@ -1,6 +1,7 @@
 """The scheduler on simulated streams with NCCL's semantics, and proof that they can find faults."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -199,3 +200,15 @@ def test_a_waiter_is_ordered_behind_a_callback():
 
         s.all_reduce(tensor, callback=halve).wait()
         assert tensor.sum().item() == 1.5
+
+
+def test_a_thread_of_the_program_opens_no_context_on_gpu_0():
+    def visit(block):
+        with block:
+            pass
+
+    with simulated(strict=False) as gpu, ThreadPoolExecutor(1) as thread:
+        thread.submit(visit, streams.SideStream(torch.device("cpu")).current()).result()
+        assert not gpu.faults
+        thread.submit(visit, gpu.stream(gpu.default)).result()
+        assert gpu.faults == ["stray context: leaving default selects GPU 0"]

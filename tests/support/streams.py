@@ -149,7 +149,16 @@ class Gpu:
         return TimingEvent()
 
     def set_device(self, device):
-        pass
+        """The rank's GPU is not GPU 0, on which every thread starts."""
+        self._local.selected = True
+
+    @contextlib.contextmanager
+    def device(self, device):
+        before, self._local.selected = getattr(self._local, "selected", False), True
+        try:
+            yield
+        finally:
+            self._local.selected = before
 
     def current_stream(self, device=None):
         return getattr(self._local, "stream", None) or self.default
@@ -164,6 +173,8 @@ class Gpu:
                 yield
         finally:
             self._local.stream = before
+            if not getattr(self._local, "selected", False):  # torch selects the earlier device.
+                self.faults.append(f"stray context: leaving {stream.name} selects GPU 0")
 
     @contextlib.contextmanager
     def hold(self, stream):
@@ -339,6 +350,7 @@ def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
         mock.patch.object(Peers, "uses_nccl", lambda self, device: use_nccl),
         mock.patch.object(nccl, "dist", _fake_dist(gpu)),
         mock.patch.object(GlooWire, "_on_host", _by_way_of_the_host(gpu)),
+        gpu.device(None),
         gpu.stream(gpu.default),
     ):
         yield gpu
