@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ..errors import FusedCommError
 from ..units import parse_seconds
 from .launchers import Launch, find_launch, find_meeting_point
+from .peers import Peers
 
 
 def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> torch.device:
@@ -51,6 +52,10 @@ def init_for_command() -> torch.device:
 def _choose_device(launch: Launch | None, joined: bool) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    group = Peers.of(None).group
+    if group is not None and (bound := group.bound_device_id) is not None:
+        torch.cuda.set_device(bound)  # The group takes no other.
+        return bound
     index = torch.cuda.current_device()
     if index == 0 and (launch or joined):  # Any other GPU is the user's own choice.
         rank = dist.get_rank() if launch is None else launch.rank

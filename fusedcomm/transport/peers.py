@@ -56,14 +56,15 @@ class Peers(NamedTuple):
     def main_device(self) -> torch.device:
         """Where the group's own collectives run: this rank's GPU under NCCL, or else the CPU."""
         if torch.cuda.is_available() and self.uses_nccl(torch.device("cuda")):
-            bound = self.group.bound_device_id if self.group is not None else None
-            return bound or torch.device("cuda", torch.cuda.current_device())
+            return self.compute_device()
         return torch.device("cpu")
 
     def compute_device(self) -> torch.device:
         """Where a model belongs that is on no device yet: this rank's GPU, if it has one."""
         if torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
+            # A bound group takes no other GPU, and binding it does not make that one current.
+            bound = self.group.bound_device_id if self.group is not None else None
+            return bound or torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
 

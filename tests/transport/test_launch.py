@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import fusedcomm as fc
 from fusedcomm.transport import launchers
+from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 
 SCRIPT = """
@@ -133,3 +134,16 @@ def test_it_picks_the_local_gpu_and_nccl():
         timeout=timedelta(minutes=10),
         device_id=torch.device("cuda", 2),
     )
+
+
+def _bound(rank, world):
+    cuda = mock.Mock(**{"current_device.return_value": 0, "device_count.return_value": 4})
+    dist.group.WORLD.bound_device_id = bound = torch.device("cuda", 3)
+    with mock.patch.dict(os.environ, LOCAL_RANK="0"), mock.patch.object(torch, "cuda", cuda):
+        assert Peers.of(None).compute_device() == bound
+        assert fc.init() == bound
+    cuda.set_device.assert_called_once_with(bound)
+
+
+def test_a_group_that_is_bound_to_a_gpu_decides_the_device():
+    ranks.run(1, _bound)
