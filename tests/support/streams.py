@@ -16,6 +16,7 @@ import time
 import types
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -187,6 +188,34 @@ class Gpu:
             with self.lock:
                 del self.holds[stream]
 
+    def backward(self, loss, forward_stream):
+        """As autograd runs it for a GPU: on a thread of its own, and on the forward pass's stream.
+
+        Only the final callbacks run on the caller's stream, which waits for the other first.
+        """
+        caller, engine = self.current_stream(), torch.autograd.Variable._execution_engine
+
+        def finally_call(callback):
+            caller.wait_stream(forward_stream)
+            with self.stream(caller):
+                callback()
+
+        def run():
+            forward_stream.wait_stream(caller)
+            with self.device(None), self.stream(forward_stream):
+                loss.backward()
+            caller.wait_stream(forward_stream)
+
+        stand_in = types.SimpleNamespace(
+            run_backward=engine.run_backward,
+            queue_callback=lambda callback: engine.queue_callback(lambda: finally_call(callback)),
+        )
+        with (
+            mock.patch.object(torch.autograd.Variable, "_execution_engine", stand_in),
+            ThreadPoolExecutor(1) as thread,
+        ):
+            thread.submit(run).result()
+
     def synchronize(self, stream):
         with self.lock:
             _join(self.host, stream.clock)
@@ -345,9 +374,14 @@ def _fake_dist(gpu):
 def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
     """Run the block as on a GPU. With `strict`, a fault fails the test when the block ends."""
     gpu = Gpu(seed, delay)
+
+    def uses_nccl(peers, device):
+        peers.backends()  # Only for a GPU is torch asked, which raises once the group is destroyed.
+        return use_nccl
+
     with (
         mock.patch.object(streams, "runtime", lambda device: gpu),
-        mock.patch.object(Peers, "uses_nccl", lambda self, device: use_nccl),
+        mock.patch.object(Peers, "uses_nccl", uses_nccl),
         mock.patch.object(nccl, "dist", _fake_dist(gpu)),
         mock.patch.object(GlooWire, "_on_host", _by_way_of_the_host(gpu)),
         gpu.device(None),
