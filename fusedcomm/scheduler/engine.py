@@ -16,6 +16,7 @@ from .timeline import Timeline, profiled
 
 # Memory of transfers that a GPU may still be running after a failure. It is never reused.
 _abandoned: list[object] = []
+_AWAITED_POLL_SECONDS = 0.0001
 
 
 class Transfer:
@@ -81,6 +82,7 @@ class Engine:
         self.launched = self.launched_bytes = 0  # Written by the launching thread alone,
         self.completed = self.completed_bytes = 0  # and these by the completion thread.
         self.peak_bytes = 0
+        self.awaited = threading.Event()  # Set while the host waits for a GPU: polls come sooner.
         self._wire_for = wire_for
         self._timeline = timeline
         self._on_finished = on_finished
@@ -207,7 +209,8 @@ class Engine:
         while flight.done is not None and not flight.done.query():
             if self._stopping:
                 return
-            time.sleep(self._poll_seconds)
+            if self.awaited.wait(self._poll_seconds):
+                time.sleep(_AWAITED_POLL_SECONDS)
         flight.finish = flight.memory = None  # Before a waiter can go on and look for aliases.
         self._flights.popleft()
         self.completed_bytes += transfer.nbytes

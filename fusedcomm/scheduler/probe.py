@@ -26,7 +26,7 @@ def _run_now(session: Session, collectives: list[Collective], label: str) -> Non
     transfers = [Bare(session, collective, label) for collective in collectives]
     for transfer in transfers:
         session.launch(transfer)
-    session.wait_until(lambda: transfers[-1].complete)
+    transfers[-1].wait_complete()
 
 
 def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:

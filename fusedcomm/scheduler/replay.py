@@ -134,7 +134,8 @@ class Replay(Order):
             if (
                 engine.launched - engine.completed >= _ALWAYS_IN_FLIGHT
                 and engine.bytes_in_flight + head.nbytes > _CREDIT_BYTES
-                and not engine.wire(head.device).on_stream
+                # One on a stream goes now, and takes those ahead of it along.
+                and not engine.wire(self._queue[-1].device).on_stream
             ):
                 return
             self.session.launch(head)

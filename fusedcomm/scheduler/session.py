@@ -401,7 +401,9 @@ class Session:
         failure = self.failure
         if failure is not None and "fail" not in self._said:
             self._send({"fail": str(failure), "type": type(failure).__name__})
-        if failure is not None and any(map(self.peers.uses_nccl, self.engine.devices())):
+        # The wires are asked and not the group, which the program may have destroyed by now.
+        wires = map(self.engine.wire, self.engine.devices())
+        if failure is not None and any(wire.on_stream for wire in wires):
             claims.spoil(self.peers, str(failure))
         self._hang_up()
         self.engine.stop()

@@ -31,7 +31,13 @@ class Ticket(Transfer):
 
     def wait_complete(self) -> None:
         """Block the host until the device has finished it."""
-        self._session.wait_until(lambda: self.complete)
+        if self.complete:
+            return
+        self._session.engine.awaited.set()
+        try:
+            self._session.wait_until(lambda: self.complete)
+        finally:
+            self._session.engine.awaited.clear()
 
     def release(self) -> None:
         """Drop the memory that only the transfer needed."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import fusedcomm as fc
 from fusedcomm.scheduler.batch import Batch
 from tests.support import ranks
-from tests.support.streams import maybe_simulated
+from tests.support.streams import maybe_simulated, simulated
 
 
 def _assert_stopped(s, message):
@@ -237,3 +237,21 @@ def test_a_script_exits_with_its_own_status(exits, name):
     assert [status for status, _ in exits[name]] == SCRIPTS[name][1], exits[name]
     assert not any("terminate called" in output for _, output in exits[name])
     assert name != "forgets unmatched" or all("was not sent" in text for _, text in exits[name])
+
+
+def _group_destroyed(rank, world):
+    with simulated(strict=False):
+        s = fc.Scheduler(timeout=60)
+        s.all_reduce(torch.ones(3)).wait()
+        if rank == 1:
+            time.sleep(0.5)
+            ranks.die()
+        dist.destroy_process_group()
+        s._session._thread.join(30)
+        with pytest.raises(fc.FusedCommError, match="rank 1 has died"):
+            s.close()
+        _assert_stopped(s, "rank 1 has died")
+
+
+def test_a_failure_after_the_process_group_is_destroyed_still_stops_the_threads():
+    ranks.run(2, _group_destroyed, lost=[1])

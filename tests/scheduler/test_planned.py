@@ -1,13 +1,19 @@
 import random
+import time
+from unittest import mock
 
 import pytest
 import torch
 
 import fusedcomm as fc
 from fusedcomm.planning.profile import Link, Parameter
+from fusedcomm.scheduler import replay
+from fusedcomm.scheduler.ticket import Bare
+from fusedcomm.transport.collective import Collective
+from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 from tests.support.data import reduced, values
-from tests.support.streams import maybe_simulated
+from tests.support.streams import maybe_simulated, simulated
 
 NUMELS = {"a": 1000, "b": 1, "c": 77, "d": 300, "e": 12}
 PROFILE = fc.Profile(
@@ -83,3 +89,24 @@ def test_what_the_plan_lacks_is_named(tmp_path):
     s.close()
     with pytest.raises(fc.FusedCommError, match="was not sent"), fc.Scheduler(plan=plan) as s:
         s.all_reduce(torch.ones(last.numel), name=last.name)
+
+
+def _gloo_ahead_of_nccl(rank, world):
+    host, device = torch.device("cpu"), torch.device("cpu", 1)
+    with (
+        simulated(rank) as gpu,
+        mock.patch.object(Peers, "uses_nccl", lambda _, where: where == device),
+        mock.patch.object(replay, "_CREDIT_BYTES", 0),
+        fc.Scheduler(plan=fc.Plan.random(PROFILE, 0), timeout=60) as s,
+    ):
+        time.sleep(0.5 * rank)  # So no credit returns to rank 0 in the meantime.
+        for where in (host, host, host, device):
+            ticket = Bare(s._session, Collective("all_reduce", torch.ones(3)), "a test")
+            ticket.device = where
+            s._order.put(ticket)
+        assert len(gpu.launches) == 1
+        ticket.wait_complete()
+
+
+def test_gloo_without_credit_does_not_move_a_launch_on_nccl_from_its_fixed_point():
+    ranks.run(2, _gloo_ahead_of_nccl)

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.scheduler import engine, handle
+from fusedcomm.scheduler import engine, handle, probe
+from fusedcomm.scheduler.replay import Replay
+from fusedcomm.scheduler.session import Session
 from fusedcomm.transport import streams
+from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 from tests.support.streams import simulated
 from tests.support.stress import stress
@@ -91,6 +94,23 @@ def _credit(rank, world):
 
 def test_credit_returns_only_when_the_device_has_finished():
     ranks.run(2, _credit)
+
+
+def _latency(rank, world):
+    with (
+        simulated(rank, delay=0.02),
+        mock.patch.object(Replay, "poll_seconds", 0.4),
+        mock.patch.multiple(probe, _FIRST_BYTES=64, _MOST_CPU_BYTES=64),
+    ):
+        session = Session(Peers.of(None), 60, [])
+        session.start(Replay(session))
+        speed = probe.measure(session, torch.device("cpu"))
+        session.close()
+    return speed.latency
+
+
+def test_the_probe_times_the_link_and_not_the_poll():
+    assert max(ranks.run(2, _latency)) < 0.4 / 8  # It times four collectives at once.
 
 
 def _stuck(rank, world, where):
