@@ -109,7 +109,7 @@ def load_checkpoint(
     flats.load(save)
 
     for each, own in zip(optimizers, states):
-        each.load_state_dict(own)
+        whole.load_optimizer(each, own)
     if isinstance(trainer, Sharded):
         for slot, tensor in shards.items():
             trainer.shards[slot].data.copy_(tensor)

@@ -110,6 +110,7 @@ class Reduction:
         }
         self.ticket: Bare | None = None
         self._result: torch.Tensor | None = None
+        self._sent_on: object = None  # The stream that allocated a reduce-scatter's result.
         self._present: list[bool] = []
 
     def send(self, gradients: Gradients) -> None:
@@ -117,6 +118,7 @@ class Reduction:
         device, here = self._device, streams.current(self._device)
         others = {slot.stream for slot in self.slots} - {here, None}
         streams.wait(device, [streams.record(device, stream) for stream in others])
+        self._sent_on = here
         self._present = [gradient is not None for gradient in gradients]
         flags = self._all_present
         if not all(self._present):
@@ -148,6 +150,11 @@ class Reduction:
         if stats is not None or any(each is not None for each in targets):
             self._unpacker.unpack([*targets, None], result, self._after, stats)
         if self._scatter:
+            # Hooks run on the forward pass's stream, but backward ends on its caller's.
+            if self._sent_on != streams.current(self._device):
+                unpacked = streams.record(self._device)
+                with streams.on(self._device, self._sent_on):
+                    streams.wait(self._device, [unpacked])
             self._result = None
 
     def view_of(self, slot: Slot) -> torch.Tensor | None:

@@ -86,6 +86,7 @@ class ShardedParameters(Sharded):
         self._pinned: list[torch.Tensor] = []  # Held until the pass ends.
         self._ever_used: set[Slot] = set()
         self._scattering: deque[Ticket] = deque()
+        self._gathering: deque[Ticket] = deque()
         self._last_gather: Ticket | None = None
 
     def adopt(self, plan: Plan) -> None:
@@ -297,6 +298,15 @@ class ShardedParameters(Sharded):
             if whole is not None:
                 whole.filling = not finishes(slot)
                 whole.tickets = [ticket] if ticket else whole.tickets  # They finish in order.
+        # On NCCL no use makes the host wait, and a gather holds its memory until the device has
+        # run it. A host that is a pass ahead would have the whole model allocated.
+        if ticket is not None and ticket.usable:
+            flying = self._gathering
+            flying.append(ticket)
+            while len(flying) > 1 and (
+                flying[0].complete or sum(each.nbytes for each in flying) > self._limit
+            ):
+                flying.popleft().wait_complete()
 
     def _scatter(
         self, reduction: Reduction, finishes: Callable[[Slot], bool], into: dict[Slot, torch.Tensor]

@@ -145,6 +145,9 @@ class ShardedState(Sharded):
 
     def _send(self, reduction: Reduction) -> None:
         sender = self._sender
+        if reduction.ticket is not None:
+            # A transfer holds its buffers until a GPU has run it, so the host stays within a step.
+            reduction.ticket.wait_complete()
         self.scatter(
             reduction,
             lambda slot: sender.reductions[sender.positions[slot][-1]] is reduction,

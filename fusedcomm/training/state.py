@@ -58,7 +58,7 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
     check_optimizers(optimizers, saved)
     for each, own in zip(optimizers, saved):
         # torch would keep the state's own tensors, and go on to train in them.
-        each.load_state_dict(copy.deepcopy(own))
+        load_optimizer(each, copy.deepcopy(own))
     load_weights(trainer, weights)
 
 
@@ -123,6 +123,25 @@ def check_optimizers(optimizers: list[Optimizer], saved: Any) -> None:
         )
 
 
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch keeps the strides of what it loads, but its fused steps need the parameter's."""
+    optimizer.load_state_dict(saved)
+    state = optimizer.state
+    with guard.unguarded():
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            for key, value in state.get(parameter, {}).items():
+                if (
+                    is_per_element(key, value, parameter.shape)
+                    and value.stride() != parameter.stride()
+                ):
+                    state[parameter][key] = _laid_out(value, parameter)
+
+
+def _laid_out(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    with guard.unguarded():
+        return torch.empty_like(like, dtype=value.dtype, device=value.device).copy_(value)
+
+
 def load_weights(trainer: Trainer, weights: Mapping[str, Any]) -> None:
     """Freed parameters that `weights` lacks keep their shards."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
@@ -149,7 +168,9 @@ def _optimizer_state(trainer: Trainer, optimizer: Optimizer) -> dict[str, Any]:
                 and isinstance(trainer, Sharded)
                 and is_per_element(key, value, trainer.shards[slot].shape)
             ):
-                value = trainer.join(value, slot.shape)
+                freed = isinstance(trainer, ShardedParameters) and trainer.wholes
+                like = freed.empty(slot) if freed else slot.parameter
+                value = _laid_out(trainer.join(value, slot.shape), like)
             own[key] = on_cpu(value)
     rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
     return {"state": state, **rest}

@@ -196,6 +196,28 @@ def test_a_pass_on_another_stream_waits_too(mode):
     assert all(ranks.run(2, _side_streams, mode, True))
 
 
+def _forward_on_a_side_stream(rank, world, mode):
+    with simulated(rank, delay=0) as gpu, quick_plans(seed=1):
+        run = Run(rank, world, MODES[mode])
+        model, optimizer = run.build()
+        side = gpu.Stream()
+        for step in range(6):
+            side.wait_stream(gpu.default)
+            optimizer.zero_grad()
+            with gpu.stream(side):
+                loss = model(run.batch(step)).square().mean()
+            gpu.backward(loss, side)
+            optimizer.step()
+        fc.synchronize(model)
+        side.wait_stream(gpu.default)
+        run.close()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_backward_may_end_on_another_stream_than_its_hooks_run_on(mode):
+    ranks.run(2, _forward_on_a_side_stream, mode)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_alone_it_trains_as_plain_torch_does_and_leaves_no_thread(mode):
     def threads():

@@ -132,3 +132,30 @@ def test_what_does_not_fit_is_named_and_changes_nothing(mode, tmp_path):
     data = next(tmp_path.glob("save-*/*.distcp"))
     data.write_bytes(data.read_bytes()[:3000])
     refused("could not read", fc.load_checkpoint, tmp_path, model, optimizer)
+
+
+def _channels_last():
+    return nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])
+def test_loaded_state_is_laid_out_like_its_parameter(mode, tmp_path):
+    """A fused optimizer raises on a GPU if it is not, and on the CPU mixes the elements up."""
+
+    def start(options):
+        run = Run(0, 1, options)
+        return run, *run.build(_channels_last, lambda ps: torch.optim.AdamW(ps, 0.1, fused=True))
+
+    run, model, optimizer = start(MODES[mode])
+    run.train(model, optimizer, 2, 3, 4, 4, steps=range(2))
+    fc.save_checkpoint(tmp_path, model, optimizer)
+    state = fc.state_dict(model, optimizer)
+    run.train(model, optimizer, 2, 3, 4, 4, steps=[2])
+    first = state["optimizer"]["state"][0]
+    assert first["exp_avg"].stride() == _channels_last().weight.stride()
+    first["exp_avg"] = first["exp_avg"].contiguous()
+    for load in (fc.load_checkpoint, lambda _, *both: fc.load_state_dict(*both, state)):
+        resumed, model, optimizer = start({})
+        load(tmp_path, model, optimizer)
+        resumed.train(model, optimizer, 2, 3, 4, 4, steps=[2])
+        assert_same(resumed.result(), run.result())

@@ -1,5 +1,6 @@
 """What each rank holds, and models that are never whole."""
 
+import contextlib
 import ctypes
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.measure.memory import PeakMemory
+from fusedcomm.scheduler.ticket import Ticket
 from fusedcomm.training import wholes
 from fusedcomm.training.api import trainer_of
 from tests.support import ranks
@@ -173,3 +175,41 @@ def test_a_layer_on_another_stream_keeps_its_memory():
             model(run.batch(0))
         run.close()
     assert not [fault for fault in gpu.faults if "memory of default" in fault]
+
+
+def _ahead_of_the_device(rank, world, options, steps):
+    """The most layers' worth in flight, on a link that moves only while the host waits for it."""
+    run, wait_complete = Run(rank, world, options), Ticket.wait_complete
+
+    def catch_up(ticket):
+        stalled.close()
+        wait_complete(ticket)
+        stalled.enter_context(gpu.hold(gpu.nccl))
+
+    with simulated(rank) as gpu, quick_plans():
+        layers = [nn.Linear(64, 64, bias=False) for _ in range(10)]
+        model, optimizer = run.build(
+            lambda: nn.Sequential(*layers), lambda ps: torch.optim.SGD(ps, 0.1)
+        )
+        run.train(model, optimizer, 1, 64, steps=range(4))
+        trainer = trainer_of(model)
+        with (
+            contextlib.ExitStack() as stalled,
+            mock.patch.object(Ticket, "wait_complete", catch_up),
+        ):
+            trainer.replay.last.wait_complete()
+            trainer.session.engine.peak_bytes = 0
+            run.train(model, optimizer, 1, 64, steps=range(steps))
+            model(run.batch(0, 1, 64))
+        run.close()
+    return trainer.session.engine.peak_bytes / layers[0].weight.nbytes
+
+
+def test_the_limit_holds_when_the_host_runs_ahead_of_the_device():
+    options = {"shard": "parameters", "memory_limit_bytes": 2 * 4 * 64 * 64}
+    assert max(ranks.run(2, _ahead_of_the_device, options, 0)) <= 2 + 1  # The limit, and one more.
+
+
+def test_the_buffers_of_steps_do_not_pile_up_when_the_host_runs_ahead():
+    # One step's gradients and weights, and at most the weights of the step before.
+    assert max(ranks.run(2, _ahead_of_the_device, {"shard": "optimizer"}, 3)) <= 3.1 * 10
