@@ -69,8 +69,12 @@ def _search_kind(machine: Machine, kind: str) -> Order:
 
 def _search_sharded(machine: Machine, limit: int) -> Order:
     builder = sharded.Builder(machine, limit)
-    usual = [builder.build(sharded.PER_LAYER)]
-    return _Search(machine, limit, builder, _TOLERANCE).run(usual, sharded.STARTS)
+    usual = builder.build(sharded.PER_LAYER)
+    searching = _Search(machine, limit, builder, _TOLERANCE)
+    if not searching.small and (launches := machine.launches(usual, limit)):
+        # A reduce-scatter holds its gradients, their packed copy and what it receives.
+        searching.most_held = max([limit / 2, *launches.held])
+    return searching.run([usual], sharded.STARTS)
 
 
 def _window(machine: Machine) -> int:
@@ -121,6 +125,7 @@ class _Search:
         self.scores: dict[Order, _Score] = {}
         self.built: dict[Any, Order] = {}
         self.work = 0
+        self.most_held = inf
         # A stage's work, counted in parts and operations that are simulated.
         self.effort = 40_000 + 60 * len(machine.parameters)
 
@@ -206,6 +211,8 @@ class _Search:
         if launches is None:
             return _ILLEGAL
         if machine.shard == "parameters":
+            if max(launches.held, default=0) > self.most_held:
+                return _ILLEGAL
             try:
                 rules.check_chain(machine.parameters, order)
             except PlanError:

@@ -127,6 +127,7 @@ class Sharded(Trainer):
                     gradient.__class__ = ShardGrad
                     vars(gradient)["owner"] = weakref.ref(self)
                     self.shards[slot].grad = gradient
+            incoming.clear()  # Or `zero_grad` would not free them.
 
     def step_shards(self, optimizer: Optimizer, original: Callable[..., Any]) -> None:
         self.sharded_optimizers[optimizer].check_step()

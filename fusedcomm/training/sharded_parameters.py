@@ -289,15 +289,13 @@ class ShardedParameters(Sharded):
             current.next += 1
 
     def _gather(self, gather: Gather, finishes: Callable[[Slot], bool]) -> None:
-        found = map(self.wholes.get, gather.slots)
-        filling = [whole if whole and whole.filling else None for whole in found]
-        shards = [self.shards[slot] for slot in gather.slots]
-        ticket = gather.send(shards, [whole.tensor if whole else None for whole in filling])
+        found = zip(gather.slots, map(self.wholes.get, gather.slots))
+        filling = {slot: whole for slot, whole in found if whole and whole.filling}
+        ticket = gather.send(self.shards, {slot: whole.tensor for slot, whole in filling.items()})
         self._last_gather = ticket or self._last_gather
-        for slot, whole in zip(gather.slots, filling):
-            if whole is not None:
-                whole.filling = not finishes(slot)
-                whole.tickets = [ticket] if ticket else whole.tickets  # They finish in order.
+        for slot, whole in filling.items():
+            whole.filling = not finishes(slot)
+            whole.tickets = [ticket] if ticket else whole.tickets  # They finish in order.
         # On NCCL no use makes the host wait, and a gather holds its memory until the device has
         # run it. A host that is a pass ahead would have the whole model allocated.
         if ticket is not None and ticket.usable:

@@ -103,10 +103,9 @@ class ShardedState(Sharded):
         with self._lock:
             self._home = streams.current(self.device)
             for gather in self._gathers:
-                wholes = [slot.parameter if slot in stepped else None for slot in gather.slots]
-                if any(whole is not None for whole in wholes):
-                    ticket = gather.send([self.shards[slot] for slot in gather.slots], wholes)
-                    self._arriving.update(dict.fromkeys(gather.slots, ticket) if ticket else {})
+                wholes = {slot: slot.parameter for slot in gather.slots if slot in stepped}
+                if wholes and (ticket := gather.send(self.shards, wholes)):
+                    self._arriving.update(dict.fromkeys(gather.slots, ticket))
             self._update_guards(self.trained)
         if aliased:
             name = repr(aliased[0].name)

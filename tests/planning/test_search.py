@@ -116,6 +116,13 @@ def test_the_default_limit_is_a_small_window_and_more_memory_saves_regathers():
     assert steps[0] > steps[1] > steps[2]
 
 
+def test_whole_gradients_do_not_pile_up_past_the_limit_to_save_operations():
+    costly = replace(REFERENCE, links=links(1e-4, 1e11), launch_seconds=1e-3)
+    plan, _ = searched(costly, "parameters")
+    sent = [plan.nbytes(each) for each in plan.operations if each.kind == "reduce_scatter"]
+    assert max(sent) <= plan.memory_limit_bytes / 2
+
+
 def test_one_huge_embedding_does_not_triple_the_window():
     profile = builtin_profile("gpt2", world=8, bytes_per_second=1e9, compute_seconds=0.3)
     embedding, block = 50257 * 768 * 4, 12 * 768 * 768 * 4

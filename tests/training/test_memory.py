@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import weakref
 from unittest import mock
 
 import pytest
@@ -56,6 +57,17 @@ def test_memory_falls_with_the_world_size(world):
         # Weights, gradients and two moments; then the window, and buffers in flight each way.
         assert window <= 0.25
         assert 4 / world <= peak < 4 / world + 3 * window + 2 / LAYERS
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+def test_zero_grad_frees_the_shards_of_the_gradients(shard):
+    run = Run(0, 1, {"shard": shard})
+    with quick_plans():
+        run.train(*run.build())
+    gradients = [weakref.ref(each.grad) for each in run.optimizer.param_groups[0]["params"]]
+    run.optimizer.zero_grad()
+    assert [each() for each in gradients] == [None] * len(gradients)
+    run.close()
 
 
 def _limited(rank, world):
