@@ -16,7 +16,7 @@ from .guard import unguarded
 from .reduction import Range, label_of, shard_spans
 from .slots import Slot
 
-# On the CPU, copying this many bytes in and out of a buffer costs more than a transfer of their own.
+# On the CPU, a transfer of their own costs less than copying this many bytes in and out.
 _ALONE_BYTES = 1 << 20
 
 

@@ -10,6 +10,7 @@ Events fire late, as on a busy GPU. The host learns of a stream's progress only 
 """
 
 import contextlib
+import functools
 import random
 import threading
 import time
@@ -97,25 +98,37 @@ class _Tracker(TorchDispatchMode):
         self.gpu = gpu
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        schema = func._schema
-        given = dict(zip((a.name for a in schema.arguments), args)) | (kwargs or {})
+        # On a GPU no Python runs here, so a guard on a parameter must not get to see the call.
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            self._note(func, args, kwargs or {}, result)
+        return result
+
+    def _note(self, func, args, kwargs, result):
+        name, written = _signature(func)
         reads, writes = [], []
-        for argument in schema.arguments:
-            written = argument.alias_info is not None and argument.alias_info.is_write
-            (writes if written else reads).extend(_tensors(given.get(argument.name)))
+        for argument, value in (*zip(written, args), *kwargs.items()):
+            (writes if written[argument] else reads).extend(_tensors(value))
         known = {id(tensor.untyped_storage()) for tensor in reads + writes}
         made = [t for t in _tensors(result) if id(t.untyped_storage()) not in known]
         stream = self.gpu.current_stream()
-        if "empty" in schema.name:
+        if "empty" in name:
             self.gpu.allocate(stream, made)
         elif writes or made or not _tensors(result):  # Anything else made a view.
-            if "_like" in schema.name or "new_" in schema.name:
+            if "_like" in name or "new_" in name:
                 reads = []
-            self.gpu.access(stream, schema.name, reads, writes + made)
+            self.gpu.access(stream, name, reads, writes + made)
             if isinstance(result, (bool, int, float)):
                 self.gpu.synchronize(stream)
-        return result
+
+
+@functools.cache
+def _signature(func):
+    """The operator's name, and whether it writes each of its arguments."""
+    schema = func._schema
+    return schema.name, {
+        a.name: bool(a.alias_info and a.alias_info.is_write) for a in schema.arguments
+    }
 
 
 def _tensors(value):
