@@ -17,7 +17,8 @@ from .batch import Batch, Part
 from .engine import Transfer
 from .handle import Book, Job
 from .leader import Leader
-from .session import Order, Session
+from .order import Order
+from .session import Session
 from .settings import Settings, Sizes, default_sizes
 from .tuner import Tuner, log_choice, starting_sizes
 

@@ -17,7 +17,8 @@ from ..transport.collective import Collective, Finish
 from ..transport.control import Message
 from ..transport.peers import by_value, name_ranks
 from .engine import Transfer
-from .session import Order, Session
+from .order import Order
+from .session import Session
 from .ticket import Bare
 
 _CREDIT_BYTES = 8 << 20

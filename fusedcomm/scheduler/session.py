@@ -28,6 +28,7 @@ from ..transport.peers import Peers, name_ranks
 from ..transport.wires import wire_for
 from .engine import Engine, Transfer, WireError
 from .meeting import agree, open_timeline
+from .order import Order
 
 _log = logging.getLogger("fusedcomm")
 _ERRORS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
@@ -36,36 +37,6 @@ _EXIT_SECONDS = 5.0
 _REASON_SECONDS = 0.3
 _UNFINISHED = "it exited with work unfinished"
 _live: set["Session"] = set()
-
-
-class Order:
-    """Decides what the engine launches. The scheduler thread calls these, but for `finished`."""
-
-    poll_seconds = 0.002
-    """How often the completion thread asks a GPU whether a transfer has finished."""
-
-    cancels_cleanly = False
-    """Whether rank 0 can stop all ranks at the same launch, which leaves NCCL usable."""
-
-    exit_seconds: float | None = _EXIT_SECONDS
-    """How long an exiting process waits for work that makes no progress; None for the timeout."""
-
-    def receive(self, rank: int, message: Message) -> None:
-        """A message from a rank, perhaps this one."""
-
-    def finished(self, transfer: Transfer) -> None:
-        """Credit has returned. Runs on the completion thread."""
-
-    def advance(self) -> float | None:
-        """Do what can be done. Returns how soon to call again even if nothing happens."""
-        return None
-
-    def drained(self) -> bool:
-        """Whether everything asked of this rank has been launched or refused."""
-        return True
-
-    def abandon(self) -> None:
-        """The session has stopped: drop what will never be launched."""
 
 
 class Session:

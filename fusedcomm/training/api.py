@@ -21,12 +21,13 @@ from ..scheduler.settings import DEFAULT_TIMEOUT, parse_path, parse_plan, settin
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_seconds
 from . import guard
+from .options import Options
 from .replicated import Replicated
 from .shard_optimizer import check_elementwise
 from .sharded_parameters import ShardedParameters, check_limit
 from .sharded_state import ShardedState
 from .slots import Slot, collect_slots, describe_model
-from .trainer import Optimizer, Options, Trainer
+from .trainer import Optimizer, Trainer
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 _Model = TypeVar("_Model", bound=nn.Module)

@@ -1,12 +1,15 @@
-"""Turns the first steps' times and the link's speed into a profile."""
+"""Turns the first steps' times and the link's speed into a profile and a plan."""
 
 import os
 from dataclasses import replace
 
 import torch
 
+from ..planning.plan import Plan
 from ..planning.profile import Link, Profile
+from ..planning.search import search
 from ..scheduler.probe import Speed
+from .options import Options
 from .recorder import Times
 
 # How often a step moves every parameter, by collective.
@@ -15,6 +18,16 @@ _TRIPS = {
     "optimizer": {"reduce_scatter": 1, "all_gather": 1},
     "parameters": {"reduce_scatter": 1, "all_gather": 2},
 }
+
+
+def choose_plan(
+    times: Times, speeds: dict[str, Speed], options: Options, device: torch.device, world: int
+) -> tuple[Profile, Plan]:
+    shard, overlap, limit = options.shard, options.overlap_forward, options.memory_limit_bytes
+    profile = make_profile(times, speeds, shard, world, options.wire_dtype)
+    if shares_cores(device, world):
+        profile = slowed_by_link(profile, speeds, shard, overlap)
+    return profile, search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
 
 
 def make_profile(

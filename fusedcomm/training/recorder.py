@@ -1,5 +1,6 @@
 """Times the first steps, on the device's own clock, and turns them into a profile."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..errors import DeadlineError
 from ..planning.profile import Parameter
 from ..transport.streams import Moment
 from .slots import Slot
@@ -51,10 +53,15 @@ class Recorder:
         yield
         self._optimizer[len(self.steps)].append((began, Moment(self._device)))
 
-    def passed(self) -> bool:
+    def wait(self, timeout: float) -> None:
+        """Until the device has passed every mark."""
         moments = [mark[0] for step in self.steps for mark in step]
         moments += [each for spans in self._optimizer.values() for span in spans for each in span]
-        return all(moment.passed() for moment in moments)
+        deadline = time.monotonic() + timeout
+        while not all(moment.passed() for moment in moments):
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"{self._device} did not finish a step in {timeout:g} s")
+            time.sleep(0.001)
 
     def times(self, slots: list[Slot]) -> Times:
         """Those of the fastest step but the first: warming up and noise only ever add time."""

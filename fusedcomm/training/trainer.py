@@ -3,20 +3,18 @@
 import contextlib
 import functools
 import logging
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from ..errors import DeadlineError, FusedCommError, InputError
+from ..errors import FusedCommError, InputError
 from ..planning.plan import Plan
 from ..planning.profile import Profile
-from ..planning.search import search
 from ..scheduler import probe
 from ..scheduler.replay import Replay
 from ..scheduler.ticket import Ticket
@@ -26,6 +24,7 @@ from . import attach, guard, profiling
 from .guard import unguarded
 from .lookout import Lookout
 from .model_buffers import BufferSync
+from .options import Options
 from .recorder import Recorder
 from .reduction import Range, Reduction, Sender, plain_buckets, ranges_of
 from .slots import Slot
@@ -34,16 +33,6 @@ Optimizer = torch.optim.Optimizer
 _log = logging.getLogger("fusedcomm")
 _OBSERVED_STEPS = 4
 _COMPILED = "the model is compiled or scripted, and such code reads parameters unseen"
-
-
-class Options(NamedTuple):
-    shard: str
-    overlap_forward: bool
-    wire_dtype: torch.dtype | None
-    plan: Plan | None
-    memory_limit_bytes: int | None
-    broadcast_buffers: bool
-    init: Callable[[nn.Module], object] | None
 
 
 def in_backward() -> bool:
@@ -415,22 +404,14 @@ class Trainer:
             _log.info("gradients are sent after backward, since which parameters get one varies")
 
     def _search(self, recorder: Recorder) -> list[dict[str, Any]]:
-        options, session = self.options, self.session
-        deadline = time.monotonic() + session.timeout
-        while not recorder.passed():
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"{self.device} did not finish a step in {session.timeout:g} s")
-            time.sleep(0.001)
-        world, speeds = session.peers.world, self._speeds
-        times = recorder.times(self.slots)
-        profile = profiling.make_profile(times, speeds, options.shard, world, options.wire_dtype)
-        if profiling.shares_cores(self.device, world):
-            profile = profiling.slowed_by_link(profile, speeds, options.shard, self.overlapping)
-        plan = search(
-            profile,
-            shard=options.shard,
-            overlap_forward=self.overlapping,
-            memory_limit_bytes=options.memory_limit_bytes,
+        session = self.session
+        recorder.wait(session.timeout)
+        profile, plan = profiling.choose_plan(
+            recorder.times(self.slots),
+            self._speeds,
+            self.options._replace(overlap_forward=self.overlapping),
+            self.device,
+            session.peers.world,
         )
         return [profile.to_json(), plan.to_json()]
 

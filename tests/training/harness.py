@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
 from fusedcomm.scheduler import probe
-from fusedcomm.training import trainer
+from fusedcomm.training import profiling
 from fusedcomm.training.api import trainer_of
 from tests.support.streams import maybe_simulated
 
@@ -109,7 +109,7 @@ def quick_plans(seed=None):
 
     with (
         mock.patch.object(probe, "measure", lambda *_: probe.Speed(1e-5, 1e6, 1e-5)),
-        contextlib.nullcontext() if seed is None else mock.patch.object(trainer, "search", draw),
+        contextlib.nullcontext() if seed is None else mock.patch.object(profiling, "search", draw),
     ):
         yield
 
