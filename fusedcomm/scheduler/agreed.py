@@ -125,6 +125,7 @@ class AgreedOrder(Order):
         self._rung = False
         with book.lock:  # After `closing`, only a callback's submission gets past this lock.
             last = session.closing and not self._said_last and not book.calling
+            last = last and not session.cancelled  # That has its own message, with the reason.
             last = last and not any(job.callbacks for job in book.jobs.values())
             jobs, self._submitted = self._submitted, []
         specs: dict[str, int] = {}
