@@ -30,7 +30,7 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
             slot = freed_slot(trainer, value)
             whole = value
             if slot is not None and isinstance(trainer, Sharded):
-                whole = trainer.join(trainer.shards[slot], slot.shape)
+                whole = _joined(trainer, slot, trainer.shards[slot])
             copies[id(value)] = on_cpu(whole)
         weights[name] = copies[id(value)]
     state: dict[str, Any] = {"model": weights}
@@ -142,6 +142,12 @@ def _laid_out(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(like, dtype=value.dtype, device=value.device).copy_(value)
 
 
+def _joined(trainer: Sharded, slot: Slot, shard: torch.Tensor) -> torch.Tensor:
+    """Weights and their state must be laid out alike, or a fused step mixes the elements up."""
+    like = trainer.wholes.empty(slot) if isinstance(trainer, ShardedParameters) else slot.parameter
+    return _laid_out(trainer.join(shard, slot.shape), like)
+
+
 def load_weights(trainer: Trainer, weights: Mapping[str, Any]) -> None:
     """Freed parameters that `weights` lacks keep their shards."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
@@ -168,9 +174,7 @@ def _optimizer_state(trainer: Trainer, optimizer: Optimizer) -> dict[str, Any]:
                 and isinstance(trainer, Sharded)
                 and is_per_element(key, value, trainer.shards[slot].shape)
             ):
-                freed = isinstance(trainer, ShardedParameters) and trainer.wholes
-                like = freed.empty(slot) if freed else slot.parameter
-                value = _laid_out(trainer.join(value, slot.shape), like)
+                value = _joined(trainer, slot, value)
             own[key] = on_cpu(value)
     rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
     return {"state": state, **rest}

@@ -152,7 +152,8 @@ def test_loaded_state_is_laid_out_like_its_parameter(mode, tmp_path):
     state = fc.state_dict(model, optimizer)
     run.train(model, optimizer, 2, 3, 4, 4, steps=[2])
     first = state["optimizer"]["state"][0]
-    assert first["exp_avg"].stride() == _channels_last().weight.stride()
+    strides = _channels_last().weight.stride()
+    assert first["exp_avg"].stride() == state["model"]["weight"].stride() == strides
     first["exp_avg"] = first["exp_avg"].contiguous()
     for load in (fc.load_checkpoint, lambda _, *both: fc.load_state_dict(*both, state)):
         resumed, model, optimizer = start({})
