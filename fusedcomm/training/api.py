@@ -96,11 +96,12 @@ def parallelize(
     shared |= {"plan": options.plan and options.plan.fingerprint, "timeout": seconds}
     terms = [(name, str(value)) for name, value in shared.items()]
     terms += describe_model(model, slots, options.broadcast_buffers)
+    placed = (slot.parameter.device for slot in slots if not slot.parameter.is_meta)
+    device = next(placed, None) or peers.compute_device()
+    terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT)
     replay = Replay(session)
     session.start(replay)
-    placed = (slot.parameter.device for slot in slots if not slot.parameter.is_meta)
-    device = next(placed, None) or peers.compute_device()
     trainer = _MODES[shard](model, optimizers, slots, options, replay, device)
     try:
         trainer.start()

@@ -37,11 +37,19 @@ class Gather:
         self._buckets = [bucket for bucket in buckets if bucket.packer.layout.numel]
 
     def send(
-        self, shards: Mapping[Slot, torch.Tensor], wholes: Mapping[Slot, torch.Tensor]
+        self,
+        shards: Mapping[Slot, torch.Tensor],
+        wholes: Mapping[Slot, torch.Tensor],
+        agreed: bool = False,
     ) -> Ticket | None:
-        """Fills the wholes that are given. Returns the last ticket, or None if nothing is sent."""
+        """Fills the wholes that are given. Returns the last ticket, or None if nothing is sent.
+
+        With `agreed`, every rank gives the same ones, so a transfer that has none is left out.
+        """
         ticket = None
         for bucket in self._buckets:
+            if agreed and wholes.keys().isdisjoint(bucket.slots):
+                continue
             own, wanted = [shards[s] for s in bucket.slots], [wholes.get(s) for s in bucket.slots]
             ticket = _Gathering(self._replay.session, bucket, own, wanted)
             self._replay.put(ticket)
@@ -76,12 +84,13 @@ class _Gathering(Ticket):
     ) -> None:
         nbytes = bucket.unpacker.layout.numel * bucket.dtype.itemsize
         super().__init__(session, bucket.label, bucket.device, nbytes)
-        self._bucket = bucket
+        self._bucket: _Bucket | None = bucket
         self._shards, self._wholes = shards, wholes
         self._rows: Staging | None = None
 
     def pack(self) -> Collective:
         bucket = self._bucket
+        assert bucket is not None
         with unguarded():
             own = Staging(self._shards, bucket.packer, bucket.dtype, self.device)
             own.fill()
@@ -99,4 +108,5 @@ class _Gathering(Ticket):
             self._rows.drain()
 
     def release(self) -> None:
-        self._shards, self._wholes, self._rows = (), (), None
+        # The threads keep the last ticket, and the bucket would keep the whole model alive.
+        self._bucket, self._shards, self._wholes, self._rows = None, (), (), None

@@ -104,7 +104,7 @@ class ShardedState(Sharded):
             self._home = streams.current(self.device)
             for gather in self._gathers:
                 wholes = {slot: slot.parameter for slot in gather.slots if slot in stepped}
-                if wholes and (ticket := gather.send(self.shards, wholes)):
+                if ticket := gather.send(self.shards, wholes, agreed=True):
                     self._arriving.update(dict.fromkeys(gather.slots, ticket))
             self._update_guards(self.trained)
         if aliased:

@@ -1,6 +1,7 @@
 """What cannot give DDP's result raises, on every rank, and says why."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedcomm as fc
 from fusedcomm.training.api import trainer_of
 from fusedcomm.training.reduction import Range, Sender
+from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 from tests.training.harness import MODES, Net, Run, quick_plans
 from tests.training.loops import Branches, Lion, Mapped
@@ -81,6 +83,12 @@ def _differ(rank, world):
         fc.parallelize(Net(), None, overlap_forward=rank == 1)
     with pytest.raises(fc.FusedCommError, match="sparse gradients"):
         fc.parallelize(nn.Embedding(3, 2, sparse=rank == 1), None)
+    blank = nn.Linear(2, 2, device="meta")
+    with (
+        mock.patch.object(Peers, "compute_device", lambda _: torch.device(("cpu", "cuda")[rank])),
+        pytest.raises(fc.MismatchError, match="type of device is cpu on rank 0; cuda on rank 1"),
+    ):
+        fc.parallelize(blank, optim.SGD(blank.parameters()), "parameters")
 
 
 def test_ranks_that_differ_are_refused():

@@ -70,6 +70,44 @@ def test_zero_grad_frees_the_shards_of_the_gradients(shard):
     run.close()
 
 
+def _large_parameters(rank, world):
+    def make():
+        """In place; strided, so through a buffer; of a size that the ranks do not divide."""
+        model = nn.Sequential(*(nn.Linear(*n) for n in [(512, 512), (512, 513), (513, 513)]))
+        model[1].weight = nn.Parameter(model[1].weight.detach().t().contiguous().t())
+        return model
+
+    def loop(run):
+        model, optimizer = run.build(make, lambda ps: torch.optim.SGD(ps, 0.1, 0.9))
+        run.train(model, optimizer, 1, WIDTH, steps=range(7))
+
+    expected, _ = outcome(loop, rank, world, None)
+    for mode in ("optimizer", "optimizer, overlap", "parameters"):
+        actual, said = outcome(loop, rank, world, MODES[mode])
+        assert_same(actual, expected, tolerance=0)
+        assert not said
+
+
+def test_large_parameters_that_are_gathered_alone_give_the_weights_of_ddp():
+    ranks.run(2, _large_parameters)
+
+
+def _one_of_two_optimizers(rank, world):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3)))
+    optimizers = [torch.optim.SGD(part.parameters()) for part in (model[:1], model[1:])]
+    with quick_plans():
+        fc.parallelize(model, optimizers, "optimizer")
+    model(torch.ones(1, WIDTH)).sum().backward()
+    engine = trainer_of(model).session.engine
+    before = engine.launched_bytes
+    optimizers[0].step()
+    assert engine.launched_bytes - before == model[0].weight.nbytes
+
+
+def test_a_step_gathers_only_the_large_parameters_of_its_optimizer():
+    ranks.run(2, _one_of_two_optimizers)
+
+
 def _limited(rank, world):
     regathered = []
     for layers in (1, 6, LAYERS):
