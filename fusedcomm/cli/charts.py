@@ -36,6 +36,7 @@ def save(report: Report, draw: Callable[[Report, "Figure"], None], path: str) ->
     figure = Figure(figsize=(11, 5), layout="constrained")
     draw(report, figure)
     title = screen.plain(f"fusedcomm {report.command}: {report.settings['model']}")
+    title += " (--quick)" if report.settings["quick"] else ""
     figure.suptitle(title, fontweight="bold", parse_math=False)
     setup, hardware, software = (
         screen.plain(describe(report.environment))
