@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 REPORTS ?= reports
+WORKERS ?= 2
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench test-oldest test-install gpu clean
@@ -10,7 +11,7 @@ demo: $(VENV)/.core
 	$(BIN)/fusedcomm demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

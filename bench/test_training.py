@@ -84,7 +84,7 @@ def test_reference_on_loopback(benchmark, targets):
 @pytest.mark.parametrize("gbit", [1, None])
 def test_sharded(benchmark, targets, gbit):
     names = ["ZeRO", STATE, "FSDP2", PARAMETERS]
-    race = Race(benchmark, targets, "reference", names, gbit, rounds=3)
+    race = Race(benchmark, targets, "reference", names, gbit)
     race.compare(STATE, "ZeRO", gbit and 1.7)
     race.compare(PARAMETERS, "FSDP2", gbit and 1.8)
 

@@ -1,6 +1,7 @@
 """Every loop, in every mode that it is valid in, gives DDP's weights and optimizer state."""
 
 import pytest
+import torch
 
 from tests.support import ranks
 from tests.training.harness import compare
@@ -20,6 +21,8 @@ def _compare(rank, world, name, simulate, seed):
 
 @pytest.mark.parametrize(("setting", "name"), CASES)
 def test_same_result_as_ddp(setting, name):
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
     world, simulate = SETTINGS[setting]
     number = CASES.index((setting, name))
     # Random plans are harder on the runtime, and quicker to make; every fifth case searches.
