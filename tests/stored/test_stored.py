@@ -1,0 +1,33 @@
+"""Files that a release wrote must open in every later one. Never write those here anew.
+
+v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedcomm as fc
+from tests.training.harness import MODES, Run, assert_same, quick_plans
+
+V1 = Path(__file__).parent / "v1"
+
+
+def test_a_plan_and_a_profile_open_whole():
+    plan, profile = fc.Plan.load(V1 / "plan.json"), fc.Profile.load(V1 / "profile.json")
+    assert plan.fingerprint == "52a6b6f727348ae7"
+    for loaded, name in ((plan, "plan.json"), (profile, "profile.json")):
+        assert json.loads(json.dumps(loaded.to_json())) == json.loads((V1 / name).read_text())
+
+
+@pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])
+def test_a_checkpoint_opens_whole(mode):
+    state, run = torch.load(V1 / "state.pt"), Run(0, 1, MODES[mode])
+    with quick_plans():
+        model, optimizer = run.build()
+    assert fc.load_checkpoint(V1 / "checkpoint", model, optimizer) == {"step": 6}
+    expected = {"weights": dict(state["model"]), "state": [state["optimizer"]["state"]], "seen": []}
+    assert_same(run.result(), expected, tolerance=0)
+    run.close()
