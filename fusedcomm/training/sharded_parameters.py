@@ -299,12 +299,7 @@ class ShardedParameters(Sharded):
         # On NCCL no use makes the host wait, and a gather holds its memory until the device has
         # run it. A host that is a pass ahead would have the whole model allocated.
         if ticket is not None and ticket.usable:
-            flying = self._gathering
-            flying.append(ticket)
-            while len(flying) > 1 and (
-                flying[0].complete or sum(each.nbytes for each in flying) > self._limit
-            ):
-                flying.popleft().wait_complete()
+            _keep_within(self._gathering, ticket, self._limit)
 
     def _scatter(
         self, reduction: Reduction, finishes: Callable[[Slot], bool], into: dict[Slot, torch.Tensor]
@@ -312,12 +307,7 @@ class ShardedParameters(Sharded):
         """Backward waits while the link is behind, or whole gradients would pile up."""
         self.scatter(reduction, finishes, into)
         assert reduction.ticket is not None
-        flying = self._scattering
-        flying.append(reduction.ticket)
-        while len(flying) > 1 and (
-            flying[0].complete or 2 * sum(ticket.nbytes for ticket in flying) > self._limit
-        ):
-            flying.popleft().wait_complete()
+        _keep_within(self._scattering, reduction.ticket, self._limit // 2)
 
     def _scatter_unplanned(self, slot: Slot) -> None:
         if self.syncing and slot.parameter.grad is not None:
@@ -357,6 +347,13 @@ class ShardedParameters(Sharded):
 
     def _paused(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.recorder is None else self.recorder.paused()
+
+
+def _keep_within(flying: deque[Ticket], ticket: Ticket, nbytes: int) -> None:
+    """Add the ticket, and wait for older ones until those left fit, or it is alone."""
+    flying.append(ticket)
+    while len(flying) > 1 and (flying[0].complete or sum(each.nbytes for each in flying) > nbytes):
+        flying.popleft().wait_complete()
 
 
 def check_limit(layer: list[Slot], limit: int | None) -> None:
