@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,7 @@ from ..kernels.table import Geometry
 from . import path
 from .aten import AtenCopier, measure
 from .checks import Checked, Strides, is_freed, strides_of
-from .layout import Layout, in_order, whole
+from .layout import Layout, Order, in_order, whole
 from .placement import LOW_ADDRESS
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ class Copier:
     with `layout.numel` elements. `stats` is two float64 values on the device, which receive the sum
     of squares of the values written, and 1 if any is not finite. With `keep_views`, the copier
     holds on to the last `flat`, which saves the ATen path cutting it again.
+
+    With `orders`, the segments of a tensor that has one count the elements of
+    `tensor.permute(order)`, whatever its strides. Shapes and tensors are still given unpermuted.
+    A tensor whose `storage_order` it is moves as a contiguous one does.
     """
 
     def __init__(
@@ -42,8 +47,12 @@ class Copier:
         device: torch.device,
         *,
         keep_views: bool = False,
+        orders: Sequence[Order | None] | None = None,
     ) -> None:
         self.layout = layout
+        self._orders = {} if orders is None else _checked_orders(orders, shapes)
+        if self._orders:
+            shapes = [torch.Size(self._permuted(*each)) for each in enumerate(shapes)]
         self._shapes = shapes
         self._dtypes = dtypes
         self._flat_dtype = flat_dtype
@@ -59,9 +68,21 @@ class Copier:
         flat_dtype: torch.dtype,
         *,
         keep_views: bool = False,
+        orders: Sequence[Order | None] | None = None,
     ) -> "Copier":
         shapes, dtypes = [t.shape for t in tensors], [t.dtype for t in tensors]
-        return cls(layout, shapes, dtypes, flat_dtype, tensors[0].device, keep_views=keep_views)
+        device = tensors[0].device
+        return cls(layout, shapes, dtypes, flat_dtype, device, keep_views=keep_views, orders=orders)
+
+    def as_counted(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        """Views of the tensors whose row-major order is the one that the segments count in."""
+        if not self._orders:
+            return tensors
+        views = list(tensors)
+        for index, order in self._orders.items():
+            if (tensor := views[index]) is not None:
+                views[index] = tensor.permute(order)
+        return views
 
     def pack(
         self,
@@ -74,7 +95,8 @@ class Copier:
         if not (self._triton and self._launch(tensors, flat, True, scale, stats, checked)):
             gaps = checked is None and any(tensor is None for tensor in tensors)
             with _unrecorded():
-                self._aten.pack(tensors, flat, scale, gaps, checked)
+                views = self.as_counted(tensors)
+                self._aten.pack(views, flat, scale, gaps, None if self._orders else checked)
                 if stats is not None:
                     measure(iter([flat]), stats)
         increment_version(flat)
@@ -90,9 +112,10 @@ class Copier:
         gaps = checked is None and any(tensor is None for tensor in tensors)
         if not (self._triton and self._launch(tensors, flat, False, scale, stats, checked)):
             with _unrecorded():
-                self._aten.unpack(tensors, flat, scale, gaps, checked)
+                views = self.as_counted(tensors)
+                self._aten.unpack(views, flat, scale, gaps, None if self._orders else checked)
                 if stats is not None:
-                    measure(self._aten.parts_of(tensors), stats)
+                    measure(self._aten.parts_of(views), stats)
         # Autograd must see the write, or it would use a saved tensor that has changed.
         increment_version([t for t in tensors if t is not None] if gaps else tensors)  # type: ignore[arg-type]
 
@@ -129,10 +152,31 @@ class Copier:
             for known, launcher in self._launchers:
                 if all(not given or given == own for given, own in zip(strides, known)):
                     return launcher
-        geometry = list(map(Geometry, self._dtypes, self._shapes, strides))
+        counted = map(self._permuted, count(), strides) if self._orders else strides
+        geometry = list(map(Geometry, self._dtypes, self._shapes, counted))
         launcher = path.new_launcher(self.layout.segments, geometry, flat.dtype, flat.device)
         self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
         return launcher
+
+    def _permuted(self, index: int, values: tuple[int, ...]) -> tuple[int, ...]:
+        """A tensor's sizes or strides in its order. An absent tensor has no strides."""
+        order = self._orders.get(index)
+        return tuple(values[dim] for dim in order) if order and values else values
+
+
+def _checked_orders(
+    orders: Sequence[Order | None], shapes: Sequence[torch.Size]
+) -> dict[int, Order]:
+    """A wrong order would send the kernel outside the tensor."""
+    if len(orders) != len(shapes):
+        raise InputError(f"orders: expected {len(shapes)}, one per tensor, got {len(orders)}")
+    given = {index: tuple(order) for index, order in enumerate(orders) if order is not None}
+    for index, order in given.items():
+        if sorted(order) != list(range(len(shapes[index]))):
+            raise InputError(
+                f"tensor {index}: expected an order of {len(shapes[index])} dimensions, got {order}"
+            )
+    return given
 
 
 @contextmanager

@@ -7,11 +7,16 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
+
 from ..errors import InputError
 from ..kernels.table import PADDING, Segment
 
 Span = tuple[int, int, int]
 """A tensor's index, and the start and stop of a range of its elements in row-major order."""
+
+Order = tuple[int, ...]
+"""A permutation of a tensor's dimensions, outermost first, as `Tensor.permute` takes."""
 
 
 class Layout(NamedTuple):
@@ -31,6 +36,19 @@ class Layout(NamedTuple):
             if low < high:
                 segments.append(Segment(index, begin + low - offset, high - low, low - start))
         return Layout(tuple(segments), stop - start)
+
+
+def storage_order(tensor: torch.Tensor) -> Order | None:
+    """The order that makes `tensor` contiguous; None if it is already, or has gaps or overlaps.
+
+    Dimensions of size one stay in place, so tensors that are stored alike give equal orders.
+    """
+    if tensor.layout is not torch.strided or tensor.is_contiguous():
+        return None
+    shape = tensor.shape
+    moved = iter(sorted((d for d, n in enumerate(shape) if n > 1), key=tensor.stride, reverse=True))
+    order = tuple(next(moved) if size > 1 else dim for dim, size in enumerate(shape))
+    return order if tensor.permute(order).is_contiguous() else None
 
 
 def whole(numels: Iterable[int]) -> list[Span]:

@@ -23,7 +23,7 @@ class Staging:
     ) -> None:
         self._tensors = tensors
         self._copier = copier
-        flat = None if copied else _own_memory(tensors[0], copier.layout)
+        flat = None if copied else _own_memory(copier.as_counted(tensors)[0], copier.layout)
         self._direct = flat is not None
         if flat is None:
             flat = torch.empty(copier.layout.numel, dtype=dtype, device=device)

@@ -267,6 +267,34 @@ class ValueCases:
             assert_same(target, source)
         arena.assert_guards_intact()
 
+    @pytest.mark.parametrize("kind", KINDS)
+    def test_segments_count_in_the_given_orders_whatever_the_strides(self, device, kind):
+        arena = Arena(device)
+        shapes = [(5, 16, 3, 3), (33,), (96, 90), (2, 3, 4), (4, 5)]
+        orders = [(0, 2, 3, 1), None, (1, 0), (2, 0, 1), (1, 0)]
+        sources, targets = (
+            [arena.tensor(shape, F32, kind, ordinary=True) for shape in shapes] for _ in range(2)
+        )
+        plan = end_to_end(sources)
+        plan = plan.window(7, plan.numel - 3)
+        copier = Copier.of(plan, sources, F32, orders=orders)
+
+        def counted(tensors):
+            views = [t if order is None else t.permute(order) for t, order in zip(tensors, orders)]
+            return joined(views, F32)
+
+        flat, totals = arena.tensor((plan.numel,), F32), torch.empty(2, dtype=F64, device=device)
+        expected = counted(sources)
+        expected[-20:] = 0
+        copier.pack([*sources[:-1], None], flat)
+        assert_same(flat, expected[7:-3])
+        wanted = counted(targets)
+        wanted[7:-3] = expected[7:-3]
+        copier.unpack(targets, flat, stats=totals)
+        assert_same(counted(targets), wanted)
+        assert_stats(totals, [flat])
+        arena.assert_guards_intact()
+
     @pytest.mark.parametrize("scale", [1.0, 0.5])
     @pytest.mark.parametrize("numel", [5, 8200])
     def test_conjugate_and_negative_views_give_their_values(self, device, numel, scale):
