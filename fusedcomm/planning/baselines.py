@@ -11,7 +11,10 @@ BUCKET_CAPS_MB = (None, 0.25, 0.5, 1, 2, 4, 8, 16, 25, 50, 100, 200, 400, 1000)
 
 
 def ddp_buckets(
-    parameters: Sequence[Parameter], bucket_cap_mb: float | None = None, kind: str = "all_reduce"
+    parameters: Sequence[Parameter],
+    bucket_cap_mb: float | None = None,
+    kind: str = "all_reduce",
+    among: Sequence[int] | None = None,
 ) -> list[Operation]:
     """DDP's buckets once it has rebuilt them in the order in which gradients arrive.
 
@@ -22,7 +25,7 @@ def ddp_buckets(
     closed = []
     filling: dict[str, list[Part]] = {}
     room: dict[str, float] = {}
-    trained = members(parameters, "none", "all_reduce")
+    trained = _trained(parameters) if among is None else among
     for index in sorted(trained, key=lambda i: (parameters[i].ready, -i)):
         p = parameters[index]
         filling.setdefault(p.dtype, []).append(Part(index, 0, p.numel))
@@ -33,9 +36,15 @@ def ddp_buckets(
     return [Operation(kind, tuple(parts)) for parts in [*closed, *filling.values()]]
 
 
-def per_layer(parameters: Sequence[Parameter], kind: str) -> list[Operation]:
+def _trained(parameters: Sequence[Parameter]) -> list[int]:
+    return members(parameters, ["none"] * len(parameters), "all_reduce")
+
+
+def per_layer(
+    parameters: Sequence[Parameter], kind: str, among: Sequence[int] | None = None
+) -> list[Operation]:
     """One operation per layer: gathers in forward order, reductions as their gradients arrive."""
-    trained = members(parameters, "none", "all_reduce")
+    trained = _trained(parameters) if among is None else among
     runs = groupby(trained, lambda i: parameters[i].layer if parameters[i].layer >= 0 else -1 - i)
     layers = [list(run) for _, run in runs]
     if kind != "gather":

@@ -1,4 +1,4 @@
-"""Candidate orders for one kind of operation, when all parameters are whole.
+"""Candidate orders for one kind of operation, on parameters that are always whole.
 
 No result is due before backward ends, and by then every gradient is ready. So a good order has two
 stretches. *Early* batches keep the link busy during backward with whatever is ready, most urgent
@@ -14,7 +14,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from .machine import Machine
-from .operation import ALIGNMENT, Operation, members, ranges
+from .operation import ALIGNMENT, Operation, ranges
 
 
 class Recipe(NamedTuple):
@@ -52,10 +52,11 @@ class _Batch(NamedTuple):
 class Builder:
     """Turns recipes into orders. Batches may mix dtypes until `ranges` takes them apart."""
 
-    def __init__(self, machine: Machine, kind: str) -> None:
+    def __init__(self, machine: Machine, kind: str, most: float = inf) -> None:
+        """A batch takes at most `most` bytes of weights."""
         self.machine, self.kind = machine, kind
         parameters, link = machine.parameters, machine.links[kind]
-        indices = members(parameters, machine.shard, kind)
+        indices = machine.members(kind, "none" if kind == "all_reduce" else "optimizer")
         windows = [machine.window(kind, index) for index in range(len(parameters))]
         self.release = [machine.times[at] for at, _ in windows]
         self.deadline = [machine.times[due] for _, due in windows]
@@ -64,6 +65,7 @@ class Builder:
         self.arrivals = sorted(indices, key=lambda index: (self.release[index], index))
         self.last = self.release[self.arrivals[-1]]
         self.total = sum(self.numel[index] * self.rate[index] for index in indices)
+        self.most = most * self.total / sum(parameters[index].nbytes for index in indices)
         dtypes = len({parameters[index].dtype for index in indices})
         self.latency, self.launch = link.latency * dtypes, machine.profile.launch_seconds * dtypes
         self._divided: dict[tuple[float, ...], tuple[list[_Batch], list[_Piece]]] = {}
@@ -79,7 +81,7 @@ class Builder:
     def build(self, recipe: Recipe) -> list[Operation]:
         scale, compute = recipe.slowdown, self.machine.compute
         cap, late_cap = (
-            inf if share == 1 else share * self.total * scale
+            min(inf if share == 1 else share * self.total, self.most) * scale
             for share in (recipe.largest, recipe.largest_late)
         )
         key = (recipe.largest, recipe.least, recipe.horizon, scale)

@@ -4,42 +4,51 @@ import heapq
 from math import inf
 
 from .machine import Machine
-from .operation import members
+
+_Job = tuple[float, float, float]  # Release, deadline and seconds on the link.
 
 
 def least_seconds(machine: Machine, limit: int | None) -> float:
-    """Each kind's operations hold up compute in a stretch of their own, so the delays add up."""
-    if machine.shard == "none":
-        return machine.compute + _delay(machine, "all_reduce")
+    """Gathers are launched once every reduce-scatter has arrived, so their delays add up.
+
+    All-reduces may run beside either. Without overlap they belong to backward.
+    """
     regathered = 0
-    if limit is not None:  # At most the limit is still whole when backward begins.
-        regathered = max(0, sum(p.nbytes for p in machine.parameters) - limit)
-    backward = _delay(machine, "reduce_scatter", regathered)
-    return machine.compute + _delay(machine, "gather") + backward
+    if limit is not None and machine.fetches:  # At most the limit is whole when backward begins.
+        regathered = max(0, sum(machine.course.nbytes) - limit)
+    reductions = ("reduce_scatter",) if machine.overlap else ("reduce_scatter", "all_reduce")
+    delay = _delay(machine, reductions, regathered) + _delay(machine, ("gather",), 0)
+    if machine.overlap:
+        everything = ("reduce_scatter", "all_reduce", "gather")
+        delay = max(delay, _delay(machine, everything, regathered))
+    return machine.compute + delay
 
 
-def _delay(machine: Machine, kind: str, regathered: int = 0) -> float:
+def _delay(machine: Machine, kinds: tuple[str, ...], regathered: int) -> float:
     """Compute pays for one launch per dtype, and for one launch and the least possible lateness."""
-    indices = members(machine.parameters, machine.shard, kind)
-    link, launch = machine.links[kind], machine.profile.launch_seconds
-    jobs = []
-    for index in indices:
-        at, due = machine.window(kind, index)
-        nbytes = machine.parameters[index].numel * machine.width(kind, index)
-        jobs.append((machine.times[at], machine.times[due], nbytes / link.bytes_per_second))
-    if regathered and jobs:
-        seconds = regathered / machine.links["regather"].bytes_per_second
-        jobs.append((machine.profile.forward_seconds, machine.times[-1], seconds))
-    latency = min(link.latency, machine.links["regather"].latency) if regathered else link.latency
-    dtypes = len({machine.parameters[index].dtype for index in indices})
-    return max(dtypes * launch, launch + latency + _lateness(jobs))
+    jobs: list[_Job] = []
+    sorts = set()
+    for kind in kinds:
+        for index in machine.members(kind):
+            p, (at, due) = machine.parameters[index], machine.window(kind, index)
+            seconds = p.numel * machine.width(kind, index) / machine.links[kind].bytes_per_second
+            jobs.append((machine.times[at], machine.times[due], seconds))
+            sorts.add((kind, machine.placements[index], p.dtype))
+    if not jobs:
+        return 0.0
+    latency = min(machine.links[kind].latency for kind, _, _ in sorts)
+    if regathered:
+        link = machine.links["regather"]
+        jobs.append((0.0, machine.times[machine.turn], regathered / link.bytes_per_second))
+        latency = min(latency, link.latency)
+    launch = machine.profile.launch_seconds
+    return max(len(sorts) * launch, launch + latency + _lateness(jobs))
 
 
-def _lateness(jobs: list[tuple[float, float, float]]) -> float:
-    """Jobs are (release, deadline, seconds).
+def _lateness(jobs: list[_Job]) -> float:
+    """Earliest deadline first, with free interruptions, makes the worst lateness least.
 
-    Earliest deadline first, with free interruptions, makes the worst lateness least (Jackson's
-    rule). A plan can only do worse, since each of its interruptions costs a latency.
+    That is Jackson's rule. A plan can only do worse, since each interruption costs it a latency.
     """
     jobs = sorted(jobs, reverse=True)
     waiting: list[tuple[float, float]] = []

@@ -11,7 +11,7 @@ from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
-from .operation import Operation
+from .operation import REDUCTIONS, Operation
 from .profile import Parameter
 
 
@@ -33,12 +33,18 @@ class Course:
 
     At an event, parameters are freed, then operations are launched, then compute waits. Each of
     `need`, `release`, `reneed` and `ready` gives an event per parameter. `times` are seconds into
-    the event's own pass. The last event is the end of backward.
+    the event's own pass. The last event is the end of backward. Only parameters that are placed
+    "parameters" count in `nbytes`: the others are always whole.
     """
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], placements: Sequence[str] | None = None
+    ) -> None:
         self.parameters = parameters
-        self.nbytes = [p.nbytes for p in parameters]
+        self.placements = placements or ("parameters",) * len(parameters)
+        self.nbytes = [
+            p.nbytes * (how == "parameters") for p, how in zip(parameters, self.placements)
+        ]
         self.layers = _layers(parameters)
         self.turn = len(self.layers)
         self.times = list(accumulate((parameters[run[0]].needed for run in self.layers), max))
@@ -112,8 +118,13 @@ class Course:
         return list(accumulate(change))
 
     def walk(self, operations: Sequence[Operation], limit: int | None) -> Walk:
-        """Launch a plan for shard="parameters" as the runtime does."""
-        order = sorted(range(len(operations)), key=lambda k: operations[k].kind != "gather")
+        """Launch a plan as the runtime does, but for the gathers that step() launches."""
+        order = [
+            number
+            for number, (kind, parts) in enumerate(operations)
+            if kind == "gather" and self.nbytes[parts[0][0]]
+        ]
+        order += [number for number, (kind, _) in enumerate(operations) if kind != "gather"]
         earliest, due, new, freed = self._demands([operations[k] for k in order])
         # Launches keep their order, so needing one operation forces all before it.
         forced = list(accumulate(reversed(due), min))[::-1]
@@ -144,7 +155,7 @@ class Course:
         regathered: set[int] = set()
         for kind, parts in operations:
             indices = [part[0] for part in parts]
-            if kind == "reduce_scatter":
+            if kind in REDUCTIONS:
                 earliest.append(max(map(self.ready.__getitem__, indices)))
                 due.append(self.end)
                 new.append(0)

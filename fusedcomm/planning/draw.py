@@ -18,17 +18,19 @@ _Timed = tuple[int, Operation]
 
 
 def draw(
-    parameters: Sequence[Parameter], seed: int, shard: str, limit: int | None
+    parameters: Sequence[Parameter], seed: int, placements: Sequence[str], limit: int | None
 ) -> list[Operation]:
     rng = Random(seed)
-    if shard == "parameters":
-        return _Sharded(Course(parameters), rng, limit).draw()
-    operations = []
-    for kind in KINDS[shard]:
-        drawn = _groups(parameters, kind, members(parameters, shard, kind), rng)
-        rng.shuffle(drawn)
-        operations += drawn
-    return operations
+    gathers: list[Operation] = []
+    reductions: list[Operation] = []
+    for how in ("optimizer", "none"):
+        for kind in KINDS[how] if how in placements else ():
+            drawn = gathers if kind == "gather" else reductions
+            drawn += _groups(parameters, kind, members(parameters, placements, kind, how), rng)
+            rng.shuffle(drawn)
+    if "parameters" in placements:
+        return gathers + _Sharded(Course(parameters, placements), rng, limit).draw(reductions)
+    return gathers + reductions
 
 
 def _groups(
@@ -64,7 +66,7 @@ def _fate(index: int, numel: int, rng: Random) -> tuple[list[Part], bool]:
 class _Sharded:
     """Gives each operation an event at which it could be launched, and sorts by that.
 
-    A fetch gets an event no later than its need, and books its bytes from there. A reduce-scatter
+    A fetch gets an event no later than its need, and books its bytes from there. A reduction
     gets one no earlier than its gradients. The runtime forces nothing before its event, so the
     order can neither deadlock nor exceed what was booked.
     """
@@ -72,19 +74,19 @@ class _Sharded:
     def __init__(self, course: Course, rng: Random, limit: int | None) -> None:
         check_limit(course, limit)
         self.course, self.rng = course, rng
-        fetched = members(course.parameters, "parameters", "gather")
-        self.kept = self._keep(fetched, limit)
+        self.fetched = members(course.parameters, course.placements, "regather")
+        self.kept = self._keep(self.fetched, limit)
         self.room = None if limit is None else [limit - used for used in course.floor(self.kept)]
 
-    def draw(self) -> list[Operation]:
-        course, rng = self.course, self.rng
-        fetched = members(course.parameters, "parameters", "gather")
+    def draw(self, others: list[Operation]) -> list[Operation]:
+        """`others` are the reductions of the other placements."""
+        course, rng, fetched = self.course, self.rng, self.fetched
         gathers = self._fetches("gather", fetched, course.need, 0)
         again = [index for index in fetched if index not in self.kept]
         backward = self._fetches("regather", again, course.reneed, course.turn)
-        trained = members(course.parameters, "parameters", "reduce_scatter")
+        trained = members(course.parameters, course.placements, "reduce_scatter", "parameters")
         delay = rng.choice((0, _REACH, course.end))
-        for operation in _groups(course.parameters, "reduce_scatter", trained, rng):
+        for operation in _groups(course.parameters, "reduce_scatter", trained, rng) + others:
             ready = max(course.ready[part.parameter] for part in operation.parts)
             backward.append((ready + rng.randint(0, delay), operation))
         return self._mingle(self._ordered(gathers), self._ordered(backward))

@@ -12,15 +12,15 @@ from ..errors import InputError
 from ..units import format_bytes
 from .fields import PlanError, whole, wrong
 
-VERSION = 1
+VERSIONS = {"plan": 2, "profile": 1}  # The newest that can be read.
 MAX_FILE_BYTES = 64 << 20
 
 Path = str | os.PathLike[str]
 _T = TypeVar("_T")
 
 
-def header(kind: str) -> dict[str, Any]:
-    return {"format": f"fusedcomm {kind}", "version": VERSION}
+def header(kind: str, version: int = 1) -> dict[str, Any]:
+    return {"format": f"fusedcomm {kind}", "version": version}
 
 
 def body(document: object, kind: str) -> dict[str, Any]:
@@ -31,10 +31,10 @@ def body(document: object, kind: str) -> dict[str, Any]:
             raise PlanError(f"this is a {found}, but a {kind} is needed here")
         raise wrong(f'not a {kind}: its key "format"', f"'fusedcomm {kind}'", found)
     version = whole(document.get("version"), "version", 1)
-    if version > VERSION:
+    if version > VERSIONS[kind]:
         raise PlanError(
             f"this {kind} has version {version}, and this fusedcomm reads up to version "
-            f"{VERSION}: upgrade fusedcomm"
+            f"{VERSIONS[kind]}: upgrade fusedcomm"
         )
     return {key: value for key, value in document.items() if key not in ("format", "version")}
 

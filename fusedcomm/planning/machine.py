@@ -1,29 +1,30 @@
 """Plays one step on a training thread and a link that serves first in, first out.
 
-Every operation is waited for within the step that launches it, if a step with
-overlap_forward=True is counted from the start of backward. The link is idle at both ends, so one
-step is the steady state.
+A step is counted from the start of backward. Every operation that it launches is waited for by the
+end of the next forward pass. So the link is idle at both ends, and one step is the steady state.
 """
 
-from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
 from .course import Course
-from .operation import COLLECTIVE, REDUCTIONS, Operation
+from .operation import COLLECTIVE, REDUCTIONS, Operation, members
 from .profile import Profile
+
+# Backward waits for the oldest reduce-scatter before it packs one more than this.
+STAGED = 2
 
 
 class Launches(NamedTuple):
     """Per operation, in launch order. `at` and `due` are events; `seconds` is time on the link."""
 
-    order: Sequence[int]
+    order: list[int]
     at: list[int]
     due: list[int]
     seconds: list[float]
-    held: list[int]  # Bytes of gradients that a reduce-scatter holds until it has finished.
+    held: list[int]  # Bytes in a reduce-scatter's staging buffer.
     peak_whole_bytes: int
 
 
@@ -33,50 +34,62 @@ class Trace(NamedTuple):
 
 
 class Machine:
-    """`times` gives the compute seconds before each event, and `phases` where each pass ends."""
+    """Events run through backward, whose end is `turn`, the end of step(), and then forward.
 
-    def __init__(self, profile: Profile, shard: str, overlap: bool) -> None:
-        self.profile, self.shard, self.overlap = profile, shard, overlap
-        self.parameters = profile.parameters
+    `times` gives the compute seconds before each event, and `phases` where each pass ends. `ready`
+    and `need` give each parameter's events: its gradient is complete, and compute waits for it.
+    """
+
+    def __init__(self, profile: Profile, placements: str | Sequence[str], overlap: bool) -> None:
+        self.profile, self.overlap = profile, overlap
+        self.parameters = parameters = profile.parameters
+        if isinstance(placements, str):
+            placements = [placements] * len(parameters)
+        self.placements = tuple(placements)
+        self.fetches = "parameters" in self.placements
         self.links = {kind: profile.link(name) for kind, name in COLLECTIVE.items()}
-        self.reduced = [profile.reduced_itemsize(p) for p in self.parameters]
-        self.stepping = profile.optimizer_seconds / (1 if shard == "none" else profile.world)
-        self.compute = profile.forward_seconds + profile.backward_seconds + self.stepping
-        if shard == "parameters":
-            self._lay_out_sharded()
+        self.reduced = [profile.reduced_itemsize(p) for p in parameters]
+        forward, backward = profile.forward_seconds, profile.backward_seconds
+        if self.fetches:
+            self.course = course = Course(parameters, self.placements)
+            self.times = [min(time, backward) for time in course.times[course.turn : -1]]
+            self.ready = [event - course.turn for event in course.ready]
+            uses, used = course.times[: course.turn], course.need
         else:
-            self._lay_out_replicated()
+            readies = [min(p.ready, backward) for p in parameters]
+            self.times = sorted(set(readies))
+            events = {time: event for event, time in enumerate(self.times)}
+            self.ready = [events[time] for time in readies]
+            uses = list(accumulate((p.needed for p in parameters), max))
+            used = list(range(len(parameters)))
+        self.turn = turn = len(self.times)
 
-    def _lay_out_sharded(self) -> None:
-        forward, backward = self.profile.forward_seconds, self.profile.backward_seconds
-        self.course = course = Course(self.parameters)
-        self.times = [min(time, forward) for time in course.times[: course.turn]]
-        self.times += [forward + min(time, backward) for time in course.times[course.turn : -1]]
-        self.times.append(forward + backward)
-        self.ready, self.need = course.ready, course.need
-        self.phases = [("forward", forward), ("backward", forward + backward)]
-        self.phases.append(("optimizer", self.compute))
-
-    def _lay_out_replicated(self) -> None:
-        forward, backward = self.profile.forward_seconds, self.profile.backward_seconds
-        readies = [min(p.ready, backward) for p in self.parameters]
-        self.times = sorted(set(readies))
-        events = {time: event for event, time in enumerate(self.times)}
-        self.ready = [events[time] for time in readies]
-        self.turn = len(self.times)  # The end of backward. The next event is the end of step().
-        lazy = self.overlap and self.shard == "none"
-        stepped = backward + (0.0 if lazy else self.stepping)
+        # With overlap, a replicated parameter is stepped at its first use, and not in step().
+        waits = {} if overlap else {"none": turn, "optimizer": turn + 1}
+        self.need = [waits.get(how, turn + 2 + use) for how, use in zip(self.placements, used)]
+        deferred, at_once = [0] * len(uses), 0.0
+        for p, how, use in zip(parameters, self.placements, used):
+            if p.trainable and overlap and how == "none":
+                deferred[use] += p.nbytes
+            elif p.trainable:
+                at_once += p.nbytes / (1 if how in ("none", "local") else profile.world)
+        trained = sum(p.nbytes for p in parameters if p.trainable)
+        per_byte = profile.optimizer_seconds / (trained or 1)
+        self.stepping = (at_once + sum(deferred)) * per_byte
+        self.compute = forward + backward + self.stepping
+        stepped = backward + at_once * per_byte
         self.times += [backward, stepped]
+        for time, before in zip(uses, accumulate(deferred, initial=0)):
+            self.times.append(stepped + min(time, forward) + before * per_byte)
         self.phases = [("backward", backward), ("optimizer", stepped), ("forward", self.compute)]
-        if not self.overlap:
-            self.need = [self.turn + (self.shard != "none")] * len(readies)
-            return
-        sizes = [p.nbytes * (p.trainable and lazy) for p in self.parameters]
-        per_byte = self.stepping / (sum(sizes) or 1)
-        needed = accumulate((min(p.needed, forward) for p in self.parameters), max)
-        self.need = list(range(len(self.times), len(self.times) + len(sizes)))
-        for time, before in zip(needed, accumulate(sizes, initial=0)):
-            self.times.append(stepped + time + before * per_byte)
+
+    def members(self, kind: str, placement: str | None = None) -> list[int]:
+        return members(self.parameters, self.placements, kind, placement)
+
+    def event(self, of_course: int) -> int:
+        """The course counts from the start of forward."""
+        turn = self.course.turn
+        return of_course - turn if of_course >= turn else self.turn + 2 + of_course
 
     def width(self, kind: str, index: int) -> int:
         """Bytes per element on the link."""
@@ -84,91 +97,76 @@ class Machine:
 
     def window(self, kind: str, index: int) -> tuple[int, int]:
         """The first event at which a gather or reduction may be launched, and when it is due."""
-        sharded = self.shard == "parameters"
-        if kind == "reduce_scatter":
-            return self.ready[index], self.course.end if sharded else self.turn
         if kind == "gather":
-            return 0 if sharded else self.turn + 1, self.need[index]
-        return self.ready[index], self.need[index]
+            return self.turn + 1 + (self.placements[index] == "parameters"), self.need[index]
+        return self.ready[index], self.turn if kind == "reduce_scatter" else self.need[index]
 
     def launches(self, operations: Sequence[Operation], limit: int | None) -> Launches | None:
         """None if the order deadlocks or breaks the memory limit."""
-        order: Sequence[int] = range(len(operations))
-        if self.shard == "parameters":
-            order, at, due, peak = self.course.walk(operations, limit)
-            if len(at) < len(operations):
+        starts: dict[int, tuple[int, int]] = {}  # When each is launched, and when it is due.
+        peak = event = 0
+        if self.fetches:
+            walk = self.course.walk(operations, limit)
+            if len(walk.at) < len(walk.order):
                 return None
-        else:
-            at, due = self._events(operations)
-            peak = 0
-        seconds, held = [], []
-        for number in order:
+            for number, first, last in zip(walk.order, walk.at, walk.due):
+                starts[number] = self.event(first), self.event(last)
+            peak = walk.peak_bytes
+        timed = []
+        for number, (kind, parts) in enumerate(operations):
+            if number in starts:
+                first, last = starts[number]
+            elif kind == "gather":
+                first = self.turn + 1
+            else:
+                first = event = max(event, *[self.ready[part[0]] for part in parts])
+                last = self.turn
+            if kind == "all_reduce" or first == self.turn + 1:
+                last = min([self.need[part[0]] for part in parts])
+            timed.append((first, number, last))
+        timed.sort()
+        launches = Launches([], [], [], [], [], peak)
+        for first, number, last in timed:
             kind, parts = operations[number]
             numel = sum([stop - start for _, start, stop in parts])
             nbytes = numel * self.width(kind, parts[0].parameter)
-            seconds.append(self.links[kind].seconds(nbytes))
-            held.append(nbytes if kind == "reduce_scatter" else 0)
-        return Launches(order, at, due, seconds, held, peak)
+            launches.order.append(number)
+            launches.at.append(first)
+            launches.due.append(last)
+            launches.seconds.append(self.links[kind].seconds(nbytes))
+            launches.held.append(nbytes if kind == "reduce_scatter" else 0)
+        return launches
 
-    def _events(self, operations: Sequence[Operation]) -> tuple[list[int], list[int]]:
-        """Counted from the start of backward, the gathers that a plan lists first come last."""
-        at, due = [], []
-        event = 0
-        for kind, parts in operations:
-            if kind == "gather":
-                at.append(self.turn + 1)
-            else:
-                event = max(event, *[self.ready[part[0]] for part in parts])
-                at.append(event)
-            due.append(self.turn if kind == "reduce_scatter" else self.need[min(parts)[0]])
-        return at, due
-
-    def play(
-        self,
-        launches: Launches,
-        limit: int | None,
-        slowdown: float = 1.0,
-        trace: Trace | None = None,
-    ) -> float:
+    def play(self, launches: Launches, slowdown: float = 1.0, trace: Trace | None = None) -> float:
         """The step time, on a link that takes `slowdown` times as long."""
         _, at, due, seconds, held, _ = launches
         times, cost = self.times, self.profile.launch_seconds
-        count = len(at)
-        # At one event, launches come first, then the stall on reduce-scatters, then waits.
-        agenda = [(3 * event, k) for k, event in enumerate(at)]
-        agenda += [(3 * event + 2, k) for k, event in enumerate(due)]
-        if limit is not None:
-            agenda += [(3 * at[k] + 1, k) for k in range(count) if held[k]]
+        # At one event, launches come before waits.
+        agenda = [(2 * event, k) for k, event in enumerate(at)]
+        agenda += [(2 * event + 1, k) for k, event in enumerate(due)]
         agenda.sort()
-        budget = inf if limit is None else limit / 2
-        finish = [0.0] * count
-        flying: deque[int] = deque()
+        finish = [0.0] * len(at)
+        scattered = [0.0] * STAGED
         delay = free = 0.0
-        holding = 0
         for key, k in agenda:
-            event, action = divmod(key, 3)
-            if action == 0:
-                delay += cost
-                start = max(free, times[event] + delay)
-                free = finish[k] = start + seconds[k] * slowdown
-                if held[k]:
-                    flying.append(k)
-                    holding += held[k]
-                if trace is not None:
-                    trace.pauses.append(("launch", event, cost))
-                    trace.transfers[k] = (start, free)
-                continue
-            until = finish[k] if action == 2 else 0.0
-            while action == 1 and len(flying) > 1 and holding > budget:
-                oldest = flying.popleft()
-                holding -= held[oldest]
-                until = finish[oldest]
+            event, waiting = divmod(key, 2)
+            until = finish[k] if waiting else scattered[-STAGED] if held[k] else 0.0
             if (wait := until - times[event] - delay) > 0:
                 delay += wait
                 if trace is not None:
                     trace.pauses.append(("wait", event, wait))
+            if waiting:
+                continue
+            delay += cost
+            start = max(free, times[event] + delay)
+            free = finish[k] = start + seconds[k] * slowdown
+            if held[k]:
+                scattered.append(free)
+            if trace is not None:
+                trace.pauses.append(("launch", event, cost))
+                trace.transfers[k] = (start, free)
         return self.compute + delay
 
     def seconds(self, operations: Sequence[Operation], limit: int | None = None) -> float:
         launches = self.launches(operations, limit)
-        return inf if launches is None else self.play(launches, limit)
+        return inf if launches is None else self.play(launches)

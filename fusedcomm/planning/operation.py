@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .fields import printable
 from .profile import Parameter
 
+# The operations of each placement. "local" has none.
 KINDS = {
     "none": ("all_reduce",),
     "optimizer": ("gather", "reduce_scatter"),
@@ -31,16 +32,23 @@ class Part(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """One collective, over parts that share a dtype."""
+    """One collective, over parts that share a dtype and a placement."""
 
     kind: str
     parts: tuple[Part, ...]
 
 
-def members(parameters: Sequence[Parameter], shard: str, kind: str) -> list[int]:
-    """The parameters that operations of this kind carry."""
-    frozen_too = shard == "parameters" and kind not in REDUCTIONS
-    return [i for i, p in enumerate(parameters) if p.numel and (p.trainable or frozen_too)]
+def members(
+    parameters: Sequence[Parameter], placements: Sequence[str], kind: str, only: str | None = None
+) -> list[int]:
+    """The parameters that operations of this kind carry, or those of them with one placement."""
+    carried = {how for how, kinds in KINDS.items() if kind in kinds and only in (None, how)}
+    frozen_too = None if kind in REDUCTIONS else "parameters"
+    return [
+        index
+        for index, (p, how) in enumerate(zip(parameters, placements))
+        if how in carried and p.numel and (p.trainable or how == frozen_too)
+    ]
 
 
 def fuse(parameters: Sequence[Parameter], kind: str, indices: Iterable[int]) -> list[Operation]:

@@ -6,16 +6,24 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 from ..units import format_bytes
-from . import files, rules
+from . import files, placement, rules
 from .draw import draw
 from .fields import PlanError, items, record, whole, wrong
-from .operation import Operation, Part, describe
-from .profile import Parameter, Profile, checked_parameters, checked_profile, parameters_from_json
+from .operation import KINDS, Operation, Part, describe
+from .placement import Shard
+from .profile import (
+    MAX_PARAMETERS,
+    Parameter,
+    Profile,
+    checked_parameters,
+    checked_profile,
+    parameters_from_json,
+)
 
 __all__ = ["Operation", "Part", "Plan", "PlanError"]
 
@@ -27,21 +35,27 @@ class Plan:
     """An ordered list of operations. Only a legal one can be made.
 
     `parameters` are those of the profile that it was made for. Their times are kept for the order
-    that they give, which the deadlock and memory rules depend on.
+    that they give, which the deadlock and memory rules depend on. `shard` is the placement that
+    they all have, or "mixed", and only then must `placements` be given.
     """
 
     shard: str
     parameters: tuple[Parameter, ...]
     operations: tuple[Operation, ...]
     memory_limit_bytes: int | None = None
+    placements: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        _, limit = rules.checked_mode(self.shard, self.memory_limit_bytes)
+        parameters = checked_parameters(self.parameters)
+        placements = _checked_placements(self.shard, self.placements, parameters)
+        shard = placement.mode_of(placements, self.shard)
         operations = items(self.operations, "operations", MAX_OPERATIONS)
         vars(self).update(
-            parameters=checked_parameters(self.parameters),
+            shard=shard,
+            parameters=parameters,
+            placements=placements,
             operations=tuple(_checked(entry, number) for number, entry in enumerate(operations)),
-            memory_limit_bytes=limit,
+            memory_limit_bytes=rules.checked_limit(shard, placements, self.memory_limit_bytes),
         )
         self.check()
 
@@ -51,27 +65,29 @@ class Plan:
         profile: Profile,
         seed: int = 0,
         *,
-        shard: str = "none",
+        shard: Shard = "none",
         memory_limit_bytes: int | None = None,
     ) -> "Plan":
         """Fuses, partitions or leaves each parameter per kind, and picks a random legal order."""
-        shard, limit = rules.checked_mode(shard, memory_limit_bytes)
         parameters = checked_profile(profile).parameters
+        mode, placements, limit = rules.checked_mode(shard, memory_limit_bytes, parameters)
         seed = seed if type(seed) is int else whole(seed, "seed")
         with _collector_paused():
-            return cls(shard, parameters, tuple(draw(parameters, seed, shard, limit)), limit)
+            operations = tuple(draw(parameters, seed, placements, limit))
+            return cls(mode, parameters, operations, limit, placements)
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers everything that a runtime acts on, and so not the times."""
         model = [(p.name, p.numel, p.dtype, p.trainable, p.layer) for p in self.parameters]
-        text = json.dumps([self.shard, self.memory_limit_bytes, model, self.operations])
+        shard = self.placements if self.shard == "mixed" else self.shard
+        text = json.dumps([shard, self.memory_limit_bytes, model, self.operations])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def check(self, profile: Profile | None = None) -> None:
         """With a profile: that it is of the same model, and that the rules hold in its order."""
         parameters = self.parameters if profile is None else self.arrange(profile)
-        rules.check(self.shard, parameters, self.operations, self.memory_limit_bytes)
+        rules.check(self.placements, parameters, self.operations, self.memory_limit_bytes)
 
     def arrange(self, profile: Profile) -> tuple[Parameter, ...]:
         """The profile's parameters, once they are known to be the plan's, in the same order."""
@@ -109,11 +125,16 @@ class Plan:
         return itemsize * sum(part.stop - part.start for part in operation.parts)
 
     def to_json(self) -> dict[str, Any]:
+        """Version 2 gives each parameter a placement. A plan that needs none stays version 1."""
         names = [p.name for p in self.parameters]
-        return files.header("plan") | {
+        entries = [dict(vars(p)) for p in self.parameters]
+        if placed := self.shard not in KINDS:
+            for entry, how in zip(entries, self.placements):
+                entry["placement"] = how
+        return files.header("plan", 2 if placed else 1) | {
             "shard": self.shard,
             "memory_limit_bytes": self.memory_limit_bytes,
-            "parameters": [dict(vars(p)) for p in self.parameters],
+            "parameters": entries,
             "operations": [
                 {"kind": kind, "parts": [[names[index], *bounds] for index, *bounds in parts]}
                 for kind, parts in self.operations
@@ -124,13 +145,19 @@ class Plan:
     def from_json(cls, document: object) -> "Plan":
         required = ("shard", "parameters", "operations")
         found = record(files.body(document, "plan"), "plan", required, ("memory_limit_bytes",))
-        parameters = checked_parameters(parameters_from_json(found["parameters"]))
+        entries, placements = found["parameters"], []
+        if isinstance(document, dict) and document["version"] >= 2:
+            entries, placements = _without_placements(entries)
+            if placements and found["shard"] not in ("mixed", placement.mode_of(placements)):
+                raise wrong("shard", repr(placement.mode_of(placements)), found["shard"])
+        parameters = checked_parameters(parameters_from_json(entries))
         indices = {p.name: index for index, p in enumerate(parameters)}
         operations = tuple(
             _from_json(entry, f"operation {number}", indices)
             for number, entry in enumerate(items(found["operations"], "operations", MAX_OPERATIONS))
         )
-        return cls(found["shard"], parameters, operations, found.get("memory_limit_bytes"))
+        limit = found.get("memory_limit_bytes")
+        return cls(found["shard"], parameters, operations, limit, tuple(placements))
 
     def save(self, path: files.Path) -> None:
         files.save(path, self.to_json())
@@ -155,6 +182,9 @@ class Plan:
     def _title(self) -> str:
         counts = Counter(operation.kind for operation in self.operations)
         facts = [f'shard="{self.shard}"', f"{len(self.parameters)} parameters"]
+        if self.shard == "mixed":
+            placed = (f'{count} "{how}"' for how, count in Counter(self.placements).items())
+            facts[-1] += f" ({', '.join(placed)})"
         facts += [f"{count} {kind}" for kind, count in counts.items()]
         if self.memory_limit_bytes is not None:
             facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
@@ -171,6 +201,35 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _checked_placements(
+    shard: object, given: object, parameters: tuple[Parameter, ...]
+) -> tuple[str, ...]:
+    placements = items(given, "placements", MAX_PARAMETERS)
+    for how in placements:
+        placement.checked(how, "placements")
+    if shard == "mixed":
+        if len(placements) != len(parameters):
+            raise PlanError(
+                f'shard="mixed" needs a placement for each of the {len(parameters)} parameters, '
+                f"got {len(placements)}"
+            )
+        return placements
+    if len(set(placements)) > 1:
+        raise wrong("shard", "'mixed', since the placements differ", shard)
+    # The mode overrides uniform placements, which dataclasses.replace carries over.
+    return (placement.checked(shard, "shard"),) * len(parameters)
+
+
+def _without_placements(given: object) -> tuple[list[dict[str, Any]], list[str]]:
+    entries, placements = [], []
+    for index, entry in enumerate(items(given, "parameters", MAX_PARAMETERS)):
+        what = f"parameter {index}"
+        found = dict(record(entry, what, ("placement",), [f.name for f in fields(Parameter)]))
+        placements.append(placement.checked(found.pop("placement"), f"{what}: placement"))
+        entries.append(found)
+    return entries, placements
 
 
 def _state(trainable: bool) -> str:

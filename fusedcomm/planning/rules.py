@@ -5,32 +5,48 @@ from itertools import accumulate
 
 from ..units import format_bytes, parse_bytes
 from .course import Course
-from .fields import PlanError, one_of, whole
-from .operation import KINDS, Operation, Part, describe, members
+from .fields import PlanError, whole
+from .operation import COLLECTIVE, KINDS, REDUCTIONS, Operation, Part, describe, members
+from .placement import Placements, mode_of, spread
 from .profile import Parameter
 
 
-def checked_mode(shard: object, limit: object) -> tuple[str, int | None]:
-    mode = one_of(shard, "shard", KINDS)
-    if limit is None:
-        return mode, None
-    if mode != "parameters":
-        raise PlanError(f'memory_limit_bytes applies to shard="parameters", not to shard="{mode}"')
-    if isinstance(limit, str | float):
-        limit = parse_bytes(limit, "memory_limit_bytes")
-    return mode, whole(limit, "memory_limit_bytes")
+def checked_mode(
+    shard: object, limit: object, parameters: Sequence[Parameter]
+) -> tuple[str, Placements, int | None]:
+    """The mode, each parameter's placement, and the memory limit in bytes."""
+    placements = spread(shard, parameters)
+    mode = mode_of(placements, shard)
+    return mode, placements, checked_limit(mode, placements, limit)
+
+
+def checked_limit(mode: str, placements: Placements, limit: object) -> int | None:
+    if limit is not None and mode != "parameters" and "parameters" not in placements:
+        other = "a plan that places none so" if mode == "mixed" else f'shard="{mode}"'
+        raise PlanError(f'memory_limit_bytes applies to shard="parameters", not to {other}')
+    return checked_size(limit, "memory_limit_bytes")
+
+
+def checked_size(size: object, what: str) -> int | None:
+    if isinstance(size, str | float):
+        size = parse_bytes(size, what)
+    return None if size is None else whole(size, what)
 
 
 def check(
-    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], limit: int | None
+    placements: Placements,
+    parameters: Sequence[Parameter],
+    operations: Sequence[Operation],
+    limit: int | None,
 ) -> None:
     for number in range(len(operations)):
-        _check_parts(shard, parameters, operations, number)
-    for kind in KINDS[shard]:
-        _check_coverage(shard, parameters, operations, kind)
+        _check_parts(placements, parameters, operations, number)
+    for kind in COLLECTIVE:
+        if any(kind in KINDS.get(how, ()) for how in set(placements)):
+            _check_coverage(placements, parameters, operations, kind)
     check_chain(parameters, operations)
-    if shard == "parameters":
-        course = Course(parameters)
+    if "parameters" in placements:
+        course = Course(parameters, placements)
         check_limit(course, limit)
         _check_walk(course, operations, limit)
 
@@ -56,7 +72,7 @@ def check_limit(course: Course, limit: int | None) -> None:
             if course.need[i] <= event < course.release[i]
             or course.reneed[i] <= event < course.ready[i]
         ]
-    held.sort(key=lambda i: -course.nbytes[i])
+    held = sorted((i for i in held if course.nbytes[i]), key=lambda i: -course.nbytes[i])
     names = ", ".join(repr(course.parameters[i].name) for i in held[:3])
     more = f" and {len(held) - 3} more" if len(held) > 3 else ""
     nbytes = sum(course.nbytes[i] for i in held)
@@ -78,10 +94,10 @@ def check_chain(parameters: Sequence[Parameter], operations: Sequence[Operation]
         if kind == "regather" and (later := gathers[max(parts).parameter]) > number:
             rule = "chain"
             why = "a regather follows the gathers of its parameters and of all before them"
-        elif kind == "reduce_scatter" and (later := regathers[min(parts).parameter]) > number:
+        elif kind in REDUCTIONS and (later := regathers[min(parts).parameter]) > number:
             rule = "chain"
-            why = "a reduce-scatter follows the regathers of its parameters and of all after them"
-        elif kind == "reduce_scatter" and (later := gathers[-1]) > number:
+            why = "a reduction follows the regathers of its parameters and of all after them"
+        elif kind in REDUCTIONS and (later := gathers[-1]) > number:
             rule, why = "deadlock", "its gradients need a forward pass, which needs every gather"
         else:
             continue
@@ -90,22 +106,34 @@ def check_chain(parameters: Sequence[Parameter], operations: Sequence[Operation]
 
 
 def _check_parts(
-    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], number: int
+    placements: Placements,
+    parameters: Sequence[Parameter],
+    operations: Sequence[Operation],
+    number: int,
 ) -> None:
     kind, parts = operations[number]
-    if kind not in KINDS[shard]:
+    if kind not in COLLECTIVE:
         raise PlanError(
-            f'operation {number} breaks the kind rule: shard="{shard}" has '
-            f"{', '.join(KINDS[shard])}, not {kind!r}"
+            f"operation {number} breaks the kind rule: the kinds are {', '.join(COLLECTIVE)}, "
+            f"not {kind!r}"
         )
     start = f"operation {number} ({kind}) breaks the"
     if not parts:
         raise PlanError(f"{start} parts rule: it has no parts")
-    frozen_too = shard == "parameters" and kind != "reduce_scatter"
     for index, first, stop in parts:
         if index >= len(parameters):
             raise PlanError(f"{start} parts rule: no parameter {index} among {len(parameters)}")
         p, head = parameters[index], parameters[parts[0].parameter]
+        how, heads = placements[index], placements[parts[0].parameter]
+        if kind not in KINDS.get(how, ()):
+            raise PlanError(
+                f'operation {number} breaks the kind rule: {p.name!r} is placed "{how}", which has '
+                f"{', '.join(KINDS.get(how, ['no operations']))}, not {kind!r}"
+            )
+        if how != heads:
+            raise PlanError(
+                f'{start} placement rule: {head.name!r} is placed "{heads}", but {p.name!r} "{how}"'
+            )
         if not first < stop <= p.numel:
             raise PlanError(
                 f"{start} parts rule: [{first}:{stop}] is empty or lies outside the {p.numel} "
@@ -115,12 +143,15 @@ def _check_parts(
             raise PlanError(
                 f"{start} dtype rule: {head.name!r} is {head.dtype}, but {p.name!r} is {p.dtype}"
             )
-        if not p.trainable and not frozen_too:
+        if not p.trainable and (how != "parameters" or kind in REDUCTIONS):
             raise PlanError(f"{start} parts rule: {p.name!r} is frozen")
 
 
 def _check_coverage(
-    shard: str, parameters: Sequence[Parameter], operations: Sequence[Operation], kind: str
+    placements: Placements,
+    parameters: Sequence[Parameter],
+    operations: Sequence[Operation],
+    kind: str,
 ) -> None:
     reached = [0] * len(parameters)
     cut = []
@@ -140,7 +171,7 @@ def _check_coverage(
         if start > reached[index]:
             raise _gap(parameters[index], kind, reached[index], start)
         reached[index] = stop
-    for index in members(parameters, shard, kind):
+    for index in members(parameters, placements, kind):
         kept = kind == "regather" and not reached[index]
         if reached[index] < parameters[index].numel and not kept:
             raise _gap(parameters[index], kind, reached[index], parameters[index].numel)
@@ -168,9 +199,9 @@ def _twice(
 def _check_walk(course: Course, operations: Sequence[Operation], limit: int | None) -> None:
     walk = course.walk(operations, limit)
     stuck = len(walk.at)
-    if stuck == len(operations):
+    if stuck == len(walk.order):
         return
-    needed = min(range(stuck, len(operations)), key=walk.due.__getitem__)
+    needed = min(range(stuck, len(walk.order)), key=walk.due.__getitem__)
     other = _name(course.parameters, operations, walk.order[needed])
     if limit is not None and walk.peak_bytes > limit:
         rule = "memory"

@@ -1,4 +1,4 @@
-"""Candidate plans for shard="parameters": what to keep whole, and how far to fetch ahead."""
+"""Candidate plans for sharded weights: what to keep whole, and how far to fetch ahead."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .course import Course
 from .machine import Machine
-from .operation import Operation, fuse, members
+from .operation import Operation, fuse
 
 
 class Recipe(NamedTuple):
@@ -60,22 +60,30 @@ class Builder:
         self.course = course = machine.course
         self.limit = limit
         self.unit = min(limit, sum(course.nbytes))
-        self._fetched = members(course.parameters, "parameters", "gather")
+        self._fetched = machine.members("regather")
         self._forward = self._layers(self._fetched, course.need)
-        trained = members(course.parameters, "parameters", "reduce_scatter")
+        trained = machine.members("reduce_scatter", "parameters")
         self._gradients = self._layers(trained, course.ready)
         self._kept: dict[tuple[float, int], tuple[list[int], list[int], list[_Group]]] = {}
 
     def build(self, recipe: Recipe) -> list[Operation]:
+        return [operation for _, operation in self.timed(recipe)]
+
+    def timed(self, recipe: Recipe) -> list[tuple[int, Operation]]:
+        """Each operation of backward with the course's event at which it is listed."""
         floor, freed, again = self._keeping(recipe.keep, recipe.favourite)
         gathers = self._fuse(self._forward, recipe.gather, recipe, floor)
         regathers = self._fuse(again, recipe.regather, recipe._replace(head=inf), floor)
         gradients = self._gradients if recipe.reduce else self._by_layer()
         reductions = self._fuse(gradients[::-1], recipe.reduce, recipe, None)[::-1]
-        listed = [("gather", group) for group in gathers]
+        listed = [(0, "gather", group) for group in gathers]
         listed += self._interleave(regathers, reductions, freed, recipe)
         parameters = self.course.parameters
-        return [one for kind, group in listed for one in fuse(parameters, kind, group.indices)]
+        return [
+            (event, one)
+            for event, kind, group in listed
+            for one in fuse(parameters, kind, group.indices)
+        ]
 
     def _layers(self, indices: Sequence[int], events: list[int]) -> list[_Group]:
         groups = []
@@ -145,7 +153,7 @@ class Builder:
 
     def _interleave(
         self, regathers: list[_Group], reductions: list[_Group], base: list[int], recipe: Recipe
-    ) -> Iterator[tuple[str, _Group]]:
+    ) -> Iterator[tuple[int, str, _Group]]:
         """List each operation at the event that allows it, so that none holds up another."""
         timed = []
         event, fetched = self.course.turn, 0
@@ -165,7 +173,7 @@ class Builder:
             timed.append((reductions[later].event, 1, "reduce_scatter", group))
             held -= group.nbytes
         timed.sort(key=lambda entry: entry[:2])
-        return ((kind, group) for _, _, kind, group in timed)
+        return ((event, kind, group) for event, _, kind, group in timed)
 
 
 def least_window(course: Course) -> int:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from . import rules
+from . import memory, rules
 from .baselines import BUCKET_CAPS_MB, ddp_buckets
 from .bound import least_seconds
 from .course import Course
-from .fields import amount, wrong
-from .machine import Launches, Machine, Trace
+from .fields import PlanError, amount, wrong
+from .machine import Machine, Trace
 from .operation import Operation
+from .placement import Shard, spread
 from .plan import Plan
 from .profile import Profile, checked_profile
 
@@ -49,14 +50,26 @@ class Prediction:
 
 
 def simulate(
-    plan: Plan, profile: Profile, *, overlap_forward: bool = False, world: int | None = None
+    plan: Plan,
+    profile: Profile,
+    *,
+    shard: Shard | None = None,
+    overlap_forward: bool = False,
+    world: int | None = None,
 ) -> Prediction:
-    """`overlap_forward` changes nothing for shard="parameters", which always overlaps."""
+    """`overlap_forward` changes nothing for shard="parameters", which always overlaps.
+
+    The plan has its placements, so `shard` only checks that they are the expected ones.
+    """
     if not isinstance(plan, Plan):
         raise wrong("plan", "a Plan, such as Plan.load(path) returns", plan)
     if plan.parameters != checked_profile(profile).parameters:
         plan.check(profile)
-    machine = Machine(profile.at_world(world), plan.shard, overlap_forward)
+    expected = plan.placements if shard is None else spread(shard, plan.parameters)
+    for p, planned, asked in zip(plan.parameters, plan.placements, expected):
+        if planned != asked:
+            raise PlanError(f'shard: the plan places {p.name!r} as "{planned}", not as "{asked}"')
+    machine = Machine(profile.at_world(world), plan.placements, overlap_forward)
     return _predict(machine, plan.operations, plan.memory_limit_bytes)
 
 
@@ -81,52 +94,36 @@ def tune_ddp(profile: Profile, *, world: int | None = None) -> tuple[float | Non
 def lower_bound(
     profile: Profile,
     *,
-    shard: str = "none",
+    shard: Shard = "none",
     overlap_forward: bool = False,
     memory_limit_bytes: int | None = None,
     world: int | None = None,
 ) -> float:
     """Seconds per step that no plan for this mode can beat."""
-    shard, limit = rules.checked_mode(shard, memory_limit_bytes)
-    rules.check_limit(Course(checked_profile(profile).parameters), limit)
-    return least_seconds(Machine(profile.at_world(world), shard, overlap_forward), limit)
+    parameters = checked_profile(profile).parameters
+    _, placements, limit = rules.checked_mode(shard, memory_limit_bytes, parameters)
+    rules.check_limit(Course(parameters, placements), limit)
+    return least_seconds(Machine(profile.at_world(world), placements, overlap_forward), limit)
 
 
 def _predict(machine: Machine, operations: Sequence[Operation], limit: int | None) -> Prediction:
     launches = machine.launches(operations, limit)
     assert launches is not None  # The plan has been checked.
     trace = Trace([(0.0, 0.0)] * len(operations), [])
-    step = machine.play(launches, limit, trace=trace)
+    step = machine.play(launches, trace=trace)
     transfers = sorted(zip(launches.order, trace.transfers))
     whole = launches.peak_whole_bytes
-    if machine.shard != "parameters":
+    if not machine.fetches:
         whole = sum(p.nbytes for p in machine.parameters)
     return Prediction(
         step_seconds=step,
         compute_seconds=machine.compute,
         link_seconds=sum(launches.seconds),
-        peak_bytes=whole + _other_bytes(machine, launches, limit),
+        peak_bytes=memory.peak_bytes(machine, operations, launches),
         peak_whole_bytes=whole,
         compute_lane=_compute_lane(machine, trace),
         link_lane=tuple(Span(operations[k].kind, *times) for k, times in transfers),
     )
-
-
-def _other_bytes(machine: Machine, launches: Launches, limit: int | None) -> int:
-    """All but whole parameters."""
-    profile = machine.profile
-    trained = [(p, width) for p, width in zip(profile.parameters, machine.reduced) if p.trainable]
-    gradients = sum(p.nbytes for p, _ in trained)
-    packed = sum(p.numel * width for p, width in trained)
-    stepped = (1 + profile.optimizer_copies) * gradients
-    if machine.shard == "none":
-        return round(stepped + packed)
-    if machine.shard == "optimizer":
-        return round(stepped / profile.world + packed)
-    if limit is not None:  # The stall lets one reduce-scatter start on top of what it allows.
-        largest = max(launches.held, default=0)
-        packed = min(packed, max(limit // 2, largest) + largest)
-    return round((stepped + sum(p.nbytes for p in profile.parameters)) / profile.world + packed)
 
 
 def _compute_lane(machine: Machine, trace: Trace) -> tuple[Span, ...]:

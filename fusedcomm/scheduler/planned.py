@@ -25,7 +25,10 @@ class PlannedOrder(Replay):
         self._book = book
         self._names = [parameter.name for parameter in plan.parameters]
         self._parameters = {parameter.name: parameter for parameter in plan.parameters}
-        self._world = 1 if plan.shard == "none" else session.peers.world
+        self._worlds = {  # Into how many shards each parameter is cut.
+            name: 1 if placement == "none" else session.peers.world
+            for name, placement in zip(self._names, plan.placements)
+        }
         self._operations = [each for each in map(self._in_shards, plan.operations) if each[1]]
         self._kinds = {(name, kind) for kind, parts in self._operations for name, _, _ in parts}
         self._position = 0
@@ -74,8 +77,9 @@ class PlannedOrder(Replay):
         self._waiting = {}
 
     def _in_shards(self, operation: Operation) -> tuple[str, list[tuple[str, int, int]]]:
+        world = self._worlds[self._names[operation.parts[0].parameter]]
         parts = [
-            (self._names[index], shard_numel(start, self._world), shard_numel(stop, self._world))
+            (self._names[index], shard_numel(start, world), shard_numel(stop, world))
             for index, start, stop in operation.parts
         ]
         kind = _COLLECTIVES.get(operation.kind, operation.kind)
@@ -88,7 +92,8 @@ class PlannedOrder(Replay):
         if spec.immediate or spec.weights:
             raise InputError(f"{job.name!r}: the plan decides; give neither immediate nor weights")
         parameter = self._parameters[job.name]
-        expected = [(shard_numel(parameter.numel, self._world), f"torch.{parameter.dtype}")]
+        numel = shard_numel(parameter.numel, self._worlds[job.name])
+        expected = [(numel, f"torch.{parameter.dtype}")]
         got = [(shape.numel(), str(dtype)) for dtype, shape in spec.tensors]
         if got != expected:
             wanted, came = (", ".join(f"{n} x {t}" for n, t in each) for each in (expected, got))

@@ -1,6 +1,6 @@
 """A slow simulator that follows the runtime's loop line by line, for several steps.
 
-It shares no code with the real one. For shard="parameters" it knows plain chains only.
+It shares no code with the real one. With sharded weights it knows plain chains only.
 """
 
 from itertools import groupby
@@ -17,70 +17,68 @@ class Literal:
     def steady_step(self):
         ends = []
         for _ in range(4):
-            getattr(self, f"_step_{self.plan.shard}")()
+            self._forward()
+            self._backward()
+            self._step()
             ends.append(self.now)
         return ends[-1] - ends[-2]
 
-    def _step_none(self):
-        self._forward(self.profile.optimizer_seconds * self.overlap)
-        self._backward()
-        if not self.overlap:
-            self._wait()
-            self.now += self.profile.optimizer_seconds
+    def _placed(self, *placements):
+        return {i for i, how in enumerate(self.plan.placements) if how in placements}
 
-    def _step_optimizer(self):
-        self._forward(0)
-        self._backward()
-        self._wait()
-        self.now += self.profile.optimizer_seconds / self.profile.world
-        self._begin(gathers=True)
-        self._launch()
-        if not self.overlap:
-            self._wait()
-
-    def _step_parameters(self):
+    def _layers(self):
         parameters = self.profile.parameters
+        if not self._placed("parameters"):
+            return [{index} for index in range(len(parameters))]
         runs = groupby(range(len(parameters)), lambda index: parameters[index].layer)
-        layers = [set(run) for _, run in runs]
+        return [set(run) for _, run in runs]
+
+    def _optimize(self, indices, world=1):
+        sizes = [p.nbytes * p.trainable for p in self.profile.parameters]
+        share = sum(sizes[index] for index in indices) / sum(sizes)
+        self.now += self.profile.optimizer_seconds * share / world
+
+    def _forward(self):
         again = {p[0] for kind, parts in self.plan.operations if kind == "regather" for p in parts}
-        ends = [parameters[min(layer)].needed for layer in layers[1:]]
-        self._begin(gathers=True)
-        for layer, end in zip(layers, [*ends, self.profile.forward_seconds]):
+        self._begin({"gather"}, "parameters")
+        for layer in self._layers():
+            self._compute(self.profile.parameters[min(layer)].needed)
             self._use(layer)
-            self._compute(end)
+            if self.overlap:
+                self._optimize(layer & self._placed("none"))
             self.whole -= layer & again
-        self._begin(gathers=False)
-        for layer in reversed(layers):
-            self._use(layer)
+        self._compute(self.profile.forward_seconds)
+
+    def _backward(self):
+        self._begin({"regather", "reduce_scatter", "all_reduce"}, *self.plan.placements)
+        self.sent = []
+        parameters = self.profile.parameters
+        for layer in sorted(
+            self._layers(), key=lambda own: (parameters[min(own)].ready, -min(own))
+        ):
+            self._use(layer & self._placed("parameters"))
             self._compute(parameters[min(layer)].ready)
             self.whole -= layer
             self.ready |= layer
         self._launch()
-        self._wait()
-        self.now += self.profile.optimizer_seconds / self.profile.world
-
-    def _forward(self, stepping):
-        parameters = self.profile.parameters
-        trained = sum(p.nbytes for p in parameters if p.trainable)
-        self.position = 0.0
-        for index, p in enumerate(parameters):
-            self._compute(p.needed)
-            self._wait({index})
-            self.now += stepping * p.trainable * p.nbytes / trained
-        self._compute(self.profile.forward_seconds)
-
-    def _backward(self):
-        self._begin(gathers=False)
-        for index, p in sorted(enumerate(self.profile.parameters), key=lambda e: e[1].ready):
-            self._compute(p.ready)
-            self.ready.add(index)
-            self._launch()
         self._compute(self.profile.backward_seconds)
+        self._wait(self._placed("optimizer", "parameters", *["none"] * (not self.overlap)))
 
-    def _begin(self, gathers):
+    def _step(self):
+        self._optimize(self._placed("local", *["none"] * (not self.overlap)))
+        self._optimize(self._placed("optimizer", "parameters"), self.profile.world)
+        self._begin({"gather"}, "optimizer")
+        self._launch()
+        if not self.overlap:
+            self._wait(self._placed("optimizer"))
+
+    def _begin(self, kinds, *placements):
         assert not self.queue
-        self.queue = [op for op in self.plan.operations if (op.kind == "gather") == gathers]
-        self.position, self.ready, self.sent = 0.0, set(), []
+        placed = self._placed(*placements)
+        self.queue = [
+            op for op in self.plan.operations if op.kind in kinds and _indices(op) <= placed
+        ]
+        self.position, self.ready = 0.0, set()
 
     def _compute(self, position):
         self.now += position - self.position
@@ -95,7 +93,7 @@ class Literal:
         limit = self.plan.memory_limit_bytes
         while self.queue:
             operation = self.queue[0]
-            if operation.kind in _LINKS:
+            if operation.kind in _LINKS and _indices(operation) <= self._placed("parameters"):
                 nbytes = sum(
                     self.plan.parameters[i].nbytes for i in self.whole | _indices(operation)
                 )
@@ -103,22 +101,20 @@ class Literal:
                     break
                 self.whole |= _indices(operation)
                 self.peak = max(self.peak, nbytes)
-            elif not _indices(operation) <= self.ready:
+            elif operation.kind not in _LINKS and not _indices(operation) <= self.ready:
                 break
+            if operation.kind == "reduce_scatter":
+                for finish in [end for op, end in self.sent if op.kind == operation.kind][:-1]:
+                    self.now = max(self.now, finish)
             self.now += self.profile.launch_seconds
             link = self.profile.links[_LINKS.get(operation.kind, operation.kind)]
             seconds = link.latency + self.plan.nbytes(operation) / link.bytes_per_second
             self.link_free = max(self.link_free, self.now) + seconds
             self.sent.append((self.queue.pop(0), self.link_free))
-        while limit is not None:
-            flying = [e for e in self.sent if e[0].kind == "reduce_scatter" and e[1] > self.now]
-            if len(flying) < 2 or sum(self.plan.nbytes(op) for op, _ in flying) <= limit / 2:
-                break
-            self.now = flying[0][1]
 
-    def _wait(self, indices=None):
+    def _wait(self, indices):
         for operation, finish in self.sent:
-            if indices is None or _indices(operation) & indices:
+            if _indices(operation) & indices:
                 self.now = max(self.now, finish)
 
 

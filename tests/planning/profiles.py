@@ -4,6 +4,7 @@ from dataclasses import replace
 from random import Random
 
 from fusedcomm.planning.course import Course
+from fusedcomm.planning.placement import PLACEMENTS, spread
 from fusedcomm.planning.plan import Operation, Part, Plan
 from fusedcomm.planning.profile import Link, Parameter, Profile
 
@@ -39,13 +40,17 @@ def changed(profile, which, **changes):
 
 
 def written(text, shard="none", limit=None, profile=None):
-    """A plan for a chain. In "g:ab r:a s:ab x:c", x is all_reduce and s is reduce_scatter."""
+    """A plan for a chain. In "g:ab r:a s:ab x:c", x is all_reduce and s is reduce_scatter.
+
+    `shard` is a mode, or a list of placements.
+    """
     kinds = {"x": "all_reduce", "g": "gather", "r": "regather", "s": "reduce_scatter"}
     operations = [
         Operation(kinds[word[0]], tuple(Part(ord(name) - ord("a"), 0, 250) for name in word[2:]))
         for word in text.split()
     ]
-    return Plan(shard, (profile or chain()).parameters, operations, limit)
+    mode, placements = (shard, ()) if isinstance(shard, str) else ("mixed", shard)
+    return Plan(mode, (profile or chain()).parameters, operations, limit, placements)
 
 
 def drawn(seed, count, odd=True):
@@ -87,9 +92,17 @@ def drawn(seed, count, odd=True):
     return Profile(tuple(parameters), forward, backward, stepping, world, link, launch)
 
 
+def mixed(profile, seed, choices=PLACEMENTS):
+    """A random placement for each parameter."""
+    rng = Random(seed)
+    return {p.name: rng.choice(choices) for p in profile.parameters}
+
+
 def limit_for(profile, shard, share):
     """From the least possible limit at 0 to the whole model at 1."""
-    if shard != "parameters":
+    placements = spread(shard, profile.parameters)
+    if "parameters" not in placements:
         return None
-    least = max(Course(profile.parameters).floor())
-    return int(least + share * (sum(p.nbytes for p in profile.parameters) - least))
+    course = Course(profile.parameters, placements)
+    least = max(course.floor())
+    return int(least + share * (sum(course.nbytes) - least))

@@ -1,32 +1,40 @@
-"""What the search is held against: exhaustive search, the usual plans and random ones."""
+"""What the search is held against: exhaustive search, the usual plans and random ones.
+
+All are cut to the size that the search allows a sharded operation.
+"""
 
 from itertools import combinations, pairwise
 from math import inf
 
-from fusedcomm.planning import rules, sharded
+from fusedcomm.planning import moves, rules, sharded
 from fusedcomm.planning.baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
 from fusedcomm.planning.draw import draw
 from fusedcomm.planning.machine import Machine
-from fusedcomm.planning.operation import KINDS, members
+from fusedcomm.planning.operation import KINDS
+from fusedcomm.planning.ordering import largest_bytes
 from fusedcomm.planning.plan import Operation, Part, PlanError
+
+
+def played(machine, order, limit=None):
+    return machine.seconds(moves.bounded(machine, order, largest_bytes(machine)), limit)
 
 
 def usual(profile, shard, overlap, limit):
     """The best of one operation per layer and of DDP's buckets at every cap."""
     machine, parameters = Machine(profile, shard, overlap), profile.parameters
     if shard == "parameters":
-        return machine.seconds(sharded.Builder(machine, limit).build(sharded.PER_LAYER), limit)
+        return played(machine, sharded.Builder(machine, limit).build(sharded.PER_LAYER), limit)
     kind = KINDS[shard][-1]
     gathers = per_layer(parameters, "gather") if shard == "optimizer" else []
     reductions = [ddp_buckets(parameters, cap, kind) for cap in BUCKET_CAPS_MB]
     reductions.append(per_layer(parameters, kind))
-    return min(machine.seconds(gathers + order) for order in reductions)
+    return min(played(machine, gathers + order) for order in reductions)
 
 
 def best_random(profile, shard, overlap, limit, count):
     machine = Machine(profile, shard, overlap)
-    orders = (draw(profile.parameters, seed, shard, limit) for seed in range(count))
-    return min(machine.seconds(order, limit) for order in orders)
+    orders = (draw(profile.parameters, seed, machine.placements, limit) for seed in range(count))
+    return min(played(machine, order, limit) for order in orders)
 
 
 def exhaustive(profile, shard, overlap, limit, halves=False):
@@ -34,7 +42,7 @@ def exhaustive(profile, shard, overlap, limit, halves=False):
     machine, parameters = Machine(profile, shard, overlap), profile.parameters
 
     def orders(kind, indices=None):
-        indices = members(parameters, shard, kind) if indices is None else indices
+        indices = machine.members(kind) if indices is None else indices
         parts = []
         for index in indices:
             numel = parameters[index].numel
@@ -47,12 +55,14 @@ def exhaustive(profile, shard, overlap, limit, halves=False):
             rules.check_chain(parameters, order)
         except PlanError:
             return inf
-        return machine.seconds(order, limit)
+        return played(machine, order, limit)
 
     if shard != "parameters":  # Kinds do not share the link, so each is best on its own.
-        best = [min(orders(kind), key=machine.seconds) for kind in KINDS[shard]]
-        return machine.seconds([operation for order in best for operation in order])
-    fetched = members(parameters, shard, "gather")
+        best = [
+            min(orders(kind), key=lambda order: played(machine, order)) for kind in KINDS[shard]
+        ]
+        return played(machine, [operation for order in best for operation in order])
+    fetched = machine.members("gather")
     gathers, reductions = orders("gather"), orders("reduce_scatter")
     best = inf
     for count in range(len(fetched) + 1):
@@ -71,7 +81,7 @@ def _forward(machine, gathers, again, limit):
     """With the regathers one by one as they are needed, which is legal if anything is."""
     order = sorted(again, key=machine.course.reneed.__getitem__)
     parts = [Part(index, 0, machine.parameters[index].numel) for index in order]
-    return machine.seconds(gathers + [Operation("regather", (part,)) for part in parts], limit)
+    return played(machine, gathers + [Operation("regather", (part,)) for part in parts], limit)
 
 
 def _groupings(parameters, kind, parts):

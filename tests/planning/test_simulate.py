@@ -98,12 +98,6 @@ def test_only_wider_floats_shrink_on_the_wire():
     assert simulate_ddp(profile) == simulate_ddp(replace(profile, wire_itemsize=None))
 
 
-def test_sharded_memory_falls_with_the_world():
-    plan = written("g:a g:b g:c s:c r:b s:b r:a s:a", "parameters", 1000)
-    peaks = [simulate(plan, chain(), world=world).peak_bytes for world in (2, 4)]
-    assert peaks == [4 * 3000 // world + 1000 + 2000 for world in (2, 4)]
-
-
 def test_a_plan_for_another_model_is_refused():
     with pytest.raises(PlanError, match="another model"):
         simulate(written("x:abc"), chain(4))

@@ -64,6 +64,25 @@ def test_a_sharded_plan_replays():
     ranks.run(3, _sharded)
 
 
+def _mixed(rank, world):
+    first, second, *rest = NUMELS
+    shard = {first: "none", second: "optimizer"} | dict.fromkeys(rest, "local")
+    size = -(-NUMELS[second] // world)
+    tensor, own = values(1, rank, (NUMELS[first],)), values(1, rank, (size,))
+    whole = torch.zeros(world, size)
+    plan = fc.Plan.random(PROFILE, 0, shard=shard)
+    with fc.Scheduler(plan=plan, timeout=60) as s:
+        s.all_gather(whole, own, name=second).wait()
+        s.reduce_scatter(own, whole, name=second)
+        s.all_reduce(tensor, name=first)
+    assert torch.equal(own, world * values(1, rank, (size,)))
+    assert torch.equal(tensor, sum(values(1, each, tensor.shape) for each in range(world)))
+
+
+def test_a_mixed_plan_replays():
+    ranks.run(2, _mixed)
+
+
 def _other_plans(rank, world):
     with pytest.raises(fc.MismatchError, match=r"the plan is \w+ on rank 0; \w+ on rank 1"):
         fc.Scheduler(plan=fc.Plan.random(PROFILE, rank))

@@ -1,6 +1,7 @@
 """Files that a release wrote must open in every later one. Never write those here anew.
 
 v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
+v2/ has a plan for the same profile with all four placements.
 """
 
 import json
@@ -20,6 +21,14 @@ def test_a_plan_and_a_profile_open_whole():
     assert plan.fingerprint == "52a6b6f727348ae7"
     for loaded, name in ((plan, "plan.json"), (profile, "profile.json")):
         assert json.loads(json.dumps(loaded.to_json())) == json.loads((V1 / name).read_text())
+
+
+def test_a_mixed_plan_opens_whole():
+    path = V1.with_name("v2") / "plan.json"
+    plan = fc.Plan.load(path)
+    assert plan.fingerprint == "2e48d8be64020e94"
+    assert set(plan.placements) == {"none", "optimizer", "parameters", "local"}
+    assert json.loads(json.dumps(plan.to_json())) == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])
