@@ -51,7 +51,11 @@ class WireError(Exception):
 
 @dataclass
 class _Lane:
-    """Two streams, so that one transfer is packed while the one before travels."""
+    """On NCCL both streams are one, and the collective runs on it too.
+
+    What a transfer allocates there may be dropped as soon as it is enqueued, since only later work
+    of that stream can reuse it. gloo unpacks on another thread, and so on a second stream.
+    """
 
     wire: Wire
     packing: streams.SideStream
@@ -135,7 +139,7 @@ class Engine:
                 )
             except RuntimeError as error:
                 raise WireError(f"{transfer.label} could not start: {error}") from error
-            issued = streams.record(device)
+            issued = None if lane.wire.on_stream else streams.record(device)
         self.launched_bytes += transfer.nbytes
         self.launched += 1
         self.peak_bytes = max(self.peak_bytes, self.bytes_in_flight)
@@ -143,10 +147,12 @@ class Engine:
             self._timeline.span("pack", transfer.label, began, packed, bytes=transfer.nbytes)
             self._timeline.count("bytes in flight", self.bytes_in_flight)
         self._flights.append(flight)
-        with lane.unpacking.current():
-            streams.wait(device, [issued])
         if lane.wire.on_stream:
             self._conclude(flight, lane)
+            flight.finish = flight.memory = None  # The transfer holds what other streams own.
+        elif issued is not None:
+            with lane.unpacking.current():
+                streams.wait(device, [issued])
         self._launching = None
         self._bell.put(True)
 
@@ -163,8 +169,9 @@ class Engine:
 
     def _lane(self, device: torch.device) -> _Lane:
         if device not in self._lanes:
-            sides = streams.SideStream(device), streams.SideStream(device)
-            self._lanes[device] = _Lane(self._wire_for(device), *sides)
+            wire, packing = self._wire_for(device), streams.SideStream(device)
+            unpacking = packing if wire.on_stream else streams.SideStream(device)
+            self._lanes[device] = _Lane(wire, packing, unpacking)
         return self._lanes[device]
 
     def _conclude(self, flight: _Flight, lane: _Lane) -> None:

@@ -1,7 +1,8 @@
 """Collectives over NCCL, on the caller's communicator.
 
 Starting one makes NCCL's stream wait for the current stream; finishing it makes the current stream
-wait for NCCL's. The host waits for neither.
+wait for NCCL's. The host waits for neither, unless TORCH_NCCL_BLOCKING_WAIT is set. An inline wire
+runs on the current stream itself, so it has no wait that could block.
 """
 
 from typing import Any
@@ -15,14 +16,15 @@ from .collective import NATIVE, Collective, Finish, combine
 class NcclWire:
     on_stream = True
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", inline: bool = False) -> None:
         self._group = group
+        self._inline = inline
 
     def start(self, collective: Collective) -> Finish:
         kind, local, rows, op, root = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
-        common: dict[str, Any] = {"group": self._group, "async_op": True}
+        common: dict[str, Any] = {"group": self._group, "async_op": not self._inline}
         reduction = getattr(dist.ReduceOp, op.upper())
         works: list[Any] = []
         if kind == "all_reduce":
@@ -39,7 +41,7 @@ class NcclWire:
             works.append(scatter(local, rows.view(-1), reduction, **common))
 
         def finish() -> None:
-            for work in works:
+            for work in () if self._inline else works:
                 work.wait()
 
         return finish

@@ -18,11 +18,11 @@ def wire_for(
 ) -> Wire:
     """`gloo` is a wire on a private group, to use instead of the caller's own gloo.
 
-    `owner` is the claimant that asks, if it is one.
+    `owner` is the scheduler that asks, if one does. It has a stream of its own for NCCL to run on.
     """
     if peers.group is not None and peers.uses_nccl(device):
         claims.check_free(peers, device, but=owner)
-        return NcclWire(peers.group)
+        return NcclWire(peers.group, inline=owner is not None)
     if peers.world == 1:
         return LoopWire()
     if gloo is not None:

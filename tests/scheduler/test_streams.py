@@ -143,7 +143,8 @@ def _no_keep_alive():
     def forgetful(self, flight, lane):
         conclude(self, flight, lane)
         batch = flight.transfer
-        flight.memory = flight.finish = batch._output = None
+        batch._parts[0].job.tensors.clear()
+        batch._output = None
 
     return mock.patch.object(engine.Engine, "_conclude", forgetful)
 
@@ -154,6 +155,8 @@ def _faults(rank, world, mutation):
             tensor = torch.ones(4, 3).t()
             s.all_reduce(tensor).wait()
             result = tensor * 2
+            dropped = s.all_reduce(torch.ones(5, 3).t())  # The program keeps only the handle.
+            s._session.wait_until(dropped._usable)
         assert result.eq(4).all()  # The values show nothing.
     return gpu.faults
 

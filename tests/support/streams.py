@@ -321,7 +321,7 @@ def _by_way_of_the_host(gpu):
 def _fake_dist(gpu):
     """torch.distributed with NCCL's rules. The values come from gloo, on the caller's group."""
 
-    def launch(name, reads, writes, compute):
+    def launch(name, reads, writes, compute, async_op):
         for tensor in reads + writes:
             assert tensor.is_contiguous(), f"NCCL's {name} needs contiguous tensors"
             assert tensor.dtype in NCCL_DTYPES, f"NCCL's {name} lacks {tensor.dtype}"
@@ -331,10 +331,12 @@ def _fake_dist(gpu):
         with _disable_current_modes():
             compute()
         done = gpu.nccl.record_event()
-        return types.SimpleNamespace(wait=lambda: gpu.current_stream().wait_event(done))
+        work = types.SimpleNamespace(wait=lambda: gpu.current_stream().wait_event(done))
+        return work if async_op else work.wait()
 
     def all_reduce(tensor, op, group, async_op):
-        return launch("all_reduce", [], [tensor], lambda: dist.all_reduce(tensor, op, group))
+        compute = functools.partial(dist.all_reduce, tensor, op, group)
+        return launch("all_reduce", [], [tensor], compute, async_op)
 
     def reduce(tensor, op, group_dst, group, async_op):
         def compute():
@@ -343,20 +345,20 @@ def _fake_dist(gpu):
             if group.rank() == group_dst:
                 tensor.copy_(total)
 
-        return launch("reduce", [], [tensor], compute)
+        return launch("reduce", [], [tensor], compute, async_op)
 
     def broadcast(tensor, group_src, group, async_op):
         def compute():
             dist.broadcast(tensor, group_src=group_src, group=group)
 
         source = group.rank() == group_src
-        return launch("broadcast", [tensor], [] if source else [tensor], compute)
+        return launch("broadcast", [tensor], [] if source else [tensor], compute, async_op)
 
     def all_gather(output, input, group, async_op):
         def compute():
             dist.all_gather(list(output.view(group.size(), -1)), input.clone(), group)
 
-        return launch("all_gather", [input], [output], compute)
+        return launch("all_gather", [input], [output], compute, async_op)
 
     def reduce_scatter(output, input, op, group, async_op):
         def compute():
@@ -364,13 +366,13 @@ def _fake_dist(gpu):
             dist.all_reduce(total, op, group)
             output.copy_(total.view(group.size(), -1)[group.rank()])
 
-        return launch("reduce_scatter", [input], [output], compute)
+        return launch("reduce_scatter", [input], [output], compute, async_op)
 
     def all_to_all(output, input, output_split_sizes, input_split_sizes, group, async_op):
         def compute():
             dist.all_to_all_single(output, input, output_split_sizes, input_split_sizes, group)
 
-        return launch("all_to_all", [input], [output], compute)
+        return launch("all_to_all", [input], [output], compute, async_op)
 
     return types.SimpleNamespace(
         ReduceOp=dist.ReduceOp,
