@@ -153,10 +153,10 @@ def _faults(rank, world, mutation):
     with simulated(strict=False) as gpu, mutation(), fc.Scheduler(timeout=60) as s:
         with gpu.hold(gpu.nccl):
             tensor = torch.ones(4, 3).t()
-            s.all_reduce(tensor).wait()
-            result = tensor * 2
             dropped = s.all_reduce(torch.ones(5, 3).t())  # The program keeps only the handle.
             s._session.wait_until(dropped._usable)
+            s.all_reduce(tensor).wait()
+            result = tensor * 2
         assert result.eq(4).all()  # The values show nothing.
     return gpu.faults
 
