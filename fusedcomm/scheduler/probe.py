@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..errors import DeadlineError
+from ..transport import streams
 from ..transport.collective import Collective, Kind
 from .session import Session
 from .ticket import Bare
@@ -12,6 +14,7 @@ from .ticket import Bare
 _FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
 _MOST_CPU_BYTES = 16 << 20  # Fresh pages cost more there than the link does.
 _LONG_ENOUGH = 0.015  # Seconds for one collective.
+_LABEL = "a measurement of the link"
 
 
 class Speed(NamedTuple):
@@ -21,48 +24,72 @@ class Speed(NamedTuple):
     busy: float = 0.0  # The share of a core that the link takes while it runs.
 
 
-def _run_now(session: Session, collectives: list[Collective], label: str) -> None:
-    """Launch and wait for the device. Every rank must be here, with nothing else left to launch."""
-    transfers = [Bare(session, collective, label) for collective in collectives]
-    for transfer in transfers:
-        session.launch(transfer)
-    transfers[-1].wait_complete()
-
-
 def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:
-    """The same on every rank. Bytes count the whole buffer, not a shard."""
+    """The same on every rank. Bytes count the whole buffer, not a shard.
+
+    Every rank must be here, with nothing else left to launch.
+    """
     world = session.peers.world
     if world == 1:
         return Speed(0.0, 1e15, 0.0)
 
-    def seconds(nbytes: int, count: int) -> float:
-        """Per collective, with `count` of them launched back to back."""
-        rows = torch.zeros(
-            count, world, max(nbytes // 4 // world, 1), dtype=torch.float32, device=device
-        )
+    def collective(nbytes: int) -> Collective:
+        columns = max(nbytes // 4 // world, 1)
+        rows = torch.zeros(world, columns, dtype=torch.float32, device=device)
         if kind == "all_reduce":
-            collectives = [Collective(kind, each.view(-1)) for each in rows]
-        else:
-            collectives = [Collective(kind, each[0].clone(), each) for each in rows]
-        began = time.perf_counter()
-        _run_now(session, collectives, "a measurement of the link")
-        return (time.perf_counter() - began) / count
+            return Collective(kind, rows.view(-1))
+        return Collective(kind, rows[0].clone(), rows)
+
+    def seconds(nbytes: int, count: int, lead_bytes: int) -> float:
+        timed = [collective(nbytes) for _ in range(count)]
+        return _time(session, timed[0] if lead_bytes == nbytes else collective(lead_bytes), timed)
 
     def slowest(value: float) -> float:
         shared = torch.tensor([round(value * 1e9)], device=device)
-        _run_now(session, [Collective("all_reduce", shared, op="max")], "a measurement of the link")
+        _launch(session, Collective("all_reduce", shared, op="max")).wait_complete()
         return int(shared) / 1e9
 
-    seconds(4, 1)  # Connects, and brings the ranks into step.
-    clock = time.process_time if device.type == "cpu" else time.thread_time
+    seconds(4, 1, 4)  # Connects, which is no cost of a collective.
+    on_cpu = device.type == "cpu"
+    clock = time.process_time if on_cpu else time.thread_time
     began = clock()
-    latency = min(seconds(4, 4) for _ in range(3))
-    host_seconds = slowest((clock() - began) / 12)
+    latency = min(seconds(4, 4, 4) for _ in range(3))
+    host_seconds = slowest((clock() - began) / 15)
     latency = slowest(latency)
-    nbytes, most = _FIRST_BYTES, _MOST_CPU_BYTES if device.type == "cpu" else _MOST_BYTES
-    while (took := slowest(seconds(nbytes, 2))) < _LONG_ENOUGH and nbytes < most:
+    nbytes, most = _FIRST_BYTES, _MOST_CPU_BYTES if on_cpu else _MOST_BYTES
+    # NCCL picks an algorithm by size, and stalls to connect each at first use. The lead takes that.
+    while (took := slowest(seconds(nbytes, 2, nbytes))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4
+    on_stream = streams.runtime(device) is not None
+    lead_bytes = nbytes if on_stream else 4
     cpu, wall = time.process_time(), time.perf_counter()
-    took = min(took, *(slowest(seconds(nbytes, 2)) for _ in range(3)))  # Noise only ever adds.
+    # Noise only ever adds.
+    took = min(took, *(slowest(seconds(nbytes, 2, lead_bytes)) for _ in range(3)))
     busy = slowest((time.process_time() - cpu) / (time.perf_counter() - wall))
-    return Speed(latency, nbytes / max(took - latency, took / 2), host_seconds, min(busy, 1.0))
+    # `latency` has the host's time to launch in it, which a long lead has kept out of `took`.
+    fixed = min(latency, slowest(seconds(4, 2, nbytes))) if on_stream else latency
+    return Speed(latency, nbytes / max(took - fixed, took / 2), host_seconds, min(busy, 1.0))
+
+
+def _launch(session: Session, collective: Collective) -> Bare:
+    ticket = Bare(session, collective, _LABEL)
+    session.launch(ticket)
+    return ticket
+
+
+def _time(session: Session, lead: Collective, timed: list[Collective]) -> float:
+    """Seconds for each of `timed`, launched back to back, by the device's own clock.
+
+    The clock starts when `lead` ends. That brings the ranks into step, and on a GPU lets the host
+    launch the rest meanwhile.
+    """
+    device = lead.local.device
+    _launch(session, lead).wait()
+    began = streams.Moment(device)
+    last = [_launch(session, collective) for collective in timed][-1]
+    last.wait()
+    ended = streams.Moment(device)
+    last.wait_complete()
+    if not ended.wait(session.timeout):
+        raise DeadlineError(f"timeout: {_LABEL} did not finish within {session.timeout:g} s")
+    return ended.seconds_since(began) / len(timed)

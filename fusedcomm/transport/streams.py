@@ -18,6 +18,10 @@ from typing import Any, Protocol
 
 import torch
 
+from ..errors import InputError
+
+_POLL_SECONDS = 0.0001
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -32,6 +36,26 @@ def adopt(device: torch.device) -> None:
     """Make `device` current in a thread of ours, which would otherwise open a context on GPU 0."""
     if (api := runtime(device)) is not None:
         api.set_device(device)
+
+
+def capturing() -> bool:
+    """Whether this thread's current stream is being captured in a CUDA graph."""
+    initialized: Any = torch.cuda.is_initialized
+    return bool(initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def refuse_capture(what: str, why: str) -> None:
+    """Call before anything is launched, so that the capture itself stays valid."""
+    if capturing():
+        raise InputError(f"{what} cannot be captured in a CUDA graph: {why}")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host tensor on `device`. The host does not wait, as it would in `tensor.to(device)`."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # Pinning opens a context on the current GPU.
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def current(device: torch.device) -> object:
@@ -83,6 +107,15 @@ class Moment:
 
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
+
+    def wait(self, timeout: float) -> bool:
+        """Block the host until it has passed. Returns False if `timeout` ran out first."""
+        deadline = time.monotonic() + timeout
+        while not self.passed():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def seconds_since(self, earlier: "Moment") -> float:
         """Both must have passed."""
