@@ -1,9 +1,18 @@
-"""Reads the variables that torchrun, mpirun and srun set. It does not import torch."""
+"""Reads the variables that torchrun, mpirun and srun set. It does not import torch.
 
+Note [Whose step]
+In a Slurm job, mpirun reaches other machines through srun, and the ranks there inherit that step's
+variables. Open MPI leaves its own machine out of the step: ranks on it have no such variables, and
+the others' name the wrong first node. MPICH's step covers all its machines, in the order of ranks.
+"""
+
+import contextlib
+import os
 import re
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..errors import FusedCommError, InputError
 
@@ -17,7 +26,8 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 )
 # What tells one job from another, to give each a port of its own.
-_JOB = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_JOB = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_Starter: TypeAlias = Literal["Open MPI", "MPICH", "srun"]
 
 
 class Launch(NamedTuple):
@@ -41,20 +51,63 @@ def find_launch(environment: Mapping[str, str]) -> Launch | None:
 
 
 def find_meeting_point(environment: Mapping[str, str], launch: Launch) -> tuple[str, str]:
-    """Where rank 0 listens. Only torchrun says so itself."""
-    job = " ".join(environment.get(name, "") for name in _JOB)
-    port = environment.get("MASTER_PORT") or str(20000 + zlib.crc32(job.encode()) % 10000)
+    """Where rank 0 listens. Only torchrun says so itself. See Note [Whose step]."""
+    starter = _starter(environment)
+    port = environment.get("MASTER_PORT") or _port(environment, starter)
     if address := environment.get("MASTER_ADDR"):
         return address, port
-    if launch.world in (1, launch.local_world) or environment.get("SLURM_STEP_NUM_NODES") == "1":
+    one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
+    if launch.world in (1, launch.local_world) or (one_node and starter == "srun"):
         return "127.0.0.1", port
-    if nodes := environment.get("SLURM_STEP_NODELIST"):
+    nodes = environment.get("SLURM_STEP_NODELIST")
+    if nodes and not one_node and starter != "Open MPI":
         # The first of "gpu[03-05,09]-a,login1" is "gpu03-a".
         return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0], port
     raise FusedCommError(
         "the ranks may be on several machines, and nothing says which has rank 0: set MASTER_ADDR "
         "to its name on all of them (with Open MPI: mpirun -x MASTER_ADDR=name)"
     )
+
+
+def hides_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether srun shows this rank only some of the GPUs that ranks on its machine use."""
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    if not visible or _starter(environment) != "srun":
+        return False
+    tasks, nodes, gpus = (
+        _number(environment, f"SLURM_{name}") or 0
+        for name in ("STEP_NUM_TASKS", "STEP_NUM_NODES", "GPUS_ON_NODE")
+    )
+    return tasks > nodes and len(visible.split(",")) < gpus
+
+
+def _starter(environment: Mapping[str, str]) -> _Starter:
+    """What started the ranks, or the torchrun above them. With none, srun's rules do no harm."""
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        return "Open MPI"
+    return "MPICH" if "MPI_LOCALNRANKS" in environment else "srun"  # srun may set PMI_RANK too.
+
+
+def _port(environment: Mapping[str, str], starter: _Starter) -> str:
+    """One that all ranks of a job arrive at, and another job most likely does not."""
+    job = [environment.get(name, "") for name in _JOB]
+    if starter == "srun":
+        job.append(environment.get("SLURM_STEP_ID", ""))
+    elif starter == "MPICH":
+        job.append(_mpich_job() or environment.get("SLURM_STEP_ID", ""))
+    return str(20000 + zlib.crc32(" ".join(job).encode()) % 10000)
+
+
+def _mpich_job() -> str | None:
+    """No variable names an MPICH job, but the proxy above a rank is told where mpirun listens."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):  # No /proc, or no process above.
+        while True:
+            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+            if words[0].endswith(b"hydra_pmi_proxy") and b"--control-port" in words:
+                return os.fsdecode(words[words.index(b"--control-port") + 1])
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None
 
 
 def _number(environment: Mapping[str, str], name: str) -> int | None:
