@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..buffers import layout
+from ..transport import lines
 from .settings import Sizes
 from .spec import Spec, parse_spec
 
@@ -55,7 +56,7 @@ def cut(
         elif numel <= most or spec.immediate:
             bounds = [0, numel]
         else:
-            bounds = layout.even_bounds(numel, most, layout.alignment(itemsize))
+            bounds = lines.even_bounds(numel, most, itemsize, spec.device_type)
         kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype
         alone = len(bounds) > 2 or spec.immediate
         for start, stop in itertools.pairwise(bounds):

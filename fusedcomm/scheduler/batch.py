@@ -10,6 +10,7 @@ from ..buffers import layout
 from ..buffers.copier import Copier
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
+from ..transport import lines, streams
 from ..transport.collective import Collective, scales
 from ..transport.peers import Peers
 from ..transport.streams import Event
@@ -58,14 +59,15 @@ class Batch(Transfer):
         kind = spec.kind if self._owner is None else "push_pull"
         root = spec.root if self._owner is None else self._owner
         self._is_source = kind == "broadcast" and root == self._peers.rank
-        local = _staged(shards, spans, self._dtype, 1)
+        padded = spec.sharded and world > 1 and streams.runtime(self.device) is not None
+        local = _staged(shards, spans, self._dtype, 1, padded)
         self._output = local
         if not spec.sharded:
             if kind != "broadcast" or self._is_source:
                 local.fill(self._before)
             return Collective(kind, local.flat, None, self._op, root)
         # Scaling in place would change an input.
-        rows = _staged(wholes, spans, self._dtype, world, copied=self._before != 1.0)
+        rows = _staged(wholes, spans, self._dtype, world, padded, copied=self._before != 1.0)
         if kind == "all_gather":
             local.fill(1.0)
             self._output = rows
@@ -108,11 +110,14 @@ def _staged(
     spans: tuple[layout.Span, ...],
     dtype: torch.dtype,
     world: int,
+    padded: bool,
     copied: bool = False,
 ) -> Staging:
     shapes = tuple([tensor.shape for tensor in tensors])
     device = tensors[0].device
-    return Staging(tensors, _copier(shapes, spans, dtype, device, world), dtype, device, copied)
+    copier = _copier(shapes, spans, dtype, device, world, padded)
+    copied = copied or lines.cut_askew(copier.layout, dtype, device)
+    return Staging(tensors, copier, dtype, device, copied)
 
 
 @functools.lru_cache(maxsize=_COPIERS_KEPT)
@@ -122,8 +127,11 @@ def _copier(
     dtype: torch.dtype,
     device: torch.device,
     world: int,
+    padded: bool,
 ) -> Copier:
     part = layout.in_order(spans, layout.alignment(dtype.itemsize))
+    if padded:
+        part = lines.filled(part, dtype)
     if world > 1:
         part = layout.rank_major(part, [shape.numel() for shape in shapes], world)
     return Copier(part, shapes, [dtype] * len(shapes), dtype, device)

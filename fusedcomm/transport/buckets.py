@@ -11,6 +11,7 @@ import torch
 from ..buffers import layout
 from ..buffers.copier import Copier, precompile
 from ..buffers.staging import Staging
+from . import lines
 from .collective import Collective, Finish, Kind, Wire, scales
 
 Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
@@ -49,7 +50,8 @@ def plan_buckets(traits: Traits, bucket_bytes: int | None) -> list[Bucket]:
         small = [span for span in spans if 2 * span[2] < most]
         for group in [small, *([span] for span in spans if 2 * span[2] >= most)]:
             joined = layout.in_order(group, align)
-            for start, stop in pairwise(layout.even_bounds(joined.numel, most, align)):
+            bounds = lines.even_bounds(joined.numel, most, dtype.itemsize, device.type)
+            for start, stop in pairwise(bounds):
                 if start < stop:
                     buckets.append(_bucket(joined.window(start, stop), traits, dtype, device))
     return buckets
@@ -87,7 +89,8 @@ def run_buckets(
     def start(bucket: Bucket) -> Finish:
         own = [tensors[index] for index in bucket.indices]
         wire_op, before, after = scales(op, bucket.dtype, world)
-        staging = Staging(own, bucket.copier, bucket.dtype, bucket.device)
+        copied = lines.cut_askew(bucket.copier.layout, bucket.dtype, bucket.device)
+        staging = Staging(own, bucket.copier, bucket.dtype, bucket.device, copied)
         if kind != "broadcast" or is_source:
             staging.fill(before)
         arrive = wires[bucket.device].start(Collective(kind, staging.flat, None, wire_op, root))
