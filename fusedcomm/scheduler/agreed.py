@@ -1,6 +1,13 @@
 """The agreed order: every rank reports what is ready, and launches what rank 0 decides.
 
 Only rank 0 decides, so local timing cannot make two ranks cut, fuse or order differently.
+
+Note [Ahead of the stream]
+A launch waits on the device for its tensors, and all later launches wait behind it. So a GPU tensor
+is reported once its event has fired, and one that is not ready holds up no other. But a host in
+`Handle.wait` then stands still until the queued compute has ended. While one does, a tensor is
+reported early if nothing could pass it anyway: all tensors so far came from its stream, and all
+earlier ones have been launched. Each rank judges that alone: a launch needs a report from all.
 """
 
 import time
@@ -39,6 +46,7 @@ class AgreedOrder(Order):
         self._settings = settings
         self._submitted: list[Job] = []
         self._unready: dict[object, deque[Job]] = {}
+        self._sources: set[object] = set()  # The first two streams that tensors came from.
         self._rung = False
         self._said_last = False
         self._on_nccl: dict[torch.device, bool] = {}
@@ -62,6 +70,8 @@ class AgreedOrder(Order):
         with self._book.lock:
             self._book.open(job)
             self._submitted.append(job)
+            if len(self._sources) < 2:
+                self._sources.add(job.stream)
         if not self._rung:
             self._rung = True
             self._session.wake()
@@ -150,6 +160,8 @@ class AgreedOrder(Order):
             streams.adopt(waiting[0].device)
             while waiting and waiting[0].ready is not None and waiting[0].ready.query():
                 yield waiting.popleft()
+            if waiting and self._may_go_early(waiting[0]):
+                yield waiting.popleft()
             if not waiting:
                 del self._unready[stream]
             elif time.monotonic() - waiting[0].submitted > session.timeout:
@@ -157,6 +169,19 @@ class AgreedOrder(Order):
                     f"timeout after {session.timeout:g} s: the stream of rank "
                     f"{session.ranks[session.peers.rank]} has not produced {waiting[0].name!r}"
                 )
+
+    def _may_go_early(self, job: Job) -> bool:
+        """See Note [Ahead of the stream]."""
+        book = self._book
+        # gloo would hold this thread until the tensor could be copied to the host.
+        if not self._on_nccl[job.device] and self._session.peers.world > 1:
+            return False
+        with book.lock:
+            if book.awaited is None or not book.awaited.to_launch or len(self._sources) > 1:
+                return False
+            # A callback may submit from another stream.
+            ahead = (each for each in book.jobs.values() if each.to_launch or each.callbacks)
+            return next(ahead, None) is job and not job.callbacks and not book.calling
 
     def _check_leader(self) -> None:
         session = self._session

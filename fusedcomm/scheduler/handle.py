@@ -67,6 +67,7 @@ class Book:
         self.opened = self.completed = 0
         self.unseen: dict[int, FusedCommError] = {}  # Errors of jobs that nobody has asked about.
         self.calling = 0  # Jobs whose callbacks are running.
+        self.awaited: Job | None = None  # The last that a host began to wait for, without a limit.
         self._written, self._read = Ranges(), Ranges()
 
     def open(self, job: Job) -> None:
@@ -138,6 +139,8 @@ class Book:
         """Under the lock."""
         if self.jobs.get(job.name) is job:
             del self.jobs[job.name]
+            if self.awaited is job:
+                self.awaited = None
             self._written.remove(job.written)
             self._read.remove(job.read)
 
@@ -177,10 +180,14 @@ class Handle:
         Running past `timeout` raises DeadlineError, and leaves the collective under way.
         """
         job, session = self._job, self._book.session
+        self._refuse_capture()
         if not job.released and not self._usable():
             if session.in_own_thread():
                 raise FusedCommError(f"a callback cannot wait for {job.name!r}, which is not done")
             limit = None if timeout is None else timeout and parse_seconds(timeout, "timeout")
+            if limit is None and job.ready is not None:  # See Note [Ahead of the stream].
+                self._book.awaited = job
+                session.wake()
             with profiled("wait", job.name):
                 if not session.wait_until(self._usable, limit):
                     raise DeadlineError(f"{job.name!r} is not done after a wait of {limit:g} s")
@@ -198,6 +205,7 @@ class Handle:
     def done(self) -> bool:
         """Whether the result may be used. Never blocks; raises if the collective has failed."""
         job = self._job
+        self._refuse_capture()
         if job.error is not None or job.waited or (job.finished and self._usable()):
             self.wait()
             return True
@@ -224,6 +232,10 @@ class Handle:
         job = self._job
         state = "failed" if job.error else "done" if job.finished else "pending"
         return f"<Handle {job.name!r} {job.spec.kind} {state}>"
+
+    def _refuse_capture(self) -> None:
+        if self._job.ready is not None:
+            streams.refuse_capture("the wait for a handle", "wait before the capture begins")
 
     def _usable(self) -> bool:
         job = self._job

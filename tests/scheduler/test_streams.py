@@ -81,6 +81,51 @@ def test_a_tensor_that_is_not_ready_holds_up_no_other():
     ranks.run(2, _not_before_ready)
 
 
+def _early(rank, world):
+    with simulated() as gpu, fc.Scheduler(timeout=20) as s:
+        with gpu.hold(gpu.default):
+            first = s.all_reduce(torch.ones(3), priority=9)
+            second = s.all_reduce(tensor := torch.ones(5), priority=0)
+            third = s.all_reduce(torch.ones(7), priority=0)
+            second.wait()
+            doubled = tensor * 2
+            # Neither fused with an earlier tensor nor ahead of it, and no further than awaited.
+            assert gpu.launches == [("all_reduce", 12), ("all_reduce", 20)]
+        first.wait(), third.wait()
+        assert doubled.eq(4).all()
+
+
+def test_a_wait_launches_ahead_of_the_only_stream_and_in_its_order():
+    ranks.run(2, _early)
+
+
+def _not_early(rank, world, limit):
+    with simulated() as gpu, fc.Scheduler(timeout=20) as s, ThreadPoolExecutor(1) as thread:
+        slow = gpu.Stream()
+        if limit is None:
+            s.all_reduce(torch.ones(5)).wait()  # The scheduler has now seen another stream.
+
+        def wait():
+            with gpu.device(None), gpu.stream(slow):
+                late.wait(limit)
+
+        with gpu.hold(slow):
+            with gpu.stream(slow):
+                late = s.all_reduce(torch.ones(3), name="late")
+            waiting = thread.submit(wait)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.2)
+            s.all_reduce(ready := torch.ones(5), name="ready").wait()
+            assert gpu.launches[-1] == ("all_reduce", 20) and ("all_reduce", 12) not in gpu.launches
+        waiting.result(20)
+        assert ready.eq(2).all()
+
+
+@pytest.mark.parametrize("limit", [None, 20], ids=["two streams", "a wait that may give up"])
+def test_waiting_for_a_tensor_that_is_not_ready_holds_up_no_other(limit):
+    ranks.run(2, _not_early, limit)
+
+
 def _credit(rank, world):
     with simulated() as gpu, fc.Scheduler(partition_bytes=64, credit_bytes=128, timeout=60) as s:
         with gpu.hold(gpu.nccl):
