@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import FusedCommError, InputError, MismatchError
+from ..transport import streams
 from ..transport.collective import Collective, Finish
 from ..transport.peers import Group, Peers, by_value
 from ..transport.uneven import HOST, Link, Note
@@ -42,6 +43,10 @@ class Call:
         self._delivering = True
 
     def __enter__(self) -> "Call":
+        if streams.capturing():
+            # Without gloo, telling the other ranks would itself be a launch.
+            with self.checking() if self._link.has_gloo else contextlib.nullcontext():
+                streams.refuse_capture(self._name, "the hosts wait for each other in it")
         return self
 
     def __exit__(

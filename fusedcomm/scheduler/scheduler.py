@@ -14,8 +14,8 @@ from ..buffers import checks
 from ..buffers.checks import Tensors
 from ..buffers.copier import precompile
 from ..errors import InputError
-from ..kernels import gpu
 from ..planning.plan import Plan
+from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
 from ..transport.peers import Group, Peers
 from .agreed import AgreedOrder
@@ -27,6 +27,8 @@ from .session import Session
 from .settings import Settings, Size, parse_path, parse_plan, setting
 from .spec import is_unnamed, spec_of
 from .timeline import profiled
+
+_NO_GRAPHS = "it launches on streams of its own; fc.all_reduce and fc.broadcast can be"
 
 
 class Scheduler:
@@ -65,6 +67,7 @@ class Scheduler:
     ) -> None:
         self._peers = peers = Peers.of(group)
         try:
+            streams.refuse_capture("fc.Scheduler", _NO_GRAPHS)
             settings = Settings.read(partition_bytes, credit_bytes, fusion_bytes, pattern, timeout)
             path = setting("timeline", timeline, parse_path)
             plan = setting("plan", plan, parse_plan)
@@ -229,6 +232,7 @@ class Scheduler:
         # The number is used up even if the call is refused, or later ones would match wrongly.
         name = f"#{next(self._numbers)}" if name is None else name
         try:
+            streams.refuse_capture("a scheduled collective", _NO_GRAPHS)
             op = op_name(op)
             root = 0 if src is None else self._peers.from_global(src, "src")
             tensors, rows = self._check(kind, local, whole, op)
@@ -279,8 +283,6 @@ class Scheduler:
     def _check_gpu(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise InputError(f"expected tensors on the CPU or a CUDA device, got {device}")
-        if gpu.capturing():
-            raise InputError("a scheduled collective cannot be captured in a CUDA graph")
         self._gpu = self._gpu or device
         if device != self._gpu:
             raise InputError(f"expected device {self._gpu}, this scheduler's GPU, got {device}")

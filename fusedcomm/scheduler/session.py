@@ -22,13 +22,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import DeadlineError, FusedCommError, MismatchError
-from ..transport import claims, gloo
+from ..transport import claims, gloo, watchdog
 from ..transport.control import Control, Message
 from ..transport.peers import Peers, name_ranks
 from ..transport.wires import wire_for
 from .engine import Engine, Transfer, WireError
 from .meeting import agree, open_timeline
 from .order import Order
+from .settings import DEFAULT_TIMEOUT
 
 _log = logging.getLogger("fusedcomm")
 _ERRORS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
@@ -71,6 +72,8 @@ class Session:
         self._over = False
         self._pid = os.getpid()
         paths, store = agree(peers, terms, timeout, what, timeline)
+        if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
+            watchdog.allow(peers, timeout)
         self.traced = any(paths)
         self.timeline = open_timeline(peers, paths, timeout, what)
         self._data: Any = None

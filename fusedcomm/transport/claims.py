@@ -33,9 +33,13 @@ def spoil(peers: Peers, reason: str) -> None:
         _spoilt[peers.group] = reason
 
 
+def spoilt(peers: Peers) -> bool:
+    return peers.group is not None and peers.group in _spoilt
+
+
 def check_free(peers: Peers, device: torch.device, but: object = None) -> None:
     """Call before a launch on NCCL."""
-    if peers.group is not None and peers.group in _spoilt:
+    if spoilt(peers):
         raise FusedCommError(
             "this group's NCCL communicator may be out of step, and must be made anew, after an "
             f"earlier failure: {_spoilt[peers.group]}"

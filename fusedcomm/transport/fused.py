@@ -13,10 +13,11 @@ from ..buffers.checks import Keys, Tensors
 from ..buffers.overlap import overlapping_pairs
 from ..errors import FusedCommError, InputError, MismatchError
 from ..units import parse_bytes
+from . import streams
 from .buckets import Bucket, Traits, plan_buckets, run_buckets
 from .collective import Collective, Op, Wire, op_flaw, op_name
 from .peers import Group, Peers, first_difference
-from .wires import gather_json, wire_for
+from .wires import device_for_notes, gather_json, has_gloo, wire_for
 
 _LISTS_KEPT = 16
 # Lists that passed the checks, newest first. Replaced whole, so that threads need no lock.
@@ -31,6 +32,7 @@ class _Call(NamedTuple):
     wires: dict[torch.device, Wire]
     op: str
     root: int
+    compared: bool
 
 
 def all_reduce(
@@ -96,20 +98,33 @@ def average_gradients(
         if not call.tensors:
             return
         owners = call.tensors
-        missing = [index for index, owner in enumerate(owners) if owner.grad is None]
-        present = torch.ones(len(owners), dtype=torch.uint8, device=owners[0].device)
-        if missing:
-            present[missing] = 0
-        call.wires[present.device].start(Collective("all_reduce", present, op="max"))()
-        if missing:  # Only then does the host wait for a GPU.
-            for index, used in zip(missing, present[missing].tolist()):
-                if used:
-                    owners[index].grad = torch.zeros_like(
-                        owners[index], dtype=_grad_dtype(owners[index])
-                    )
+        for owner in _used_elsewhere(peers, call):
+            owner.grad = torch.zeros_like(owner, dtype=_grad_dtype(owner))
         gradients = [owner.grad for owner in owners]
         _separate(owners, gradients)
         run_buckets(call.buckets, gradients, call.wires, "all_reduce", op="avg", world=peers.world)
+
+
+def _used_elsewhere(peers: Peers, call: _Call) -> list[torch.Tensor]:
+    """The parameters that have no gradient on this rank, but have one on another.
+
+    Whether `.grad` stays None must be known on return, so a rank that lacks one waits for its GPU,
+    once. Where the hosts meet anyway, the flags go between them, and none waits for a GPU.
+    """
+    if peers.world == 1:
+        return []
+    owners, device = call.tensors, call.tensors[0].device
+    if has_gloo(peers) and (call.compared or not peers.uses_nccl(device)):
+        device = torch.device("cpu")
+    own = [owner.grad is not None for owner in owners]
+    if complete := all(own):
+        flags = torch.ones(len(own), dtype=torch.uint8, device=device)
+    else:
+        flags = streams.upload(torch.tensor(own, dtype=torch.uint8, device="cpu"), device)
+    wire_for(peers, device).start(Collective("all_reduce", flags, op="max"))()
+    if complete:
+        return []
+    return [owner for owner, here, used in zip(owners, own, flags.tolist()) if used and not here]
 
 
 def _grad_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -139,10 +154,11 @@ def _prepare(
     gradients: bool = False,
 ) -> _Call:
     items, keys = checks.as_list(tensors)
+    first = next((item.device for item in items if isinstance(item, torch.Tensor)), None)
     if check is None:
-        first = next((item for item in items if isinstance(item, torch.Tensor)), None)
-        check = not peers.uses_nccl(peers.main_device() if first is None else first.device)
+        check = not peers.uses_nccl(first or peers.main_device())
     check = check and peers.world > 1
+    call = "average_gradients" if gradients else "all_reduce" if src is None else "broadcast"
     try:
         name = op_name(op)
         root = 0 if src is None else peers.from_global(src, "src")
@@ -150,17 +166,39 @@ def _prepare(
         if size == 0:
             raise InputError("bucket_bytes: expected a positive size, got 0")
         items, traits = (_trained if gradients else _distinct)(items, keys, name)
+        if streams.capturing():
+            _check_capture(peers, f"fc.{call}", items, check, gradients)
         buckets = plan_buckets(traits, size)
         wires = {device: wire_for(peers, device) for device in {each[2] for each in traits}}
     except InputError as error:
-        if check:
+        if check and (has_gloo(peers) or not streams.capturing()):
             _compare(peers, (), (), refusal=str(error))
         raise
     if check:
-        call = "average_gradients" if gradients else "all_reduce" if src is None else "broadcast"
         settings = ("the call", call), ("op", name), ("src", src), ("bucket_bytes", size)
         _compare(peers, settings, traits)
-    return _Call(items, buckets, wires, name, root)
+    return _Call(items, buckets, wires, name, root, check)
+
+
+def _check_capture(
+    peers: Peers, call: str, items: list[torch.Tensor], check: bool, gradients: bool
+) -> None:
+    """A replay repeats what the GPU did, and nothing that the host did."""
+    devices = {item.device for item in items}
+    if any(each.type != "cuda" for each in devices):
+        streams.refuse_capture(call, "a replay would leave out its tensors on the CPU")
+    if peers.world == 1:
+        return
+    if not all(map(peers.uses_nccl, devices)):
+        streams.refuse_capture(call, "gloo works on the host; use a group with NCCL")
+    if check:
+        streams.refuse_capture(call, "with check=True, the hosts compare the arguments")
+    if gradients and any(item.grad is None for item in items):
+        why = "a parameter has no gradient, so the host must ask the other ranks; leave it out"
+        streams.refuse_capture(call, why)
+    if devices and not peers.connected():
+        why = "NCCL has yet to connect; make the same call once before the capture"
+        streams.refuse_capture(call, why)
 
 
 def _distinct(items: list[torch.Tensor], keys: Keys, op: str) -> tuple[list[torch.Tensor], Traits]:
@@ -212,7 +250,7 @@ def _compare(
 ) -> None:
     """Raise on every rank but a refusing one, unless all have the same arguments."""
     described, digest = _describe(settings, traits)
-    device = torch.device("cpu") if peers.backends().get("cpu") == "gloo" else peers.main_device()
+    device = device_for_notes(peers)
     own = torch.tensor([digest if refusal is None else -1], device=device)
     digests = torch.empty(peers.world, 1, dtype=own.dtype, device=device)
     wire_for(peers, device).start(Collective("all_gather", own, digests))()

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import sys
+import warnings
 from datetime import timedelta
 
 import torch
@@ -9,8 +11,9 @@ import torch.distributed as dist
 
 from ..errors import FusedCommError
 from ..units import parse_seconds
-from .launchers import Launch, find_launch, find_meeting_point
-from .peers import Peers
+from . import claims, streams
+from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
+from .peers import Peers, local_gpu
 
 
 def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> torch.device:
@@ -37,10 +40,17 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
         backend = "cpu:gloo,cuda:nccl" if use_nccl else "gloo"
     # Left to itself, NCCL may bind to another GPU than ours: it guesses from the global rank.
     bound = device if device.type == "cuda" and "nccl" in backend else None
+    if bound is not None and launch.local_rank == 0 and hides_gpus(os.environ):
+        warnings.warn(
+            "each rank of this srun sees only its own GPUs, as with --gpus-per-task. NCCL may then "
+            "fail to connect the ranks of a machine, or go through host memory: ask for "
+            "--gpus-per-node instead, or add --gpu-bind=none",
+            stacklevel=2,
+        )
     dist.init_process_group(
         backend, rank=launch.rank, world_size=launch.world, timeout=limit, device_id=bound
     )
-    atexit.register(_leave, os.getpid())
+    atexit.register(_leave, os.getpid(), device, limit.total_seconds())
     return device
 
 
@@ -58,10 +68,7 @@ def _choose_device(launch: Launch | None, joined: bool) -> torch.device:
         return bound
     index = torch.cuda.current_device()
     if index == 0 and (launch or joined):  # Any other GPU is the user's own choice.
-        rank = dist.get_rank() if launch is None else launch.rank
-        local_rank = rank if launch is None or launch.local_rank is None else launch.local_rank
-        # A launcher may show each rank just its own GPU.
-        index = local_rank % torch.cuda.device_count()
+        index = local_gpu()
         torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -76,8 +83,17 @@ def _too_few_gpus(launch: Launch | None) -> bool:
     return 0 < gpus < (launch.local_world or 0)
 
 
-def _leave(pid: int) -> None:
-    # gloo's threads can abort a process that exits with its group still up. Tearing NCCL down
-    # could block on a peer that has failed, so that is left to torch.
-    if pid == os.getpid() and dist.is_initialized() and dist.get_backend() == "gloo":
+def _leave(pid: int, device: torch.device, seconds: float) -> None:
+    """gloo's threads can abort a process that exits with its group still up."""
+    if pid != os.getpid() or not dist.is_initialized():
+        return
+    peers = Peers.of(None)
+    if not peers.uses_nccl(device):
         dist.destroy_process_group()
+        return
+    # Destroying a communicator can block on a peer that has failed, and aborting one cannot. But
+    # that drops what is still queued, which a slower peer needs unless the job is failing anyway.
+    raised = not hasattr(sys, "ps1") and hasattr(sys, "last_value")
+    if not raised and not claims.spoilt(peers):
+        streams.Moment(device).wait(seconds)
+    dist.distributed_c10d._abort_process_group()

@@ -1,6 +1,8 @@
 """A process group as the rest of the package sees it. With none, it is a world of one."""
 
 import operator
+import os
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -8,8 +10,11 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
+from .launchers import find_launch
 
 Group: TypeAlias = "dist.ProcessGroup | None"
+
+_gpus: "weakref.WeakKeyDictionary[object, torch.device]" = weakref.WeakKeyDictionary()
 
 
 class Peers(NamedTuple):
@@ -53,6 +58,12 @@ class Peers(NamedTuple):
         """NCCL stands for any GPU backend but gloo: torch has several, under several names."""
         return device.type != "cpu" and self.backends().get(device.type, "gloo") != "gloo"
 
+    def connected(self) -> bool:
+        """Whether NCCL has a communicator: torch may leave that to the first collective."""
+        assert self.group is not None
+        backend = self.group._get_backend(torch.device("cuda"))
+        return bool(getattr(backend, "_is_initialized", lambda: True)())
+
     def main_device(self) -> torch.device:
         """Where the group's own collectives run: this rank's GPU under NCCL, or else the CPU."""
         if torch.cuda.is_available() and self.uses_nccl(torch.device("cuda")):
@@ -61,11 +72,40 @@ class Peers(NamedTuple):
 
     def compute_device(self) -> torch.device:
         """Where a model belongs that is on no device yet: this rank's GPU, if it has one."""
-        if torch.cuda.is_available():
-            # A bound group takes no other GPU, and binding it does not make that one current.
-            bound = self.group.bound_device_id if self.group is not None else None
-            return bound or torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if self.group is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        # A bound group takes no other GPU, and binding it does not make that one current.
+        known = self.group.bound_device_id or _gpus.get(self.group)
+        return known or torch.device("cuda", torch.cuda.current_device() or _likely_gpu())
+
+    def use(self, device: torch.device) -> None:
+        """The group's tensors travel over NCCL from here, so calls without any should as well.
+
+        torch keeps a communicator per GPU. A rank that turned to another GPU would wait to make a
+        new one, with peers that are content with theirs.
+        """
+        if self.group is not None and device.type == "cuda":
+            _gpus[self.group] = device
+
+
+def local_gpu() -> int:
+    """The GPU of this rank's place on its machine. A launcher may show each rank just its own."""
+    launch = find_launch(os.environ)
+    if launch is not None and launch.local_rank is not None:
+        return launch.local_rank % torch.cuda.device_count()
+    return (dist.get_rank() if launch is None else launch.rank) % torch.cuda.device_count()
+
+
+def _likely_gpu() -> int:
+    """GPU 0 is current, which it also is if the program never chose: see what it has opened."""
+    is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    local = local_gpu()
+    if is_open(local):
+        return local
+    opened = filter(is_open, range(torch.cuda.device_count()))
+    return max(opened, key=torch.cuda.memory_reserved, default=local)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

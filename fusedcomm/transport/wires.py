@@ -22,12 +22,13 @@ def wire_for(
     """
     if peers.group is not None and peers.uses_nccl(device):
         claims.check_free(peers, device, but=owner)
+        peers.use(device)
         return NcclWire(peers.group, inline=owner is not None)
     if peers.world == 1:
         return LoopWire()
     if gloo is not None:
         return gloo
-    if peers.backends().get("cpu") != "gloo":
+    if not has_gloo(peers):
         raise InputError(
             f"expected tensors on a device that the group serves ({peers.backends()}), got "
             f'{device}; fc.init() and backend="cpu:gloo,cuda:nccl" serve both'
@@ -35,9 +36,18 @@ def wire_for(
     return GlooWire(peers.group)
 
 
+def has_gloo(peers: Peers) -> bool:
+    return peers.backends().get("cpu") == "gloo"
+
+
+def device_for_notes(peers: Peers) -> torch.device:
+    """Where to exchange what the hosts will read: on the hosts, if the group lets them."""
+    return torch.device("cpu") if has_gloo(peers) else peers.main_device()
+
+
 def gather_json(peers: Peers, value: object) -> list[Any]:
     """Every rank's value. The host waits for it. Nothing is unpickled."""
-    device = torch.device("cpu") if peers.backends().get("cpu") == "gloo" else peers.main_device()
+    device = device_for_notes(peers)
     wire = wire_for(peers, device)
 
     def gather(own: torch.Tensor) -> torch.Tensor:
