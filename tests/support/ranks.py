@@ -25,7 +25,7 @@ import torch.distributed as dist
 from fusedcomm.transport.gloo import _polite_threads
 
 ROOT = Path(__file__).parents[2]
-DEADLINE = 120.0
+DEADLINE = float(os.environ.get("TEST_DEADLINE_SECONDS", 120))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
