@@ -15,6 +15,8 @@ import fusedcomm as fc
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="an ImageFolder; without it, random images")
+parser.add_argument("--model", default="resnet50", help="or another classifier of torchvision")
+parser.add_argument("--classes", type=int, default=1000)
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--size", type=int, default=224)
@@ -26,11 +28,12 @@ prepare = transforms.Compose([transforms.RandomResizedCrop(options.size), transf
 if options.data:
     images = datasets.ImageFolder(options.data, prepare)
 else:
-    images = datasets.FakeData(100_000, num_classes=10, transform=prepare)
+    images = datasets.FakeData(100_000, num_classes=min(options.classes, 10), transform=prepare)
 sampler = DistributedSampler(images) if dist.is_initialized() else None
 loader = DataLoader(images, options.batch, sampler=sampler, shuffle=sampler is None)
 
-model = models.resnet50().to(device, memory_format=torch.channels_last)
+model = models.get_model(options.model, num_classes=options.classes)
+model.to(device, memory_format=torch.channels_last)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 model, optimizer = fc.parallelize(model, optimizer, options.shard, overlap_forward=True)
 

@@ -1,4 +1,4 @@
-"""fusedcomm demo: trains a small transformer on Python's own manual, beside the usual idiom."""
+"""fusedcomm demo: trains a small transformer on Python's own manual, beside the idiom and DDP."""
 
 import copy
 import statistics
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.nn.parallel import DistributedDataParallel
 
 from ..buffers.path import path_name
 from ..training.api import parallelize, plan_of
@@ -92,6 +93,12 @@ def _ranks_agree(model: nn.Module) -> bool:
     return bool(same)
 
 
+@torch.no_grad()
+def _largest_difference(model: nn.Module, other: nn.Module) -> float:
+    pairs = zip(model.parameters(), other.parameters())
+    return float(torch.stack([(own - theirs).abs().max() for own, theirs in pairs]).max())
+
+
 def run(steps: int) -> int:
     device = init_for_command()
     peers = Peers.of(None)
@@ -104,12 +111,13 @@ def run(steps: int) -> int:
     console.print(f"Path: {path_name(device)} and {wire}, on {device.type}")
 
     idiom, ours = _Run(copy.deepcopy(model), _idiom), _Run(model, lambda _: None)
+    ddp = _Run(DistributedDataParallel(copy.deepcopy(model)), lambda _: None)
     parallelize(ours.model, ours.optimizer, timeout=120)
     batches = _batches(peers.rank, device)
     hidden = console.quiet or not console.is_terminal
     for step in track(range(steps), "training", console=console, transient=True, disable=hidden):
         batch = next(batches)
-        for each in (ours, idiom) if step % 2 else (idiom, ours):
+        for each in (ours, idiom, ddp) if step % 2 else (idiom, ours, ddp):
             each.step(batch)
         if step == 0 or (step + 1) % max(steps // 6, 1) == 0:
             console.print(f"  step {step + 1:>4}   loss {ours.losses[-1]:.3f}")
@@ -120,6 +128,8 @@ def run(steps: int) -> int:
     mine, theirs = (1000 * statistics.median(each.seconds) for each in (ours, idiom))
     console.print(f"Loss: {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}")
     console.print(f"The same training with flatten/unflatten ends at {idiom.losses[-1]:.3f}")
+    difference = _largest_difference(model, ddp.model)
+    console.print(f"Largest difference from DDP's weights: {difference:.2g}")
     console.print("Ranks agree: every weight is identical" if agree else "THE RANKS DISAGREE")
     console.print(
         f"Median step: fusedcomm {mine:.1f} ms, flatten/unflatten {theirs:.1f} ms "
