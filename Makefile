@@ -4,14 +4,37 @@ VENV ?= .venv
 REPORTS ?= reports
 WORKERS ?= 2
 BIN = $(VENV)/bin
+NEEDS = tests/standin/requirements.py
 
-.PHONY: demo test lint bench test-oldest test-install gpu clean
+.PHONY: demo test test-quick test-standin test-standin-full on-standin lint bench test-oldest \
+	test-install gpu clean
 
 demo: $(VENV)/.core
 	$(BIN)/fusedcomm demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-quick: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal @tests/quick.txt $(ARGS)
+
+# The stand-in needs one exact torch. It gets an environment of its own unless VENV has that.
+test-standin: SELECTION = not full
+test-standin test-standin-full: MISSING = $(shell CXX='$(CXX)' $(PYTHON) $(NEEDS) machine)
+test-standin test-standin-full: OTHER_TORCH = $(shell $(BIN)/python $(NEEDS) packages 2>&1)
+test-standin test-standin-full:
+	$(if $(MISSING),$(error $(MISSING)))
+	$(MAKE) on-standin VENV=$(if $(OTHER_TORCH),.venv-standin,$(VENV)) \
+		PINS='$(shell $(PYTHON) $(NEEDS) pins)' SELECTION='$(SELECTION)'
+
+# The programs go first and alone, so that their output is seen.
+on-standin: PYTEST = tests/standin/run $(BIN)/python -m pytest -m '$(SELECTION)'
+on-standin: PROGRAMS = tests/standin/checks/test_programs.py
+on-standin: $(VENV)/.test
+	$(MAKE) --silent -j $(WORKERS) -C tests/standin PYTHON=$(abspath $(BIN))/python
+	$(PYTEST) -s $(PROGRAMS)
+	$(PYTEST) -n $(WORKERS) --dist worksteal -rfEx tests/standin/checks tests/gpu \
+		--ignore $(PROGRAMS) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,7 +64,7 @@ gpu:
 	exit $$status; } 2>&1 | tee $(REPORTS)/gpu.txt
 
 clean:
-	rm -rf .venv .venv-oldest build dist reports *.egg-info
+	rm -rf .venv .venv-oldest .venv-standin build tests/standin/build dist reports *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,12 @@ packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 
 git clone --quiet "$checkout" "$work/clone"
 "$python" -m pip wheel --quiet --no-deps --wheel-dir "$work" "$work/clone"
+"$python" - "$work"/fusedcomm-*.whl <<'PYTHON'
+import sys, zipfile
+names = zipfile.ZipFile(sys.argv[1]).namelist()
+strays = [n for n in names if "standin" in n or not n.startswith(("fusedcomm/", "fusedcomm-"))]
+assert not strays, f"the wheel must hold no tests and no stand-in: {strays}"
+PYTHON
 for source in "$work"/fusedcomm-*.whl "git+file://$checkout"; do
     rm -rf "$work/venv"
     "$python" -m venv --without-pip "$work/venv"

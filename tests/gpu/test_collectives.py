@@ -5,10 +5,10 @@ import torch
 
 import fusedcomm as fc
 from tests.support.data import assert_same, reduced, values
-from tests.support.gpus import ARRANGEMENTS, on_gpus
+from tests.support.gpus import ARRANGEMENTS, full_except, on_gpus
 from tests.support.stress import stress
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("arrangement", ARRANGEMENTS)]
+pytestmark = pytest.mark.gpu
 
 
 def _blocking(rank, world, device):
@@ -26,6 +26,7 @@ def _blocking(rank, world, device):
     assert weight.grad.eq(40000).all()
 
 
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_blocking_collectives(arrangement):
     on_gpus(arrangement, _blocking)
 
@@ -35,6 +36,7 @@ def _stress(rank, world, device):
     stress(rank, world, 2, device, pattern="parameter_server", fusion_bytes="auto", cases=15)
 
 
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_scheduler_stress(arrangement):
     on_gpus(arrangement, _stress)
 
@@ -51,5 +53,6 @@ def _slow_producer(rank, world, device):
             assert tensor.eq(step * world).all()
 
 
+@pytest.mark.parametrize("arrangement", full_except(["nccl"], ARRANGEMENTS))
 def test_a_slow_producer_on_another_stream(arrangement):
     on_gpus(arrangement, _slow_producer)

@@ -20,6 +20,7 @@ def run(arrangement, *argv):
     return done.json["rows"]
 
 
+@pytest.mark.full
 def test_check():
     command = [sys.executable, "-m", "fusedcomm", "check"]
     done = subprocess.run(
@@ -34,6 +35,7 @@ def test_check_over_nccl(arrangement):
     assert {row["status"] for row in run(arrangement, "check", "--quick")} == {"ok"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_fusion(arrangement):
     rows = run(arrangement, "bench", "fusion", "--quick", "--rounds", "1")
@@ -46,6 +48,7 @@ def test_pack_tells_host_time_from_device_time():
     assert all(row["correct"] and 0 < row["device_seconds"] != row["host_seconds"] for row in rows)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("arrangement", ["nccl", "gloo on one GPU"])
 def test_train(arrangement):
     rows = run(arrangement, "bench", "train", "--quick")

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.gpus import ARRANGEMENTS, on_gpus
+from tests.support.gpus import ARRANGEMENTS, full_except, on_gpus
 from tests.training.harness import MODES, Net, compare
 from tests.training.loops import LOOPS, Loop
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("arrangement", ARRANGEMENTS)]
+pytestmark = pytest.mark.gpu
 CHOSEN = [
     "fused_adamw",
     "our_clipping",
@@ -30,13 +30,22 @@ def sync_batch_norm(run):
     run.train(*run.build(make, lambda ps: torch.optim.SGD(ps, 0.1)))
 
 
-def _loops(rank, world, device):
+CASES = {name: LOOPS[name] for name in CHOSEN}
+CASES["sync_batch_norm"] = Loop(sync_batch_norm, list(MODES), 1e-5, {})
+
+
+def _compare(rank, world, device, name):
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.allow_tf32 = False
-    loops = [LOOPS[name] for name in CHOSEN] + [Loop(sync_batch_norm, list(MODES), 1e-5, {})]
-    for seed, loop in enumerate(loops):
-        compare(rank, world, loop, seed=seed, device=device)
+    compare(rank, world, CASES[name], seed=list(CASES).index(name), device=device)
 
 
-def test_same_result_as_ddp(arrangement):
-    on_gpus(arrangement, _loops)
+@pytest.mark.parametrize("name", CASES)
+def test_same_result_as_ddp(name):
+    on_gpus("nccl", _compare, name)
+
+
+@pytest.mark.parametrize("name", full_except(["fused_adamw"], CASES))
+@pytest.mark.parametrize("arrangement", [each for each in ARRANGEMENTS if each != "nccl"])
+def test_on_a_shared_gpu(arrangement, name):
+    on_gpus(arrangement, _compare, name)

@@ -10,6 +10,12 @@ from tests.support import ranks
 ARRANGEMENTS = ["nccl", "gloo on one GPU", "nccl on one GPU"]
 
 
+def full_except(chosen, cases):
+    """The cases as parameters, of which `make test-standin` runs just the chosen ones."""
+    assert set(chosen) <= set(cases)
+    return [pytest.param(case, marks=() if case in chosen else pytest.mark.full) for case in cases]
+
+
 def on_gpus(arrangement, function, *args):
     """Call `function(rank, world, device, *args)` on each rank."""
     if arrangement == "nccl on one GPU" and torch.cuda.nccl.version() < (2, 30):

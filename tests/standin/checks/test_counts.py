@@ -1,0 +1,86 @@
+"""What a steady step asks of the device, and which devices a rank opens."""
+
+import pytest
+import standin
+import torch
+
+import fusedcomm as fc
+from tests.support import ranks
+from tests.support.gpus import on_gpus
+from tests.support.stress import stress
+from tests.training.harness import MODES, Run, compare, quick_plans
+from tests.training.loops import LOOPS
+
+WARM_UP, COUNTED = 15, 10
+
+
+def _steady_steps(rank, world, device, mode):
+    run = Run(rank, world, MODES[mode], device)
+    with quick_plans():
+        model, optimizer = run.build()
+        batch = run.batch(0)
+        run.batch = lambda *_: batch  # An upload is a synchronisation, but not ours.
+        run.train(model, optimizer, steps=range(WARM_UP))
+        before = standin.counters()
+        run.train(model, optimizer, steps=range(COUNTED))
+        after = standin.counters()
+        operations = len(fc.plan_of(model).operations)
+        run.close()
+    torch.cuda.synchronize()
+    per_step = {name: (after[name] - before[name]) / COUNTED for name in after}
+    return {
+        **per_step,
+        "shard": run.shard,
+        "operations": operations,
+        "contexts": standin.contexts(),
+    }
+
+
+@pytest.fixture(scope="module", params=MODES)
+def steps(request):
+    """For each rank, the counts of one step."""
+    return on_gpus("nccl", _steady_steps, request.param)
+
+
+def test_the_host_never_waits_for_the_device(steps):
+    assert [(step["sync"], step["blocking copy"]) for step in steps] == [(0, 0)] * len(steps)
+
+
+def test_nothing_is_allocated_from_the_driver(steps):
+    assert [(step["malloc"], step["host alloc"]) for step in steps] == [(0, 0)] * len(steps)
+
+
+def test_an_operation_is_one_collective(steps):
+    assert [step["nccl"] for step in steps] == [step["operations"] for step in steps]
+
+
+def test_an_operation_takes_at_most_a_pack_and_an_unpack(steps):
+    assert all(step["triton"] for step in steps)
+    excess = max(step["triton"] - 2 * step["operations"] for step in steps)
+    if excess == 1 and steps[0]["shard"] == "optimizer":
+        pytest.xfail("one more launch cuts the shards from the whole parameters again")
+    assert excess <= 0
+
+
+def test_a_rank_opens_only_its_own_device(steps):
+    assert [step["contexts"] for step in steps] == [[0], [1]]
+
+
+def _on_nccl_alone(rank, world, use, folder):
+    torch.cuda.set_device(device := torch.device("cuda", rank))
+    if use == "parallelize":
+        compare(rank, world, LOOPS["plain_sgd"], seed=0, device=device)
+    elif use == "Scheduler":
+        stress(rank, world, 1, device, cases=6, timeline=str(folder / "trace.json"))
+    elif use == "blocking":
+        fc.all_reduce([torch.ones(3, device=device)])
+        fc.broadcast([torch.ones(3, device=device)], src=0, check=True)
+    else:
+        assert len(fc.ragged.all_gather(torch.ones(1 + rank, device=device))) > 1
+    torch.cuda.synchronize(device)
+    return standin.contexts()
+
+
+@pytest.mark.parametrize("use", ["parallelize", "Scheduler", "blocking", "ragged"])
+def test_so_does_a_rank_of_a_group_without_gloo(use, tmp_path):
+    assert ranks.run(2, _on_nccl_alone, use, tmp_path, backend="nccl") == [[0], [1]]
