@@ -293,20 +293,23 @@ def test_it_warns_once_a_machine_when_srun_hides_gpus():
 
 
 EXIT = """
-import atexit, os, sys, time, torch, torch.distributed as dist, fusedcomm as fc
-atexit.register(lambda: print("group is up:", dist.is_initialized()))
+import atexit, os, sys, time, torch, fusedcomm as fc
+from pathlib import Path
+def gloo_runs():
+    return any("gloo" in file.read_text() for file in Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: print("gloo runs:", gloo_runs()))
 device, rank = fc.init(timeout=200), int(os.environ["RANK"])
 fc.all_reduce([torch.ones(1), total := torch.ones(1, device=device)])
 torch.cuda.synchronize()
+assert gloo_runs()
 if rank == 0:
     fc.all_reduce(total)  # Still queued at exit.
     print("leaving", flush=True)
     assert sys.argv[1] == "well"
-else:
-    if input() == "go on":
-        time.sleep(1)
-        fc.all_reduce(total)
-        print(total.item())
+elif input() == "go on":
+    time.sleep(1)
+    fc.all_reduce(total)
+    print(total.item())
 """
 
 
@@ -329,6 +332,6 @@ def test_at_exit_the_group_goes_down_and_neither_strands_nor_awaits_a_peer(ends)
             stack.callback(process.kill)
         assert first.stdout.readline() == "leaving\n"
         if ends == "well":
-            assert second.communicate("go on\n", 100)[0] == "4.0\ngroup is up: False\n"
-        assert first.communicate(timeout=100)[0] == "group is up: False\n"
+            assert second.communicate("go on\n", 100)[0] == "4.0\ngloo runs: False\n"
+        assert first.communicate(timeout=100)[0] == "gloo runs: False\n"
         assert first.returncode == (ends == "badly")
