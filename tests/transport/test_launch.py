@@ -43,6 +43,11 @@ MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root", sys.exe
             id="mpirun",
             marks=pytest.mark.skipif(not shutil.which("mpirun"), reason="no mpirun"),
         ),
+        pytest.param(
+            ["mpirun.mpich", "-localhost", "127.0.0.1", "-n", "2", sys.executable],
+            id="MPICH",
+            marks=pytest.mark.skipif(not shutil.which("mpirun.mpich"), reason="no MPICH"),
+        ),
     ],
 )
 def test_under_a_real_launcher(launcher, tmp_path):

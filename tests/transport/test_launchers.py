@@ -112,7 +112,8 @@ def _jobs(output):
 @pytest.mark.skipif(not shutil.which("mpirun.mpich"), reason="no MPICH")
 def test_mpich_jobs_differ_in_port_even_behind_a_wrapper(tmp_path):
     report = _reporter(tmp_path)
-    wrapped = (["mpirun.mpich", "-n", "2", "sh", "-c", f"{report} {job}; true"] for job in "abc")
+    mpirun = ["mpirun.mpich", "-localhost", "127.0.0.1", "-n", "2"]
+    wrapped = ([*mpirun, "sh", "-c", f"{report} {job}; true"] for job in "abc")
     jobs = _jobs("".join(_run(*command) for command in wrapped))
     assert len(jobs) == 3
     assert len({port for _, _, port in jobs.values()}) > 1  # Two may meet by chance.
