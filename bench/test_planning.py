@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from fusedcomm.planning.builtin import MODELS, builtin_profile
 from fusedcomm.planning.operation import KINDS
 from fusedcomm.planning.plan import Plan
-from fusedcomm.planning.search import search
+from fusedcomm.planning.search import least_budget, search
 from fusedcomm.planning.simulate import lower_bound, simulate
 from tests.planning import rivals
 from tests.planning.profiles import MODES, drawn, limit_for
@@ -46,6 +47,11 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - began
 
 
+def drawing(profile, seed, shard):
+    """timeit leaves out garbage collections, whose cost is that of this process's whole heap."""
+    return timeit.timeit(lambda: Plan.random(profile, seed, shard=shard), number=1)
+
+
 def step(profile, shard, overlap, limit):
     plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
     return simulate(plan, profile, overlap_forward=overlap).step_seconds, plan.memory_limit_bytes
@@ -58,7 +64,7 @@ def label(shard, overlap):
 @pytest.mark.parametrize("shard", KINDS)
 def test_time_to_draw(targets, shard):
     profiles = (RESNET, stacked(4670))
-    turns = [[timed(Plan.random, p, seed, shard=shard) for p in profiles] for seed in range(21)]
+    turns = [[drawing(p, seed, shard) for p in profiles] for seed in range(21)]
     small, large = map(statistics.median, zip(*turns))
     targets.at_most(f"random plan, ResNet-152 ({shard})", 100, small * 1e3, " ms")
     targets.at_most(f"random plan, ten times the parameters ({shard})", 15, large / small)
@@ -111,8 +117,52 @@ def test_quality_on_the_built_in_models(targets, shard, overlap):
     worst(targets, f"built-in: search / bound ({label(shard, overlap)})", None, bounds)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_auto_against_exhaustive_search(targets, overlap):
+    ratios, leasts = [], []
+    for seed in range(12):
+        profile = drawn(3000 + seed, 3, odd=seed % 2)
+        plans = rivals.frontier(profile, overlap)
+        least = least_budget(profile, overlap_forward=overlap)
+        leasts.append(least / min(plans)[0])
+        for budget in rivals.budgets(plans, least, (0.1, 0.4, 0.7, 1)):
+            best = min(seconds for peak, seconds in plans if peak <= budget)
+            ratios.append(chosen(profile, overlap, budget) / best)
+    worst(targets, f"search / exhaustive ({label('auto', overlap)})", 1.02, ratios)
+    worst(targets, f"least budget / exhaustive ({label('auto', overlap)})", None, leasts)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_auto_against_single_modes(targets, overlap):
+    ratios, times = [], []
+    for model in ("gpt2", "vgg16", "resnet50"):
+        settings = {"world": 8, "compute_seconds": 0.3, "optimizer_seconds": 0.02}
+        size = sum(
+            p.nbytes for p in builtin_profile(model, bytes_per_second=1, **settings).parameters
+        )
+        profile = builtin_profile(model, bytes_per_second=6 * size, **settings)
+        plans = [search(profile, shard=shard, overlap_forward=overlap) for shard in KINDS]
+        singles = [simulate(plan, profile, overlap_forward=overlap) for plan in plans]
+        for budget in (each.peak_bytes for each in singles):
+            began = time.perf_counter()
+            seconds = chosen(profile, overlap, budget)
+            times += [time.perf_counter() - began] * (model == "gpt2")
+            ratios.append(seconds / min(s.step_seconds for s in singles if s.peak_bytes <= budget))
+    worst(targets, f"search / best single mode that fits ({label('auto', overlap)})", 1, ratios)
+    targets.at_most(f"search, GPT-2 ({label('auto', overlap)})", 10, max(times), " s")
+
+
+def chosen(profile, overlap, budget):
+    plan = search(profile, shard="auto", budget_bytes=budget, overlap_forward=overlap)
+    prediction = simulate(plan, profile, overlap_forward=overlap)
+    assert prediction.peak_bytes <= budget
+    return prediction.step_seconds
+
+
 def worst(targets, target, needed, ratios):
-    detail = f"worst of {len(ratios)}; median {statistics.median(ratios):.3f}x"
+    detail = (
+        f"worst of {len(ratios)}; median {statistics.median(ratios):.3f}x, best {min(ratios):.3f}x"
+    )
     if needed is None:
         targets.record(target, "", f"{max(ratios):.4f}x", detail=detail)
     else:

@@ -1,17 +1,18 @@
 """The comparison that `fusedcomm plan` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..planning.fields import printable
 from ..planning.plan import Plan
 from ..planning.profile import Profile
-from ..planning.search import search
 from ..planning.simulate import Prediction, lower_bound, simulate, simulate_ddp, tune_ddp
 from ..units import format_bytes
 
 # A smaller predicted gain than this is within the jitter of real steps.
 _WORTHWHILE = 1.03
+_OVERLAP = "fusedcomm, overlap"
 
 
 class Row(NamedTuple):
@@ -25,10 +26,17 @@ class Forecast(NamedTuple):
     name: str
     profile: Profile
     shard: str
+    chosen: bool  # Whether the search picked the placements.
     assumptions: list[str]
     bucket_cap_mb: float | None  # None if DDP's default is best.
     ddp: list[Row]  # By default, then tuned if that is faster.
     ours: list[Row]  # Without overlap_forward, then with it if the mode has it.
+
+    @property
+    def plan(self) -> Plan:
+        """Any of ours: they have the same placements."""
+        assert self.ours[0].plan is not None
+        return self.ours[0].plan
 
     @property
     def title(self) -> str:
@@ -45,24 +53,23 @@ def make(
     name: str,
     profile: Profile,
     assumptions: list[str],
-    shard: str,
-    limit: int | None,
-    given: Plan | None,
+    plans: Mapping[bool, Plan],
+    chosen: bool,
 ) -> Forecast:
+    """`plans` are by overlap_forward, and have the same placements."""
     ours = []
-    for overlap in (False,) if shard == "parameters" else (False, True):
-        plan = given or search(
-            profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit
-        )
+    for overlap, plan in plans.items():
+        shard = {p.name: how for p, how in zip(plan.parameters, plan.placements)}
         prediction = simulate(plan, profile, overlap_forward=overlap)
-        used = plan.memory_limit_bytes
+        used = plan.memory_limit_bytes if shard else None
         bound = lower_bound(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=used)
-        ours.append(Row("fusedcomm, overlap" if overlap else "fusedcomm", prediction, bound, plan))
+        ours.append(Row(_OVERLAP if overlap else "fusedcomm", prediction, bound, plan))
     ddp = [Row("DDP, default", simulate_ddp(profile))]
     cap, tuned = tune_ddp(profile)
     if cap is not None:
         ddp.append(Row(f"DDP, bucket_cap_mb={cap:g}", tuned))
-    return Forecast(name, profile, shard, assumptions + _assumptions(profile), cap, ddp, ours)
+    assumptions = assumptions + _assumptions(profile)
+    return Forecast(name, profile, plan.shard, chosen, assumptions, cap, ddp, ours)
 
 
 def show(forecast: Forecast, plan: Plan | None, written: Sequence[str]) -> None:
@@ -92,6 +99,12 @@ def show(forecast: Forecast, plan: Plan | None, written: Sequence[str]) -> None:
     console.print(table)
     for line in _findings(forecast):
         console.print(line)
+    if forecast.chosen or forecast.shard == "mixed":
+        console.print(
+            f"\n{'Chosen placements' if forecast.chosen else 'Placements'}, in forward order:",
+            style="bold",
+        )
+        console.print(*_placements(forecast), sep="\n", soft_wrap=True)
     console.print("\nThese are predictions, not measurements. They assume:", style="bold")
     console.print(notes)
     if plan is not None:
@@ -101,10 +114,12 @@ def show(forecast: Forecast, plan: Plan | None, written: Sequence[str]) -> None:
 
 
 def to_json(forecast: Forecast) -> dict[str, Any]:
+    plan = forecast.plan
     return {
         "name": forecast.name,
         "world": forecast.profile.world,
         "shard": forecast.shard,
+        "placements": dict(zip((p.name for p in plan.parameters), plan.placements)),
         "best_bucket_cap_mb": forecast.bucket_cap_mb,
         "predictions": [
             {
@@ -130,7 +145,7 @@ def _findings(forecast: Forecast) -> list[str]:
     gain = _speedup(tuned, best.prediction)
     assert best.plan is not None
     if gain >= _WORTHWHILE:
-        how = " with overlap_forward=True" if best is not forecast.ours[0] else ""
+        how = " with overlap_forward=True" if best.label == _OVERLAP else ""
         verdict = f"fusedcomm{how} should be {gain:.2f}x as fast as the best DDP."
     else:
         how = "be slower" if gain < 1 / _WORTHWHILE else "not be notably faster"
@@ -147,6 +162,20 @@ def _findings(forecast: Forecast) -> list[str]:
     if (limit := best.plan.memory_limit_bytes) is not None:
         whole = format_bytes(best.prediction.peak_whole_bytes)
         lines.append(f"Whole parameters peak at {whole}, under a limit of {format_bytes(limit)}.")
+    return lines
+
+
+def _placements(forecast: Forecast) -> list[str]:
+    """A line for each run of parameters with one placement."""
+    lines = []
+    placed = zip(forecast.plan.parameters, forecast.plan.placements)
+    for how, run in groupby(placed, lambda pair: pair[1]):
+        own = [p for p, _ in run]
+        names = [printable(p.name) for p in own]
+        if len(own) > 2:
+            names[1:-1] = [f"{len(own) - 2} more"]
+        size = format_bytes(sum(p.nbytes for p in own))
+        lines.append(f"  {how:<10}  {size:>10}  {', '.join(names)}")
     return lines
 
 

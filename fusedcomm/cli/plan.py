@@ -15,9 +15,11 @@ from ..planning.builtin import (
     builtin_profile,
     network,
 )
-from ..planning.operation import KINDS
+from ..planning.fields import printable
+from ..planning.placement import Shard, checked, resolve, spread
 from ..planning.plan import Plan
 from ..planning.profile import Profile
+from ..planning.search import search
 from . import arguments, forecast, lanes
 
 _EXAMPLE = "fusedcomm plan --model resnet50 --ranks 64 --link 10gbit --compute-ms 200"
@@ -51,10 +53,12 @@ def register(commands: arguments.Commands) -> None:
     add("--dtype", choices=ITEMSIZES, help="of --model's parameters; default: float32")
 
     add = parser.add_argument_group("mode, as in fc.parallelize").add_argument
-    add("--shard", choices=KINDS, help="default: none")
+    modes = "none (the default), optimizer, parameters, auto, or MODE,NAME=MODE,..."
+    add("--shard", type=_shard, metavar="MODE", help=modes)
+    add("--budget", type=arguments.size, metavar="SIZE", help="memory per rank, for --shard auto")
     add("--overlap-forward", action="store_true", help="save and show the overlapped plan")
     add("--wire-dtype", choices=ITEMSIZES, help="the dtype in which gradients travel")
-    add("--memory-limit", type=arguments.size, metavar="SIZE", help="for --shard parameters")
+    add("--memory-limit", type=arguments.size, metavar="SIZE", help="for sharded weights")
     add("--plan", metavar="FILE", help="predict a saved plan instead of searching")
 
     add = parser.add_argument_group("output").add_argument
@@ -71,17 +75,29 @@ def run(options: argparse.Namespace) -> int:
     if options.wire_dtype:
         profile = replace(profile, wire_itemsize=ITEMSIZES[options.wire_dtype])
     given = None if options.plan is None else Plan.load(options.plan)
-    shard, limit = options.shard or "none", options.memory_limit
-    if given is not None:
-        if options.shard not in (None, given.shard):
-            raise InputError(f'--shard {shard} differs from the plan\'s shard="{given.shard}"')
-        if limit is not None:
-            given = replace(given, memory_limit_bytes=limit)
-        shard = given.shard
-    elif limit is not None and shard != "parameters":
-        raise InputError("--memory-limit needs --shard parameters")
+    shard, limit = _placed(options, profile, given), options.memory_limit
+    if given is not None and limit is not None:
+        given = replace(given, memory_limit_bytes=limit)
+    if shard == "auto":  # The best placements depend on overlap, so there is one row.
+        overlaps = [options.overlap_forward]
+    else:
+        used = set(spread(shard, profile.parameters))
+        if limit is not None and "parameters" not in used:
+            raise InputError("--memory-limit needs --shard parameters, for some layers at least")
+        overlaps = [False] if used and used <= {"parameters", "local"} else [False, True]
+    plans = {
+        overlap: given
+        or search(
+            profile,
+            shard=shard,
+            overlap_forward=overlap,
+            memory_limit_bytes=limit,
+            budget_bytes=options.budget,
+        )
+        for overlap in overlaps
+    }
     name = options.model or os.path.basename(options.profile)
-    result = forecast.make(name, profile, assumptions, shard, limit, given)
+    result = forecast.make(name, profile, assumptions, plans, chosen=shard == "auto")
     row = result.ours[-1 if options.overlap_forward else 0]
     assert row.plan is not None
     written = []
@@ -99,6 +115,43 @@ def run(options: argparse.Namespace) -> int:
     else:
         forecast.show(result, row.plan if options.show else None, written)
     return 0
+
+
+def _shard(text: str) -> Shard:
+    """ "auto", or modes by name. An entry with no name is the default."""
+    if text == "auto":
+        return text
+    found: dict[str, str] = {}
+    for entry in text.split(","):
+        name, _, mode = (word.strip() for word in entry.rpartition("="))
+        if name in found:
+            raise argparse.ArgumentTypeError(
+                f"{repr(name) if name else 'the default'} is given twice"
+            )
+        try:
+            found[name] = checked(mode, printable(name) or "the mode")
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    return found
+
+
+def _placed(options: argparse.Namespace, profile: Profile, given: Plan | None) -> Shard:
+    """ "auto", or each parameter's placement."""
+    if options.shard == "auto":
+        if given is not None:
+            raise InputError("--shard auto searches for a plan, so it cannot go with --plan")
+        return "auto"
+    if options.budget is not None:
+        raise InputError("--budget needs --shard auto")
+    names = [p.name for p in profile.parameters]
+    placements = resolve(options.shard or {}, [[name] for name in names])
+    if given is None:
+        return dict(zip(names, placements))
+    given.arrange(profile)
+    for name, asked, planned in zip(names, placements, given.placements):
+        if options.shard is not None and asked != planned:
+            raise InputError(f"--shard places {name!r} as {asked}, but the plan as {planned}")
+    return dict(zip(names, given.placements))
 
 
 def _check_outputs(options: argparse.Namespace) -> None:

@@ -86,7 +86,7 @@ def _gathered(machine: Machine, launched: list[Operation], launches: Launches) -
     fetched: dict[str, dict[int, tuple[int, ...]]] = {"gather": {}, "regather": {}}
     for k, (kind, parts) in enumerate(launched):
         if kind in fetched:
-            now = (launches.at[k], _LAUNCHED, k, 0)
+            now: tuple[int, ...] = (launches.at[k], _LAUNCHED, k, 0)
             numel = sum([stop - start for _, start, stop in parts])
             staged.append((now, launches.due[k], numel * parameters[parts[0][0]].itemsize))
             if machine.placements[parts[0][0]] == "parameters":

@@ -31,6 +31,9 @@ STARTS = (
     Recipe(_WHOLE, _WHOLE, _WHOLE, sharded.STARTS[1]),
     Recipe(_FINE, _FINE, _FINE, sharded.STARTS[2]),
 )
+# As little as possible in flight.
+_FINEST = batches.Recipe(largest=1 / 64, largest_late=1 / 64, least=0.0)
+LEAN = Recipe(_FINEST, _FINEST, _FINEST, sharded.PER_LAYER._replace(reduce=1e-9, ahead=0.0))
 
 
 class Builder:

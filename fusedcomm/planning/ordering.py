@@ -27,6 +27,9 @@ _JITTER = 1.15
 # Sturdiness counts each operation as this share of the step, and the longest as this share of its
 # own time, since the copies into and out of its buffer cannot overlap with it.
 _PER_OPERATION, _PER_LONGEST = 0.0002, 0.05
+# An all-reduce that overlaps with forward counts more: it also ends in an unpack and a call of the
+# optimizer on the training thread.
+_PER_DEFERRED = 0.0015
 # The default memory limit grows only for this share of the step, and up to this share of the model.
 _WORTH_MEMORY, _WIDEST_WINDOW = 0.03, 0.25
 # A sharded operation is staged in a buffer of its size. So it takes at most this share of the
@@ -68,12 +71,19 @@ def best_order(machine: Machine, limit: int | None) -> Order:
 
 
 def fitted_order(
-    machine: Machine, limit: int | None, most: float, budget: float, known: Sequence[Order]
+    machine: Machine,
+    limit: int | None,
+    most: float,
+    budget: float,
+    known: Sequence[Order],
+    effort: float = 1.0,
 ) -> Order:
-    """Searches all kinds together, for an order within `budget` if one of `known` is."""
+    """Searches all kinds together, for an order within `budget`, or else as near as can be."""
     builder = mixed.Builder(machine, limit, most)
     searching = _Search(machine, limit, builder, _TOLERANCE, most, budget)
-    return searching.run([*known, builder.build(mixed.STARTS[0])], mixed.STARTS)
+    searching.effort = int(effort * searching.effort)
+    starts = [*mixed.STARTS, mixed.LEAN] if budget < inf else mixed.STARTS
+    return searching.run([*known, builder.build(mixed.STARTS[0])], starts)
 
 
 def default_limit(machine: Machine) -> int:
@@ -101,13 +111,14 @@ def default_limit(machine: Machine) -> int:
 
 
 class _Score(NamedTuple):
+    excess: float  # Bytes above the budget.
     seconds: float
     fragility: float  # Lower is sturdier.
     link_seconds: float
 
 
-_ILLEGAL = _Score(inf, inf, 0.0)
-_Goal = Callable[[Order], tuple[float, float]]
+_ILLEGAL = _Score(inf, inf, inf, 0.0)
+_Goal = Callable[[Order], tuple[float, ...]]
 
 
 class _Search:
@@ -132,17 +143,17 @@ class _Search:
         self.effort = 40_000 + 60 * len(machine.parameters)
 
     def run(self, usual: Iterable[Sequence[Operation]], starts: Sequence[Any]) -> Order:
-        to_beat = min(self._score(self._bounded(order)).seconds for order in usual)
+        to_beat = min(self._score(self._bounded(order)) for order in usual).seconds
         self._descend(starts, self._fast)
         for order in self._seeds():
             self._polish(order, self._fast)
         best = self._score(min(self.scores, key=self._fast))
         slack = min(self.tolerance * best.seconds, _LINK_TOLERANCE * best.link_seconds)
-        ceiling = min(best.seconds + slack, to_beat) * (1 + 1e-12)
+        ceiling = max(min(best.seconds + slack, to_beat), best.seconds) * (1 + 1e-12)
 
-        def sturdy(order: Order) -> tuple[float, float]:
+        def sturdy(order: Order) -> tuple[float, ...]:
             score = self._score(order)
-            return max(score.seconds, ceiling), score.fragility
+            return score.excess, max(score.seconds, ceiling), score.fragility
 
         self._descend([min(self.built, key=lambda recipe: sturdy(self.built[recipe]))], sturdy)
         self._polish(min(self.scores, key=sturdy), sturdy)
@@ -165,11 +176,11 @@ class _Search:
     def _bounded(self, order: Sequence[Operation]) -> Order:
         return moves.bounded(self.machine, order, self.most)
 
-    def _fast(self, order: Order) -> tuple[float, float]:
-        return self._score(order)[:2]
+    def _fast(self, order: Order) -> tuple[float, ...]:
+        return self._score(order)[:3]
 
     def _descend(self, starts: Sequence[Any], goal: _Goal) -> None:
-        def value(recipe: Any) -> tuple[float, float]:
+        def value(recipe: Any) -> tuple[float, ...]:
             if recipe not in self.built:
                 self.built[recipe] = self._bounded(self.builder.build(recipe))
                 self.work += len(self.machine.parameters)
@@ -220,13 +231,15 @@ class _Search:
                 rules.check_chain(machine.parameters, order)
             except PlanError:
                 return _ILLEGAL
-        if self.budget < inf and memory.peak_bytes(machine, order, launches) > self.budget:
-            return _ILLEGAL
+        peak = memory.peak_bytes(machine, order, launches) if self.budget < inf else 0
         # Slower compute is a faster link, to scale. So two more plays cover all four errors.
         times = [machine.play(launches, factor) for factor in (1.0, _JITTER, 1 / _JITTER)]
-        fragility = sum(times) / 3 * (1 + _PER_OPERATION * len(order))
+        deferred = sum(kind == "all_reduce" for kind, _ in order) if machine.overlap else 0
+        counted = _PER_OPERATION * (len(order) - deferred) + _PER_DEFERRED * deferred
+        fragility = sum(times) / 3 * (1 + counted)
         fragility += _PER_LONGEST * max(launches.seconds, default=0.0)
-        return _Score(float(f"{times[0]:.13g}"), fragility, sum(launches.seconds))
+        seconds = float(f"{times[0]:.13g}")
+        return _Score(max(peak - self.budget, 0), seconds, fragility, sum(launches.seconds))
 
 
 def _with(recipe: Any, name: str, value: float) -> Any:

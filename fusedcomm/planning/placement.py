@@ -64,6 +64,8 @@ def mode_of(placements: Sequence[str], asked: object = None) -> str:
 def checked(mode: object, what: str) -> str:
     if isinstance(mode, str) and mode in PLACEMENTS:
         return mode
+    if mode == "auto":
+        raise PlanError(f'{what}: "auto" is not a placement: it asks the search to pick them all')
     refusal = wrong(what, " or ".join(map(repr, PLACEMENTS)), mode)
     raise PlanError(f"{refusal}{nearest(mode, PLACEMENTS)}")
 

@@ -1,11 +1,9 @@
 """A plan: which parameters travel together or in pieces, and in which order."""
 
-import gc
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -72,9 +70,8 @@ class Plan:
         parameters = checked_profile(profile).parameters
         mode, placements, limit = rules.checked_mode(shard, memory_limit_bytes, parameters)
         seed = seed if type(seed) is int else whole(seed, "seed")
-        with _collector_paused():
-            operations = tuple(draw(parameters, seed, placements, limit))
-            return cls(mode, parameters, operations, limit, placements)
+        operations = tuple(draw(parameters, seed, placements, limit))
+        return cls(mode, parameters, operations, limit, placements)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -145,7 +142,8 @@ class Plan:
     def from_json(cls, document: object) -> "Plan":
         required = ("shard", "parameters", "operations")
         found = record(files.body(document, "plan"), "plan", required, ("memory_limit_bytes",))
-        entries, placements = found["parameters"], []
+        entries = found["parameters"]
+        placements: list[str] = []
         if isinstance(document, dict) and document["version"] >= 2:
             entries, placements = _without_placements(entries)
             if placements and found["shard"] not in ("mixed", placement.mode_of(placements)):
@@ -189,18 +187,6 @@ class Plan:
         if self.memory_limit_bytes is not None:
             facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
         return f"Plan {self.fingerprint}: {', '.join(facts)}"
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large plan's tuples hold no cycle, but set off collections of the process's whole heap."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _checked_placements(

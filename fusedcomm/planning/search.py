@@ -1,8 +1,12 @@
 """Makes a plan from a profile."""
 
+from math import inf
+
 from . import ordering, rules
+from .choosing import Allowed, Chooser
+from .fields import PlanError
 from .machine import Machine
-from .placement import Shard
+from .placement import Shard, mode_of
 from .plan import Plan
 from .profile import Profile, checked_profile
 
@@ -13,17 +17,42 @@ def search(
     shard: Shard = "none",
     overlap_forward: bool = False,
     memory_limit_bytes: int | None = None,
+    budget_bytes: int | str | None = None,
+    allowed: Allowed | None = None,
     world: int | None = None,
 ) -> Plan:
     """The best plan found for `world` ranks, by default the profile's.
 
     `shard` is a mode, or maps every parameter's name to its placement. With sharded weights and no
     limit, the plan gets a small window as its limit.
+
+    shard="auto" picks the placements and the limit, for the fastest step whose predicted memory is
+    within `budget_bytes`. `allowed` narrows the placements of the parameters that it names, and
+    `memory_limit_bytes` is then the highest limit to pick.
     """
     profile = checked_profile(profile).at_world(world)
+    if shard == "auto":
+        budget = rules.checked_size(budget_bytes, "budget_bytes")
+        ceiling = rules.checked_size(memory_limit_bytes, "memory_limit_bytes")
+        chooser = Chooser(profile, allowed, overlap_forward, ceiling)
+        best = chooser.fastest(inf if budget is None else budget)
+        mode = mode_of(best.placements)
+        return Plan(mode, profile.parameters, best.order, best.limit, best.placements)
+    for name, value in (("budget_bytes", budget_bytes), ("allowed", allowed)):
+        if value is not None:
+            raise PlanError(f'{name} needs shard="auto"')
     mode, placements, limit = rules.checked_mode(shard, memory_limit_bytes, profile.parameters)
     machine = Machine(profile, placements, overlap_forward)
     if machine.fetches:
         rules.check_limit(machine.course, limit)
         limit = ordering.default_limit(machine) if limit is None else limit
     return Plan(mode, profile.parameters, ordering.best_order(machine, limit), limit, placements)
+
+
+def least_budget(
+    profile: Profile, allowed: Allowed | None = None, *, overlap_forward: bool | None = None
+) -> int:
+    """The least `budget_bytes` that shard="auto" accepts: by default, with overlap or without."""
+    modes = (False, True) if overlap_forward is None else (overlap_forward,)
+    choosers = (Chooser(checked_profile(profile), allowed, overlap, None) for overlap in modes)
+    return max(chooser.leanest().peak_bytes for chooser in choosers)

@@ -65,6 +65,25 @@ def test_saved_files_give_the_same_prediction(run):
     assert Plan.load("plan").fingerprint in run("--profile profile --plan plan --show")
 
 
+def test_modes_by_name_are_shown_saved_and_read_again(run):
+    printed = run("--profile chain.json --save plan --shard", "optimizer, c = parameters")
+    assert "optimizer 1.953 KiB a, b parameters 1000 B c" in " ".join(printed.split())
+    again = json.loads(run("--profile chain.json --plan plan --json"))
+    assert again["placements"] == {"a": "optimizer", "b": "optimizer", "c": "parameters"}
+    assert "places 'c' as optimizer" in run(
+        "--profile chain.json --plan plan --shard optimizer", status=1
+    )
+    assert "cannot go with --plan" in run("--profile chain.json --plan plan --shard auto", status=1)
+
+
+def test_auto_shows_its_choice_and_keeps_the_budget(run):
+    printed = run("--profile chain.json --shard auto --budget 12kB --overlap-forward --save plan")
+    plan = Plan.load("plan")
+    assert simulate(plan, chain(), overlap_forward=True).peak_bytes <= 12_000
+    choice = printed.partition("Chosen placements")[2].partition("These are")[0]
+    assert all(f"  {how} " in choice for how in plan.placements)
+
+
 @pytest.mark.parametrize(
     ("flags", "seconds"),
     [
@@ -95,6 +114,13 @@ def test_flags_override_a_profile(run, flags, seconds):
         (f"{VGG} --compute-ms nan", 2, "--compute-ms"),
         (f"{VGG} --memory-limit 1GB", 1, "needs --shard parameters"),
         (f"{VGG} --shard parameters --memory-limit 1MB", 1, "classifier.0.weight"),
+        (f"{VGG} --shard params", 2, "did you mean 'parameters'"),
+        (f"{VGG} --shard features=auto", 2, '"auto" is not a placement'),
+        (f"{VGG} --shard none,optimizer", 2, "the default is given twice"),
+        (f"{VGG} --shard clasifier=local", 1, "did you mean 'classifier'"),
+        (f"{VGG} --budget 1GiB", 1, "needs --shard auto"),
+        (f"{VGG} --shard auto --budget lots", 2, "a size such as"),
+        ("--profile chain.json --shard auto --budget 1kB", 1, "The least budget"),
         (f"{VGG} --picture lanes.doc", 1, ".png, .svg, .pdf"),
         ("--profile absent.json", 1, "cannot read absent.json"),
         ("--profile chain.json --latency 1ms", 1, "needs --link"),
@@ -130,7 +156,7 @@ def test_names_stay_text(run):
     assert r"[red]:smile:\x1b[2J" in printed
 
 
-@pytest.mark.parametrize("shard", ["none", "optimizer", "parameters"])
+@pytest.mark.parametrize("shard", ["none", "optimizer", "parameters", "a=local,b=optimizer"])
 def test_the_picture_has_a_panel_per_row(run, shard):
     matplotlib = pytest.importorskip("matplotlib")
     chain().save("$\\x<&$")

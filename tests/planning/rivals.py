@@ -3,14 +3,15 @@
 All are cut to the size that the search allows a sharded operation.
 """
 
-from itertools import combinations, pairwise
+from contextlib import suppress
+from itertools import combinations, pairwise, product
 from math import inf
 
-from fusedcomm.planning import moves, rules, sharded
+from fusedcomm.planning import memory, moves, rules, sharded
 from fusedcomm.planning.baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
 from fusedcomm.planning.draw import draw
 from fusedcomm.planning.machine import Machine
-from fusedcomm.planning.operation import KINDS
+from fusedcomm.planning.operation import KINDS, REDUCTIONS
 from fusedcomm.planning.ordering import largest_bytes
 from fusedcomm.planning.plan import Operation, Part, PlanError
 
@@ -75,6 +76,57 @@ def exhaustive(profile, shard, overlap, limit, halves=False):
                     for other in reductions:
                         best = min(best, *(seconds(forward + mix) for mix in _mixes(one, other)))
     return best
+
+
+def frontier(profile, overlap):
+    """(peak bytes, seconds) of every plan of whole parameters, with every placement and limit.
+
+    Reductions come in every grouping and order. Gathers and regathers come in every grouping of
+    neighbours, in the order of their use.
+    """
+    found = set()
+    for placements in product(KINDS, repeat=len(profile.parameters)):
+        machine = Machine(profile, placements, overlap)
+        limits = [None]
+        if machine.fetches:
+            sizes = product(*({0, nbytes} for nbytes in machine.course.nbytes))
+            limits = {sum(some) for some in sizes if sum(some) >= max(machine.course.floor())}
+        for whole in _plans(machine):
+            order = moves.bounded(machine, whole, largest_bytes(machine))
+            for limit in limits:
+                if launches := machine.launches(order, limit):
+                    found.add((memory.peak_bytes(machine, order, launches), machine.play(launches)))
+    return found
+
+
+def budgets(plans, least, shares):
+    """From the least that both sides can keep at 0, to what the fastest plan takes at 1."""
+    low = max(least, min(plans)[0])
+    high = max(low, min(plans, key=lambda plan: plan[::-1])[0])
+    return sorted({int(low + share * (high - low)) for share in shares})
+
+
+def _plans(machine):
+    parameters, fetched = machine.parameters, machine.members("regather")
+
+    def orders(kind, indices):
+        parts = [Part(index, 0, parameters[index].numel) for index in indices]
+        for order in _groupings(parameters, kind, parts):
+            if kind in REDUCTIONS or [part for _, own in order for part in own] == parts:
+                yield order
+
+    def of(kind, how):
+        return list(orders(kind, machine.members(kind, how)))
+
+    forward = list(product(of("gather", "optimizer"), of("gather", "parameters")))
+    subsets = [some for n in range(len(fetched) + 1) for some in combinations(fetched[::-1], n)]
+    backward = [order for again in subsets for order in orders("regather", again)]
+    for how, kinds in KINDS.items():
+        backward = [mix for pair in product(backward, of(kinds[-1], how)) for mix in _mixes(*pair)]
+    for order in backward:
+        with suppress(PlanError):
+            rules.check_chain(parameters, order)
+            yield from (first + second + order for first, second in forward)
 
 
 def _forward(machine, gathers, again, limit):

@@ -1,4 +1,3 @@
-import gc
 import os
 import subprocess
 import sys
@@ -7,7 +6,7 @@ from collections import Counter
 import pytest
 
 from fusedcomm.planning.operation import KINDS
-from fusedcomm.planning.plan import Plan, PlanError
+from fusedcomm.planning.plan import Plan
 from fusedcomm.planning.simulate import simulate
 from tests.planning.profiles import drawn, limit_for
 
@@ -57,12 +56,6 @@ def test_some_plans_keep_parameters_and_some_regather_among_the_gathers():
     assert early
 
 
-def test_the_garbage_collector_runs_again_after_a_refusal():
-    with pytest.raises(PlanError, match="largest layer"):
-        Plan.random(drawn(1, 8), shard="parameters", memory_limit_bytes=1)
-    assert gc.isenabled()
-
-
 def test_other_processes_make_the_same_plans_without_torch():
     script = """
 import sys
@@ -72,6 +65,7 @@ from tests.planning.profiles import MODES, drawn
 for shard, overlap in MODES:
     print(Plan.random(drawn(5, 30), 7, shard=shard).fingerprint)
     print(search(drawn(5, 30), shard=shard, overlap_forward=overlap).fingerprint)
+print(search(drawn(5, 14), shard="auto", budget_bytes="90MB").fingerprint)
 assert "torch" not in sys.modules
 """
     printed = [
