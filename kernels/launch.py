@@ -21,7 +21,8 @@ from .move import move
 from .table import WORDS, Geometry, Segment, address_array, build_table
 
 # Triton is changing its default for fusion, which would move the last bits of the stats.
-_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# Its overflow checks never run without `debug`, but take time to compile.
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "sanitize_overflow": False}
 _STREAMS_KEPT = 4
 # The allocator tends to alternate between a few sets of addresses from step to step.
 _ADDRESS_SETS_KEPT = 4

@@ -1,11 +1,26 @@
 """The one kernel: it moves segments between tensors and a flat buffer.
 
-Each program moves one block of one segment. `table.py` describes the table that it reads, and
-`launch.py` is its only caller. Everything here counts words, not bytes.
+Each program moves one block: a part of one segment, or several tiny ones. `table.py` describes the
+table that it reads, and `launch.py` is its only caller. Everything here counts words, not bytes.
+
+Note [Hints]
+`tl.multiple_of` makes accesses 128 bits wide. Each hinted pointer is cast on the spot and used
+nowhere else: a hint on a shared pointer would reach an unaligned loop and fault. A hint on the
+result of a call, such as `_pointer`, is silently lost.
 """
 
 import triton
 import triton.language as tl
+
+from . import table as layout
+
+_ENTRY = tl.constexpr(layout.ENTRY)
+_PIECES = tl.constexpr(layout.PIECES)
+_TILE_WORDS = tl.constexpr(layout.TILE_WORDS)
+_WIDE_DIMS = tl.constexpr(layout.WIDE_DIMS)
+_CONTIGUOUS = tl.constexpr(layout.CONTIGUOUS)
+_SHARED = tl.constexpr(layout.SHARED)
+_WIDE_TILE = tl.constexpr(layout.WIDE_TILE)
 
 
 @triton.jit
@@ -65,24 +80,12 @@ def _convert(
 
 
 @triton.jit
-def _copy(
-    in_tensor: tl.tensor,
-    in_flat: tl.tensor,
-    mask: tl.tensor,
-    scale: tl.tensor,
-    PACK: tl.constexpr,
-    STATS: tl.constexpr,
-    DIRECT: tl.constexpr,
+def _measure(
+    values: tl.tensor, mask: tl.tensor, STATS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Move one tile. Returns the sum of squares of what was written, and 1 if any is not finite."""
-    if PACK:
-        source, target = in_tensor, in_flat
-    else:
-        source, target = in_flat, in_tensor
-    values = _convert(tl.load(source, mask=mask), scale, target.dtype.element_ty, DIRECT)
-    tl.store(target, values, mask=mask)
+    """The sum of squares of the values, and zero or, if any is not finite, NaN."""
     squares = tl.zeros((), tl.float64)
-    non_finite = tl.zeros((), tl.int32)
+    poison = tl.zeros((), tl.float32)
     if STATS:
         if values.dtype.is_fp64():
             wide = tl.where(mask, values, 0.0)
@@ -90,84 +93,354 @@ def _copy(
             wide = tl.where(mask, values.to(tl.float32), 0.0)
         squares = tl.sum(wide * wide).to(tl.float64)
         # Zero times an infinity is NaN. The sum of squares cannot tell: it may merely overflow.
-        non_finite = (tl.sum(wide * 0.0) != 0.0).to(tl.int32)
-    return squares, non_finite
+        poison = tl.sum(wide * 0.0).to(tl.float32)
+    return squares, poison
 
 
 @triton.jit
-def _strided(index: tl.tensor, dims: tl.tensor, ndim: tl.tensor) -> tl.tensor:
-    """Turn row-major indices into offsets. `dims` holds (size, stride), innermost first."""
-    offset = tl.zeros_like(index)
-    dim = 0
-    while dim < ndim - 1:
-        size = tl.load(dims + 2 * dim)
+def _copy(
+    in_tensor: tl.tensor,
+    in_flat: tl.tensor,
+    mask: tl.tensor,
+    present: tl.tensor | None,
+    scale: tl.tensor,
+    PACK: tl.constexpr,
+    STATS: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Move the words under `mask`. Where a tensor is not `present`, pack zeros, unpack nothing."""
+    if PACK:
+        source, target = in_tensor, in_flat
+    else:
+        source, target = in_flat, in_tensor
+    read = mask if present is None else mask & present
+    values = _convert(tl.load(source, mask=read), scale, target.dtype.element_ty, DIRECT)
+    if PACK and present is not None:
+        tl.store(target, tl.where(present, values, tl.zeros_like(values)), mask=mask)
+    else:
+        tl.store(target, values, mask=read)
+    return _measure(values, read, STATS)
+
+
+@triton.jit
+def _strided(index: tl.tensor, strides: tl.tensor, ndim: tl.tensor) -> tl.tensor:
+    """Turn row-major indices into offsets."""
+    last = 2 * ndim
+    offset = tl.zeros(index.shape, tl.int64)
+    dim = 2
+    while dim < last:
+        size = tl.load(strides + dim).to(index.dtype)
         outer = index // size
-        offset += (index - outer * size) * tl.load(dims + 2 * dim + 1)
+        offset += (index - outer * size).to(tl.int64) * tl.load(strides + dim + 1)
         index = outer
-        dim += 1
-    return offset + index * tl.load(dims + 2 * ndim - 1)
+        dim += 2
+    return offset + index.to(tl.int64) * tl.load(strides + last + 1)
+
+
+@triton.jit
+def _divide(numbers: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotients and remainders by a multiplication, which is exact up to 2^15 on both sides."""
+    inverse = 0x7FFFFFFF // divisor.to(tl.uint32) + 1
+    quotients = tl.umulhi((2 * numbers).to(tl.uint32), inverse).to(tl.int32)
+    return quotients, numbers - quotients * divisor
+
+
+@triton.jit
+def _stir(words: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Swap vectors with near ones, or a tile's column would lie in one bank of shared memory.
+
+    Stirring twice changes nothing.
+    """
+    return words ^ (words >> 6) & 7 * VECTOR
+
+
+@triton.constexpr_function
+def _width(pointer: tl.dtype) -> int:
+    return pointer.element_ty.primitive_bitwidth // 8
+
+
+@triton.constexpr_function
+def _vector(one: tl.dtype, other: tl.dtype) -> int:
+    """The fewest words that fill 128 bits behind both pointers."""
+    return 128 // min(one.element_ty.primitive_bitwidth, other.element_ty.primitive_bitwidth)
+
+
+@triton.jit
+def _move_contiguous(
+    first: tl.tensor,
+    place: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    TO_WORD: tl.constexpr,
+    TO_FLAT: tl.constexpr,
+    PACK: tl.constexpr,
+    STATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Move `count` words between the addresses `first` and `place`."""
+    VECTOR: tl.constexpr = _vector(TO_WORD, TO_FLAT)
+    squares = tl.zeros((), tl.float64)
+    poison = tl.zeros((), tl.float32)
+    done = tl.zeros((), tl.int32)
+    if (first | place) % 16 == 0:
+        done = count // VECTOR * VECTOR
+        lanes = tl.arange(0, BLOCK)
+        wide_tensor = tl.multiple_of(first.to(TO_WORD), 16) + lanes  # See Note [Hints].
+        wide_flat = tl.multiple_of(place.to(TO_FLAT), 16) + lanes
+        squares, poison = _copy(
+            wide_tensor, wide_flat, lanes < done, None, scale, PACK, STATS, DIRECT
+        )
+    while done < count:
+        words = done + tl.arange(0, 2048)
+        in_tensor, in_flat = first.to(TO_WORD) + words, place.to(TO_FLAT) + words
+        more, bad = _copy(in_tensor, in_flat, words < count, None, scale, PACK, STATS, DIRECT)
+        squares += more
+        poison += bad
+        done += 2048
+    return squares, poison
+
+
+@triton.jit
+def _move_pieces(
+    pieces: tl.tensor,
+    addresses: tl.tensor,
+    flat: tl.tensor,
+    scale: tl.tensor,
+    TO_WORD: tl.constexpr,
+    TO_FLAT: tl.constexpr,
+    PACK: tl.constexpr,
+    STATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Move the pieces of a shared block side by side, each as wide as its addresses allow."""
+    VECTOR: tl.constexpr = _vector(TO_WORD, TO_FLAT)
+    LANES: tl.constexpr = BLOCK // _PIECES // VECTOR  # The vectors that a piece has room for.
+    vectors = tl.arange(0, _PIECES * LANES)
+    entry, lane = pieces + vectors // LANES * _ENTRY, vectors % LANES
+    address = tl.load(addresses + tl.load(entry))
+    first = address + tl.load(entry + 1) * _width(TO_WORD)
+    place = flat + tl.load(entry + 2) * _width(TO_FLAT)
+    count = tl.load(entry + 3).to(tl.int32) & 0xFFFF
+    present = address != 0
+    wide = tl.where((first | place) % 16 == 0, count // VECTOR * VECTOR, 0)
+    squares = tl.zeros((), tl.float64)
+    poison = tl.zeros((), tl.float32)
+    left = tl.max(count - wide)
+    done = 0
+    while done < left:  # Before the wide part, so that the two share registers.
+        words = wide + done + lane
+        in_tensor, in_flat = first.to(TO_WORD) + words, place.to(TO_FLAT) + words
+        more, bad = _copy(in_tensor, in_flat, words < count, present, scale, PACK, STATS, DIRECT)
+        squares += more
+        poison += bad
+        done += LANES
+    # Rounded down, so that the hints also hold where nothing is moved. See Note [Hints].
+    span = lane[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+    wide_tensor = tl.multiple_of((first & -16).to(TO_WORD), 16)[:, None] + span
+    wide_flat = tl.multiple_of((place & -16).to(TO_FLAT), 16)[:, None] + span
+    mask = (lane * VECTOR < wide)[:, None]
+    more, bad = _copy(wide_tensor, wide_flat, mask, present[:, None], scale, PACK, STATS, DIRECT)
+    return squares + more, poison + bad
+
+
+@triton.jit
+def _vectors(
+    heads: tl.tensor,
+    base: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    strides: tl.tensor,
+    POINTER: tl.constexpr,
+    VECTOR: tl.constexpr,
+    IN_TENSOR: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and a mask for the vectors that begin at the words `heads` of one side of a tile."""
+    pitch = tl.load(strides).to(tl.int32)
+    # Held inside the tile, so that the hint also holds where nothing is moved. See Note [Hints].
+    inside = tl.minimum(heads, rows * columns - VECTOR)
+    if IN_TENSOR:
+        column, row = _divide(inside, rows)
+        index = start.to(tl.int32) + row * pitch + column
+        offset = _strided(index.to(tl.uint32), strides, _WIDE_DIMS)
+    else:
+        row, column = _divide(inside, columns)
+        offset = (row * pitch + column).to(tl.int64)
+    first = tl.multiple_of((base + offset * _width(POINTER)).to(POINTER), 16)
+    return first[:, None] + tl.arange(0, VECTOR)[None, :], (heads == inside)[:, None]
+
+
+@triton.jit
+def _move_wide_tile(
+    address: tl.tensor,
+    place: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    strides: tl.tensor,
+    scale: tl.tensor,
+    TO_WORD: tl.constexpr,
+    TO_FLAT: tl.constexpr,
+    PACK: tl.constexpr,
+    STATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Vectors run down the tile's columns in the tensor, and along its rows in the buffer.
+
+    In between, the gather transposes the tile in shared memory.
+    """
+    VECTOR: tl.constexpr = _vector(TO_WORD, TO_FLAT)
+    TILE: tl.constexpr = BLOCK if BLOCK < _TILE_WORDS else _TILE_WORDS
+    TO_SOURCE: tl.constexpr = TO_WORD if PACK else TO_FLAT
+    TO_TARGET: tl.constexpr = TO_FLAT if PACK else TO_WORD
+    heads = tl.arange(0, TILE // VECTOR) * VECTOR
+    source, read = _vectors(
+        _stir(heads, VECTOR),
+        address if PACK else place,
+        start,
+        rows,
+        columns,
+        strides,
+        TO_SOURCE,
+        VECTOR,
+        PACK,
+    )
+    values = _convert(tl.load(source, mask=read), scale, TO_TARGET.element_ty, DIRECT)
+    squares, poison = _measure(values, read, STATS)
+    run, within = _divide(tl.arange(0, TILE), columns if PACK else rows)
+    origins = (within * (rows if PACK else columns) + run) & (TILE - 1)
+    turned = tl.gather(tl.reshape(values, (TILE,)), _stir(origins, VECTOR), 0)
+    target, written = _vectors(
+        heads,
+        place if PACK else address,
+        start,
+        rows,
+        columns,
+        strides,
+        TO_TARGET,
+        VECTOR,
+        not PACK,
+    )
+    tl.store(target, tl.reshape(turned, values.shape), mask=written)
+    return squares, poison
+
+
+@triton.jit
+def _move_strided(
+    address: tl.tensor,
+    place: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    strides: tl.tensor,
+    scale: tl.tensor,
+    TO_WORD: tl.constexpr,
+    TO_FLAT: tl.constexpr,
+    PACK: tl.constexpr,
+    STATS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Word by word, in the order of the target. The cache holds the source's side of a tile."""
+    pitch, ndim = tl.load(strides).to(tl.int32), tl.load(strides + 1).to(tl.int32)
+    squares = tl.zeros((), tl.float64)
+    poison = tl.zeros((), tl.float32)
+    done = 0
+    while done < rows * columns:  # Few at a time: 64-bit indices take many registers.
+        words = done + tl.arange(0, 512)
+        if PACK:
+            row, column = _divide(words, columns)
+        else:
+            column, row = _divide(words, rows)
+        skipped = row * pitch + column
+        in_tensor = address.to(TO_WORD) + _strided(start + skipped, strides, ndim)
+        in_flat, mask = place.to(TO_FLAT) + skipped, words < rows * columns
+        more, bad = _copy(in_tensor, in_flat, mask, None, scale, PACK, STATS, DIRECT)
+        squares += more
+        poison += bad
+        done += 512
+    return squares, poison
 
 
 @triton.jit
 def _move_block(
     address: tl.tensor,
-    flat: tl.tensor,
+    addresses: tl.tensor,
+    base: tl.tensor,
+    place: tl.tensor,
     start: tl.tensor,
-    count: tl.tensor,
-    dims: tl.tensor,
-    ndim: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    kind: tl.tensor,
+    details: tl.tensor,
     scale: tl.tensor,
+    TO_WORD: tl.constexpr,
+    TO_FLAT: tl.constexpr,
     PACK: tl.constexpr,
-    WORD: tl.constexpr,
-    FLAT: tl.constexpr,
     STATS: tl.constexpr,
     BLOCK: tl.constexpr,
     DIRECT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Move `count` words between word `start` of the tensor at `address` and address `flat`."""
-    TO_WORD: tl.constexpr = _pointer(address, WORD).dtype
-    TO_FLAT: tl.constexpr = _pointer(flat, FLAT).dtype
-    WIDTH: tl.constexpr = TO_WORD.element_ty.primitive_bitwidth // 8
-    FLAT_WIDTH: tl.constexpr = TO_FLAT.element_ty.primitive_bitwidth // 8
-    VECTOR: tl.constexpr = 16 // (WIDTH if WIDTH < FLAT_WIDTH else FLAT_WIDTH)
-    squares = tl.zeros((), tl.float64)
-    non_finite = tl.zeros((), tl.int32)
-    done = tl.zeros((), tl.int32)
-    if ndim == 0:
-        first = address + start * WIDTH
-        if (first | flat) % 16 == 0:
-            # These pointers are cast here and used nowhere else: a hint on a shared pointer
-            # would reach the unaligned loop below and fault. A hint on the result of a call,
-            # such as `_pointer`, is silently lost.
-            done = count // VECTOR * VECTOR
-            lanes = tl.arange(0, BLOCK)
-            wide_tensor = tl.multiple_of(first.to(TO_WORD), 16) + lanes
-            wide_flat = tl.multiple_of(flat.to(TO_FLAT), 16) + lanes
-            squares, non_finite = _copy(
-                wide_tensor, wide_flat, lanes < done, scale, PACK, STATS, DIRECT
-            )
-        while done < count:
-            words = done + tl.arange(0, 2048)
-            in_tensor = first.to(TO_WORD) + words
-            in_flat = flat.to(TO_FLAT) + words
-            more, bad = _copy(in_tensor, in_flat, words < count, scale, PACK, STATS, DIRECT)
-            squares += more
-            non_finite += bad
-            done += 2048
+    if kind == _CONTIGUOUS:
+        first = address + start * _width(TO_WORD)
+        squares, poison = _move_contiguous(
+            first, place, columns, scale, TO_WORD, TO_FLAT, PACK, STATS, BLOCK, DIRECT
+        )
+    elif kind == _SHARED:
+        squares, poison = _move_pieces(
+            details, addresses, base, scale, TO_WORD, TO_FLAT, PACK, STATS, BLOCK, DIRECT
+        )
+    elif (kind == _WIDE_TILE) & ((address | place) % 16 == 0):
+        squares, poison = _move_wide_tile(
+            address,
+            place,
+            start,
+            rows,
+            columns,
+            details,
+            scale,
+            TO_WORD,
+            TO_FLAT,
+            PACK,
+            STATS,
+            BLOCK,
+            DIRECT,
+        )
     else:
-        while done < count:  # Small tiles: 64-bit indices take many registers.
-            tile = done + tl.arange(0, 512)
-            scattered = address.to(TO_WORD) + _strided(start + tile, dims, ndim)
-            in_order = flat.to(TO_FLAT) + tile
-            more, bad = _copy(scattered, in_order, tile < count, scale, PACK, STATS, DIRECT)
-            squares += more
-            non_finite += bad
-            done += 512
-    return squares, non_finite
+        squares, poison = _move_strided(
+            address,
+            place,
+            start,
+            rows,
+            columns,
+            details,
+            scale,
+            TO_WORD,
+            TO_FLAT,
+            PACK,
+            STATS,
+            BLOCK,
+            DIRECT,
+        )
+    return squares, poison
 
 
 @triton.jit
-def _total(squares: tl.tensor, non_finite: tl.tensor, scratch: tl.tensor, stats: tl.tensor) -> None:
+def _zero(place: tl.tensor, rows: tl.tensor, columns: tl.tensor, strides: tl.tensor) -> None:
+    pitch = tl.load(strides, mask=rows > 1, other=0).to(tl.int32)
+    done = 0
+    while done < rows * columns:
+        words = done + tl.arange(0, 1024)
+        row, column = _divide(words, columns)
+        tl.store(place + (row * pitch + column), 0.0, mask=row < rows)
+        done += 1024
+
+
+@triton.jit
+def _total(squares: tl.tensor, poison: tl.tensor, scratch: tl.tensor, stats: tl.tensor) -> None:
     """Every program leaves its part; the last to arrive adds them in block order.
 
     The order of the additions is fixed, so the total is the same on every run. `scratch` holds a
@@ -179,7 +452,7 @@ def _total(squares: tl.tensor, non_finite: tl.tensor, scratch: tl.tensor, stats:
     tl.store(parts + tl.program_id(0), squares)
     tl.debug_barrier()
     counter = scratch.to(tl.pointer_type(tl.int64))
-    own = ((non_finite > 0).to(tl.int64) << 32) + 1
+    own = ((poison != 0.0).to(tl.int64) << 32) + 1
     seen = tl.atomic_add(counter, own, sem="acq_rel", scope="gpu") + own
     if seen.to(tl.int32) == blocks:
         tl.debug_barrier()
@@ -212,35 +485,31 @@ def move(
     BLOCK: tl.constexpr,
     DIRECT: tl.constexpr,  # Bit set of the 16-bit types that fp64 reaches in one rounding, not two.
 ) -> None:
-    block = tl.program_id(0)
-    row = table + tl.load(table + block)
-    address = tl.load(addresses + tl.load(row))
-    skipped = (block - tl.load(row + 4)) * BLOCK
-    start = tl.load(row + 1) + skipped
-    count = tl.minimum(tl.load(row + 2) - skipped, BLOCK).to(tl.int32)
+    entry = table + _ENTRY * tl.program_id(0).to(tl.int64)
+    slot, start = tl.load(entry), tl.load(entry + 1)
+    offset, form = tl.load(entry + 2), tl.load(entry + 3)
+    # The mask is always true. Without it the compiler puts off each load until its first use,
+    # and the program waits for memory once more for each.
+    address = tl.load(addresses + (slot & 0xFFFFFFFF), mask=(start | offset | form) >= 0, other=0)
+    details = table + (slot >> 32)
+    columns, rows = form.to(tl.int32) & 0xFFFF, form.to(tl.int32) >> 16
+    word, kind = (form >> 32).to(tl.int32) & 0xFFFF, (form >> 48).to(tl.int32)
     base = flat.to(tl.int64)
-    WIDTH: tl.constexpr = _pointer(base, FLAT).dtype.element_ty.primitive_bitwidth // 8
-    place = base + (tl.load(row + 3) + skipped) * WIDTH
-    word = tl.load(row + 5)
-    dims = table + tl.load(row + 6)
-    ndim = tl.load(row + 7).to(tl.int32)
+    TO_FLAT: tl.constexpr = _pointer(base, FLAT).dtype
+    place = base + offset * _width(TO_FLAT)
     scale = scale_bits.to(tl.int64).to(tl.float64, bitcast=True)
 
     squares = tl.zeros((), tl.float64)
-    non_finite = tl.zeros((), tl.int32)
-    if address != 0:
+    poison = tl.zeros((), tl.float32)
+    if (address != 0) | (kind == _SHARED):
         for WORD in tl.static_range(8):
             if (WORDS >> WORD) & 1:  # noqa: SIM102 (one is settled at compile time)
                 if word == WORD:
-                    squares, non_finite = _move_block(
-                        address, place, start, count, dims, ndim, scale,
-                        PACK, WORD, FLAT, STATS, BLOCK, DIRECT,
+                    squares, poison = _move_block(
+                        address, addresses, base, place, start, rows, columns, kind, details, scale,
+                        _pointer(base, WORD).dtype, TO_FLAT, PACK, STATS, BLOCK, DIRECT,
                     )  # fmt: skip
     elif PACK:  # Padding, or a tensor that is absent.
-        done = 0
-        while done < count:
-            lanes = done + tl.arange(0, 1024)
-            tl.store(_pointer(place, FLAT) + lanes, 0.0, mask=lanes < count)
-            done += 1024
+        _zero(place.to(TO_FLAT), rows, columns, details)
     if STATS:
-        _total(squares, non_finite, scratch, stats)
+        _total(squares, poison, scratch, stats)

@@ -4,6 +4,7 @@ A test class inherits `ValueCases` and supplies the fixtures `device` and `seeds
 come from torch on the CPU, and are compared bit for bit.
 """
 
+import itertools
 import math
 import random
 
@@ -33,6 +34,8 @@ MIXES = [
 ]
 KINDS = ("contiguous", "misaligned", "channels_last", "transposed", "permuted", "sliced")
 _GUARD_BYTES = 256
+_TILED = [(80, 144), (3, 176, 3, 3), (16, 528), (528, 16), (48, 127), (7, 16, 2, 1), (32, 131)]
+_TILED += [(2, 48, 144), (67, 130), (5, 3, 7, 7)]
 
 
 def short(value):
@@ -215,6 +218,64 @@ class ValueCases:
             flat = arena.tensor((plan.numel,), flat_dtype, rng.choice(KINDS[:2]))
             check_copier(arena, plan, sources, targets, flat_dtype, scale, stats=stats, flat=flat)
 
+    @pytest.mark.parametrize("mix", range(len(MIXES)))
+    def test_tiles_match_the_reference(self, device, seeds, mix):
+        """Rows short and long, few and many, and cut anywhere by shards and partitions."""
+        dtypes, flat_dtype = MIXES[mix]
+        scalable = flat_dtype in FLOATS or flat_dtype.is_complex
+        for seed in range(1000 * mix, 1000 * mix + seeds // 2):
+            print("seed", seed)
+            arena = Arena(device, seed)
+            rng = arena.random
+            stats = scalable and rng.random() < 0.4
+            shapes = [
+                _TILED[(3 * seed + n + mix) % len(_TILED)] for n in range(max(len(dtypes), 2))
+            ]
+            forms = [
+                (shape, dtype, "channels_last" if len(shape) > 2 else "transposed")
+                for shape, dtype in zip(shapes, itertools.cycle(dtypes))
+            ]
+            sources, targets = ([arena.tensor(*f, ordinary=stats) for f in forms] for _ in range(2))
+            plan = end_to_end(sources)
+            if seed % 2:
+                plan = _random_layout(rng, [tensor.numel() for tensor in sources])
+            scale = rng.choice([1.0, 1 / 3]) if scalable else 1.0
+            check_copier(arena, plan, sources, targets, flat_dtype, scale, stats=stats)
+
+    @pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "misaligned"])
+    def test_tiles_follow_the_addresses_and_pack_zeros_for_an_absent_tensor(self, device, shift):
+        arena = Arena(device)
+        made = [arena.tensor((144 * 80 + 1,), F32)[shift:][: 144 * 80] for _ in range(2)]
+        source, target = (tensor.view(144, 80).t() for tensor in made)
+        buffer = fc.FusedBuffer(source)
+        assert_same(buffer.pack(source), joined([source], F32))
+        buffer.unpack(target)
+        assert_same(target, source)
+        copier, flat = (
+            Copier.of(end_to_end([source]), [source], F32),
+            arena.tensor((144 * 80,), F32),
+        )
+        copier.pack([source], flat)
+        copier.pack([None], flat)  # With the table that was made for tiles.
+        assert_same(flat, torch.zeros(144 * 80))
+        arena.assert_guards_intact()
+
+    @pytest.mark.parametrize("mix", range(len(MIXES)))
+    def test_many_tiny_tensors_match_the_reference(self, device, mix):
+        dtypes, flat_dtype = MIXES[mix]
+        arena = Arena(device, mix)
+        rng, stats = arena.random, flat_dtype in FLOATS and mix % 2 == 0
+        sizes = [1, 3, 16, 16, 64, 127, 128, 129, 256, 513, 1024, 2049]
+        forms = [((rng.choice(sizes),), dtypes[n % len(dtypes)]) for n in range(40)]
+        sources, targets = (
+            [arena.tensor(*form, rng.choice(KINDS[:2]), ordinary=stats) for form in forms]
+            for _ in range(2)
+        )
+        plan = layout.in_order(layout.whole(tensor.numel() for tensor in sources), align=8)
+        sources[5] = targets[6] = None
+        scale = -2.5 if flat_dtype in FLOATS else 1.0
+        check_copier(arena, plan, sources, targets, flat_dtype, scale, stats=stats)
+
     @pytest.mark.parametrize("dtype", DTYPES, ids=short)
     def test_plain_copies_keep_every_bit(self, device, dtype):
         arena = Arena(device)
@@ -372,10 +433,11 @@ class ValueCases:
     @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan, 70000.0])
     def test_one_non_finite_value_raises_the_flag_wherever_it_is(self, device, bad):
         arena = Arena(device)
-        forms = [((4099,), "contiguous"), ((9,), "misaligned"), ((3, 4), "transposed")]
+        forms = [((8, 3), "transposed"), ((16,), "contiguous"), ((4099,), "contiguous")]
+        forms += [((9,), "misaligned"), ((3, 4), "transposed")]
         tensors = [arena.tensor(shape, F32, kind, ordinary=True) for shape, kind in forms]
         buffer = fc.FusedBuffer(tensors, F16)  # 70000 overflows only in the cast.
-        for index, place in [(0, 17), (0, 4098), (1, 8), (2, (2, 1))]:
+        for index, place in [(0, (7, 1)), (1, 9), (2, 17), (2, 4098), (3, 8), (4, (2, 1))]:
             tensors[index][place] = bad
             buffer.pack(tensors, stats=True)
             assert buffer.non_finite.item()

@@ -1,5 +1,6 @@
 """What the compiler made of the kernel: wide accesses where they are safe, and no spills."""
 
+import heapq
 import re
 import subprocess
 from collections import Counter
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from fusedcomm.buffers.copier import Copier
+from fusedcomm.kernels.table import TILE_WORDS
 from tests.kernels.cases import BF16, F16, F32, F64, end_to_end, short
 
 triton = pytest.importorskip("triton")
@@ -66,9 +68,11 @@ def test_wide_accesses_and_no_spills(tmp_path, target, dtypes, flat_dtype, pack,
     assert spilled == 0
     assert registers <= MOST_REGISTERS
 
-    # Just so many that each thread moves its share of one aligned block, for each dtype.
+    # Just so many that each thread moves its share of a block, of a shared block and of a tile,
+    # for each dtype.
     threads = kernel.metadata.num_warps * TARGETS[target].warp_size
-    words = launch.arguments["BLOCK"] // threads
+    block = launch.arguments["BLOCK"]
+    words = (2 * block + min(block, TILE_WORDS)) // threads
     in_tensors = sum(words * dtype.itemsize // 16 for dtype in dtypes)
     in_flat = len(dtypes) * (words * flat_dtype.itemsize // 16)
     expected = (in_tensors, in_flat) if pack else (in_flat, in_tensors)
@@ -80,14 +84,56 @@ def test_wide_accesses_and_no_spills(tmp_path, target, dtypes, flat_dtype, pack,
         assert stores >= expected[1]
 
 
+def waits_before_wide_loads(sass):
+    """How often a thread must wait for the table before it reaches each path's 128-bit loads.
+
+    Instructions issue in order, and the first to name the register of a pending load waits. All
+    loads that are pending then are taken to arrive together. Each count is the least of any route.
+    """
+    code = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/\s+(.*?) ?;", sass)}
+    found, seen, routes = {}, set(), [(0, 0, frozenset())]
+    while routes:
+        waits, at, pending = heapq.heappop(routes)
+        if (at, pending) in seen:
+            continue
+        seen.add((at, pending))
+        guard, name, operands = re.match(r"(@\S+ )?(\S+)(.*)", code[at]).groups()
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if pending.intersection(registers):
+            waits, pending = waits + 1, frozenset()
+        if name.startswith("LDG") and ".128" in name:
+            found.setdefault(at, waits)
+            continue
+        if name.startswith("LDG"):
+            pending |= {registers[0], registers[0] + (".64" in name)}
+        if name.startswith("BRA"):
+            heapq.heappush(routes, (waits, int(operands.split()[-1], 16), pending))
+        if guard or "," in operands or not name.startswith(("BRA", "EXIT", "RET")):
+            heapq.heappush(routes, (waits, at + 16, pending))
+    return sorted(found.values())
+
+
+@pytest.mark.parametrize(
+    ("target", "dtypes", "flat_dtype", "pack", "stats"),
+    [variant for variant in VARIANTS if variant[0].startswith("sm") and variant[1] == (F32,)],
+    ids=short,
+)
+def test_few_dependent_loads_precede_the_data(tmp_path, target, dtypes, flat_dtype, pack, stats):
+    kernel = compiled(target, dtypes, flat_dtype, pack, stats).kernel
+    contiguous, *others = waits_before_wide_loads(cuobjdump(kernel, tmp_path, "-sass"))
+    assert contiguous == 2  # The block's entry, and the tensor's address.
+    assert len(others) == 2
+    assert max(others) <= 4
+
+
 @pytest.mark.parametrize("pack", [True, False])
-def test_only_the_aligned_branch_carries_a_hint(pack):
+def test_only_the_aligned_branches_carry_hints(pack):
     """A hint that reached another access would make it wide, and fault on a misaligned tensor."""
     kernel = compiled("sm_90", (F32,), BF16, pack, False).kernel
-    assert kernel.asm["ttir"].count("tt.divisibility") == 2
+    assert kernel.asm["ttir"].count("tt.divisibility") == 3 * 2
     vectors = Counter(re.findall(r"\b(ld|st)\.global\S*\.(v\d)\.", kernel.asm["ptx"]))
     wide, narrow = ("ld", "st") if pack else ("st", "ld")
-    assert vectors == {(wide, "v4"): 4, (narrow, "v4"): 2}
+    assert vectors == {(wide, "v4"): 3 * 4, (narrow, "v4"): 3 * 2}
 
 
 def test_casts_round_to_nearest_by_way_of_fp32_and_keep_denormals():

@@ -46,7 +46,7 @@ def test_a_partition_that_starts_anywhere_is_mostly_aligned(kernel):
     buffer = fc.FusedBuffer(tensor)
     before = kernel.aligned_pointers
     buffer.pack(tensor, partition=buffer.flat[5:])
-    assert kernel.aligned_pointers - before == 2 * 3  # Both sides of three whole blocks.
+    assert kernel.aligned_pointers - before == 2 * 4  # Both sides of the head and three blocks.
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -68,6 +68,8 @@ def test_nothing_outside_the_tensors_and_tables_is_read(kernel, monkeypatch):
     arena = Arena(CPU)
     tensors = [arena.tensor((5, 3, 7), torch.float16, kind) for kind in KINDS]
     tensors.append(arena.tensor((8195,), torch.float16))
+    tensors.append(arena.tensor((4, 24, 3, 3), torch.float16, "channels_last"))
+    tensors.reverse()  # So that the tiles are aligned.
     buffer = fc.FusedBuffer(tensors, torch.float32, shards=4)
     allowed, upload = [*tensors, buffer.flat], gpu.upload
     monkeypatch.setattr(gpu, "upload", lambda *args: allowed.append(upload(*args)) or allowed[-1])
@@ -88,9 +90,9 @@ def test_nothing_outside_the_tensors_and_tables_is_read(kernel, monkeypatch):
 
 def test_stats_of_more_blocks_than_one_pass_adds(kernel):
     """All but the last programs are taken to have run, and to have left a sum of one."""
-    tensors = [torch.full((1,), 3.0) for _ in range(2100)]
-    segments = [Segment(index, 0, 1, index) for index in range(2100)]
-    flat, stats = torch.zeros(2100), torch.zeros(2, dtype=torch.float64)
+    tensors = [torch.full((4,), 3.0)[::2] for _ in range(2100)]  # Strided, so a block each.
+    segments = [Segment(index, 0, 2, 2 * index) for index in range(2100)]
+    flat, stats = torch.zeros(4200), torch.zeros(2, dtype=torch.float64)
     launcher = launch.Launcher(segments, [_geometry(t) for t in tensors], flat.dtype, CPU)
     scratch = torch.ones(2101, dtype=torch.float64)
     scratch.view(torch.int64)[0] = 2098
@@ -124,6 +126,13 @@ class TestPast2To31:
         tensor = torch.empty(FAR // 2 + 50, 2, dtype=torch.int8).t()
         flat = torch.empty(40, dtype=torch.int8)
         _round_trip(Segment(0, tensor.numel() - 40, 40, 0), tensor, flat, tensor[1, -40:], flat)
+
+    def test_the_last_tiles_of_a_matrix(self, kernel):
+        tensor = torch.empty(32, FAR // 32 + 64, dtype=torch.int8).t()
+        flat = torch.empty(tensor.shape, dtype=torch.int8)
+        kernel.last_programs = 2
+        segment = Segment(0, 0, tensor.numel(), 0)
+        _round_trip(segment, tensor, flat, tensor[-100:], flat[-100:])
 
 
 def test_a_false_alignment_hint_would_be_caught(kernel):

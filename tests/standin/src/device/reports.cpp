@@ -31,9 +31,9 @@ int device_count() {
   return devices;
 }
 
-void count(const std::string& counter) {
+void count(const std::string& counter, long amount) {
   std::lock_guard lock(reports.mutex);
-  reports.counters[counter]++;
+  reports.counters[counter] += amount;
 }
 
 void fault(const std::string& text) {
