@@ -1,5 +1,6 @@
 """Moves the segments of one layout, by whichever path the device has."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -139,7 +140,14 @@ class Copier:
         if strides is None:
             return False
         launcher = self._launcher(strides, flat)
-        return launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats)
+        if launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats):
+            return True
+        warnings.warn(
+            "the kernel cannot be captured in a CUDA graph for addresses that it has not seen, so "
+            "torch's operators are, which is slower; first make the same call outside the capture",
+            stacklevel=4,
+        )
+        return False
 
     def _launcher(self, strides: Strides, flat: torch.Tensor) -> "Launcher":
         for position, (known, launcher) in enumerate(self._launchers):

@@ -1,6 +1,7 @@
 """The kernel on a real GPU: the shared value cases, and what only a GPU can show."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.kernels.cases import (
     assert_same,
     assert_stats,
     joined,
+    snapshot,
 )
 
 pytestmark = pytest.mark.gpu
@@ -105,27 +107,56 @@ def test_a_new_thread_can_pack(device):
     assert_same(buffer.flat, joined(tensors, F32))
 
 
+@pytest.mark.parametrize(("shards", "parts"), [(1, 1), (1, 3), (5, 1), (5, 2)])
 @pytest.mark.parametrize("warm", [True, False], ids=["kernel", "first call, by ATen"])
-def test_a_graph_replays_pack_and_unpack(device, warm):
+def test_a_graph_replays_pack_and_unpack(device, warm, shards, parts):
     sources, targets = some_tensors(device), some_tensors(device, 1)
-    buffer = fc.FusedBuffer(sources, BF16)
-    if warm:
-        buffer.pack(sources)
-        buffer.unpack(targets)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        buffer.pack(sources, 0.5, stats=True)
-        stats = [buffer.sum_of_squares, buffer.non_finite]
-        buffer.unpack(targets)
-    others = [some_tensors(device, seed) for seed in range(2, 10)]
+    buffer = fc.FusedBuffer(sources, BF16, shards=shards)
+    partitions = buffer.split(weights=[1] * parts) if parts > 1 else [None]
+    for partition in partitions if warm else []:
+        buffer.pack(sources, partition=partition)
+        buffer.unpack(targets, partition=partition)
+    graph, stats = torch.cuda.CUDAGraph(), []
+    with warnings.catch_warnings(record=True) as caught, torch.cuda.graph(graph):
+        warnings.simplefilter("always")
+        for partition in partitions:
+            buffer.pack(sources, 0.5, partition=partition, stats=True)
+            stats.append([buffer.sum_of_squares, buffer.non_finite])
+            buffer.unpack(targets, 2.0, partition=partition, stats=True)
+            stats.append([buffer.sum_of_squares, buffer.non_finite])
+    said = [warning for warning in caught if "cannot be captured" in str(warning.message)]
+    assert len(said) == (0 if warm else 2 * parts)
+    others = [some_tensors(device, seed) for seed in range(2, 7)]
     for tensors in others:  # Pushes the graph's addresses out of the buffer's own cache.
-        buffer.pack(tensors)
-    for tensors in others[:3]:
+        for partition in partitions:
+            buffer.pack(tensors, partition=partition)
+    for tensors in others[:2]:
+        expected = fc.FusedBuffer(snapshot(tensors), BF16, shards=shards).pack(
+            snapshot(tensors), 0.5
+        )
         torch._foreach_copy_(sources, tensors)
         graph.replay()
-        expected = joined(tensors, BF16, 0.5)
-        assert_same(joined(targets, F32), expected.float())
-        assert_stats(stats, [expected])
+        assert_same(buffer.flat, expected)
+        assert_same(joined(targets, F32), joined(tensors, BF16, 0.5).float() * 2)
+        written = expected.split([len(p) for p in partitions]) if parts > 1 else [expected]
+        for part, packed, unpacked in zip(written, stats[::2], stats[1::2], strict=True):
+            assert_stats(packed, [part])
+            assert_stats(unpacked, [part * 2])
+
+
+@pytest.mark.filterwarnings("ignore:the kernel cannot be captured")
+def test_a_graph_replays_flatten_and_a_buffer_made_inside_it(device):
+    sources = some_tensors(device)
+    fc.flatten(sources)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = [tensor * 2 for tensor in sources]
+        results = [fc.flatten(sources), fc.FusedBuffer(doubled).pack(doubled, 0.5)]
+    for seed in (1, 2):
+        torch._foreach_copy_(sources, some_tensors(device, seed))
+        graph.replay()
+        for result in results:
+            assert_same(result, joined(sources, F32))
 
 
 def test_stats_of_many_blocks_are_the_same_every_time(device):

@@ -70,6 +70,13 @@ def test_one_launch_and_no_compile_whatever_the_sizes_counts_addresses_and_scale
         assert driver.kernels == compiled
 
 
+def test_tiny_segments_and_their_padding_share_blocks(driver):
+    tensors = [torch.ones(100) for _ in range(320)]
+    for shards, pieces in [(1, 320), (3, 320 * 4)]:
+        fc.FusedBuffer(tensors, shards=shards).pack(tensors)
+        assert driver.launches[-1].programs == pieces // 32
+
+
 def test_no_argument_is_specialised_on_its_value(driver):
     """The launcher relies on it when it calls a compiled kernel directly."""
     tensors = some_tensors()
@@ -160,11 +167,13 @@ def test_a_graph_captures_a_repeated_pack_and_keeps_its_tables_for_good(driver):
     assert alive(driver) == {captured.arguments["table"], captured.arguments["addresses"]}
 
 
-def test_a_first_pack_inside_a_graph_is_left_to_aten(driver):
+def test_a_first_pack_inside_a_graph_is_left_to_aten_and_says_so(driver):
     tensors = some_tensors()
     buffer = made(driver, tensors)
     driver.runtime.in_capture = True
-    assert buffer.pack(tensors, 3.0).tolist() == [3.0] * 5012
+    with pytest.warns(UserWarning, match="cannot be captured.*outside the capture") as caught:
+        assert buffer.pack(tensors, 3.0).tolist() == [3.0] * 5012
+    assert [warning.filename for warning in caught] == [__file__]
     assert not driver.launches
     assert not driver.runtime.selected
 
