@@ -119,7 +119,8 @@ def _copy(
         tl.store(target, tl.where(present, values, tl.zeros_like(values)), mask=mask)
     else:
         tl.store(target, values, mask=read)
-    return _measure(values, read, STATS)
+    squares, poison = _measure(values, read, STATS)
+    return squares, poison
 
 
 @triton.jit
@@ -151,18 +152,18 @@ def _stir(words: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
     Stirring twice changes nothing.
     """
-    return words ^ (words >> 6) & 7 * VECTOR
+    return words ^ ((words >> 6) & (7 * VECTOR))
 
 
 @triton.constexpr_function
 def _width(pointer: tl.dtype) -> int:
-    return pointer.element_ty.primitive_bitwidth // 8
+    return int(pointer.element_ty.primitive_bitwidth) // 8
 
 
 @triton.constexpr_function
 def _vector(one: tl.dtype, other: tl.dtype) -> int:
     """The fewest words that fill 128 bits behind both pointers."""
-    return 128 // min(one.element_ty.primitive_bitwidth, other.element_ty.primitive_bitwidth)
+    return 128 // min(int(pointer.element_ty.primitive_bitwidth) for pointer in (one, other))
 
 
 @triton.jit
@@ -294,37 +295,23 @@ def _move_wide_tile(
     """
     VECTOR: tl.constexpr = _vector(TO_WORD, TO_FLAT)
     TILE: tl.constexpr = BLOCK if BLOCK < _TILE_WORDS else _TILE_WORDS
-    TO_SOURCE: tl.constexpr = TO_WORD if PACK else TO_FLAT
-    TO_TARGET: tl.constexpr = TO_FLAT if PACK else TO_WORD
+    SOURCE: tl.constexpr = TO_WORD if PACK else TO_FLAT
+    TARGET: tl.constexpr = TO_FLAT if PACK else TO_WORD
+    if PACK:
+        origin, goal, source_run, target_run = address, place, rows, columns
+    else:
+        origin, goal, source_run, target_run = place, address, columns, rows
     heads = tl.arange(0, TILE // VECTOR) * VECTOR
-    source, read = _vectors(
-        _stir(heads, VECTOR),
-        address if PACK else place,
-        start,
-        rows,
-        columns,
-        strides,
-        TO_SOURCE,
-        VECTOR,
-        PACK,
-    )
-    values = _convert(tl.load(source, mask=read), scale, TO_TARGET.element_ty, DIRECT)
-    squares, poison = _measure(values, read, STATS)
-    run, within = _divide(tl.arange(0, TILE), columns if PACK else rows)
-    origins = (within * (rows if PACK else columns) + run) & (TILE - 1)
-    turned = tl.gather(tl.reshape(values, (TILE,)), _stir(origins, VECTOR), 0)
-    target, written = _vectors(
-        heads,
-        place if PACK else address,
-        start,
-        rows,
-        columns,
-        strides,
-        TO_TARGET,
-        VECTOR,
-        not PACK,
-    )
-    tl.store(target, tl.reshape(turned, values.shape), mask=written)
+    stirred = _stir(heads, VECTOR)
+    source, mask = _vectors(stirred, origin, start, rows, columns, strides, SOURCE, VECTOR, PACK)
+    values = _convert(tl.load(source, mask=mask), scale, TARGET.element_ty, DIRECT)
+    squares, poison = _measure(values, mask, STATS)
+    run, within = _divide(tl.arange(0, TILE), target_run)
+    positions = _stir((within * source_run + run) & (TILE - 1), VECTOR)
+    turned = tl.gather(tl.reshape(values, (TILE,)), positions, 0)
+    # Only now: held across the gather, these pointers would not fit the registers.
+    target, mask = _vectors(heads, goal, start, rows, columns, strides, TARGET, VECTOR, not PACK)
+    tl.store(target, tl.reshape(turned, values.shape), mask=mask)
     return squares, poison
 
 
@@ -395,41 +382,20 @@ def _move_block(
         )
     elif (kind == _WIDE_TILE) & ((address | place) % 16 == 0):
         squares, poison = _move_wide_tile(
-            address,
-            place,
-            start,
-            rows,
-            columns,
-            details,
-            scale,
-            TO_WORD,
-            TO_FLAT,
-            PACK,
-            STATS,
-            BLOCK,
-            DIRECT,
-        )
+            address, place, start, rows, columns, details, scale,
+            TO_WORD, TO_FLAT, PACK, STATS, BLOCK, DIRECT,
+        )  # fmt: skip
     else:
         squares, poison = _move_strided(
-            address,
-            place,
-            start,
-            rows,
-            columns,
-            details,
-            scale,
-            TO_WORD,
-            TO_FLAT,
-            PACK,
-            STATS,
-            BLOCK,
-            DIRECT,
-        )
+            address, place, start, rows, columns, details, scale,
+            TO_WORD, TO_FLAT, PACK, STATS, BLOCK, DIRECT,
+        )  # fmt: skip
     return squares, poison
 
 
 @triton.jit
 def _zero(place: tl.tensor, rows: tl.tensor, columns: tl.tensor, strides: tl.tensor) -> None:
+    """Only a tile has strides to read, and only it needs them."""
     pitch = tl.load(strides, mask=rows > 1, other=0).to(tl.int32)
     done = 0
     while done < rows * columns:

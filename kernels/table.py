@@ -135,6 +135,7 @@ def build_table(
         if strided is not None:
             areas += _tiles(slot, start, length, offset, word, strided, block_words)
         elif length <= block_words // 2:
+            # The fields of an _Area. Thousands of these are quicker made as plain tuples.
             tiny[word].append((slot, start, offset, 0, length, piece_words, 1, 1))
         else:
             # A partition may begin anywhere. A short head puts the rest on the aligned path.
@@ -220,19 +221,22 @@ def _tiles(
 
 def _cut(areas: Sequence[tuple[int, ...]]) -> npt.NDArray[np.int64]:
     """The entries of the areas, one to a line."""
-    array = np.array(areas, dtype=np.int64).reshape(-1, len(_Area._fields))
-    *_, columns, columns_each, rows, rows_each = array.T
+    if not areas:
+        return np.empty((0, ENTRY), dtype=np.int64)
+    fields = np.array(areas, dtype=np.int64).T
+    *_, columns, columns_each, rows, rows_each = fields
     across = -(-columns // columns_each)
     counts = across * -(-rows // rows_each)
-    number = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    row, column = np.divmod(number, np.repeat(across, counts))
-    lines = np.repeat(array.T, counts, axis=1)
-    slot, start, offset, traits, columns, columns_each, rows, rows_each = lines
+    ends = counts.cumsum()
+    row, column = np.divmod(
+        np.arange(ends[-1]) - (ends - counts).repeat(counts), across.repeat(counts)
+    )
+    slot, start, offset, traits, columns, columns_each, rows, rows_each = fields.repeat(counts, 1)
     row *= rows_each
     column *= columns_each
     skipped = row * columns + column
     form = np.minimum(columns - column, columns_each) | np.minimum(rows - row, rows_each) << 16
-    return np.stack([slot, start + skipped, offset + skipped, form | traits << 32], axis=1)
+    return np.array([slot, start + skipped, offset + skipped, form | traits << 32]).T
 
 
 def _join(
