@@ -21,7 +21,7 @@ test-quick: $(VENV)/.test
 # The stand-in needs one exact torch. It gets an environment of its own unless VENV has that.
 test-standin: SELECTION = not full
 test-standin test-standin-full: MISSING = $(shell CXX='$(CXX)' $(PYTHON) $(NEEDS) machine)
-test-standin test-standin-full: OTHER_TORCH = $(shell $(BIN)/python $(NEEDS) packages 2>&1)
+test-standin test-standin-full: OTHER_TORCH = $(shell $(BIN)/python $(NEEDS) packages 2>&1 || echo none)
 test-standin test-standin-full:
 	$(if $(MISSING),$(error $(MISSING)))
 	$(MAKE) on-standin VENV=$(if $(OTHER_TORCH),.venv-standin,$(VENV)) \
