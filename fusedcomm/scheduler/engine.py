@@ -30,6 +30,8 @@ class Transfer:
     device: torch.device
     ready: Sequence[Event | None] = ()
     """Events behind the work that produces its input."""
+    mark = 0
+    """Tells it from other transfers of its size. See `Collective`."""
 
     def pack(self) -> Collective:
         """Runs on the launching thread, with the packing stream current."""
@@ -131,7 +133,7 @@ class Engine:
         with torch.inference_mode(), lane.packing.current():
             streams.wait(device, transfer.ready)  # The producer wait.
             with profiled("pack", transfer.label):
-                collective = transfer.pack()
+                collective = transfer.pack()._replace(mark=transfer.mark)
             packed = time.monotonic()
             try:
                 flight = _Flight(

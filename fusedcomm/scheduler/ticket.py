@@ -1,5 +1,7 @@
 """Transfers that their maker waits for directly, without a handle."""
 
+import zlib
+
 import torch
 
 from ..transport import streams
@@ -10,10 +12,11 @@ from .session import Session
 
 
 class Ticket(Transfer):
-    """Make it on the stream that produced its input."""
+    """Make it on the stream that produced its input, with the same label on every rank."""
 
     def __init__(self, session: Session, label: str, device: torch.device, nbytes: int) -> None:
         self.label = label
+        self.mark = zlib.crc32(ascii(label).encode())
         self.device = device
         self.nbytes = nbytes
         self.ready = [streams.record(device)]

@@ -28,7 +28,8 @@ class Collective(NamedTuple):
     """`local` is 1-D and contiguous: what is reduced or broadcast in place, or this rank's shard.
 
     `rows` has one contiguous row per rank: the input of a reduce-scatter, the output of an
-    all-gather. "push_pull" is an all-reduce by way of the rank `root`.
+    all-gather. "push_pull" is an all-reduce by way of the rank `root`. Where the wire can tell, a
+    collective pairs only with those of its size and `mark` on the other ranks.
     """
 
     kind: Kind
@@ -36,6 +37,7 @@ class Collective(NamedTuple):
     rows: torch.Tensor | None = None
     op: str = "sum"  # Never "avg": see `scales`.
     root: int = 0
+    mark: int = 0
 
     def plain(self) -> "Collective":
         """The same on types that backends know: bytes to move, real numbers to reduce."""
@@ -49,7 +51,7 @@ class Collective(NamedTuple):
         if dtype == self.local.dtype:
             return self
         rows = None if self.rows is None else self.rows.view(dtype)
-        return Collective(self.kind, self.local.view(dtype), rows, op, self.root)
+        return self._replace(local=self.local.view(dtype), rows=rows, op=op)
 
 
 class Wire(Protocol):
@@ -67,7 +69,7 @@ class LoopWire:
     on_stream = True
 
     def start(self, collective: Collective) -> Finish:
-        kind, local, rows, _, _ = collective.plain()
+        kind, local, rows, *_ = collective.plain()
         if rows is not None:
             target, source = (rows[0], local) if kind == "all_gather" else (local, rows[0])
             target.copy_(source)

@@ -23,6 +23,8 @@ _FIRST_TAG = 1 << 30
 _UNUSED_TAG = _FIRST_TAG - 1
 # Up to here, two ranks swap whole buffers: the same bytes as a ring, in one trip instead of many.
 _SWAP_BYTES = 8 << 20
+# A marked broadcast goes by sends while the root has no more than this to send in all.
+_FAN_OUT_BYTES = 32 << 20
 _KINDS = get_args(Kind)
 
 
@@ -37,7 +39,7 @@ class GlooWire:
         self._rank: int = group.rank()
         self._world: int = group.size()
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
-        self._tags = (_FIRST_TAG + 16 * (count % (1 << 26)) for count in itertools.count())
+        self._numbers = itertools.count()
 
     def start(self, collective: Collective) -> Finish:
         collective = collective.plain()
@@ -46,9 +48,15 @@ class GlooWire:
         return lambda: next(steps, None)
 
     def _on_host(self, collective: Collective) -> Iterator[None]:
-        kind, local, rows, op, root = collective
-        # With the kind in the tag, ranks that are out of step time out rather than mix their data.
-        tag = next(self._tags) + 2 * _KINDS.index(kind)
+        kind, local, rows, op, root, mark = collective
+        # Ranks that are out of step get other tags, and time out. With one tag they would mix their
+        # data, and gloo would abort the process over a message that is too long.
+        traits = next(self._numbers), _KINDS.index(kind), local.nbytes, mark
+        tag = _FIRST_TAG + 2 * (hash(traits) % (1 << 29))
+        if kind == "broadcast" and mark and local.nbytes * len(self._others) <= _FAN_OUT_BYTES:
+            if self._rank == root:
+                return self._wait(self._post({}, dict.fromkeys(self._others, local), tag))
+            return self._wait(self._post({root: local}, {}, tag))
         if kind == "broadcast":
             return self._wait([self._group.broadcast(local, root)])
         if kind == "push_pull":
@@ -62,17 +70,15 @@ class GlooWire:
 
     def _staged(self, collective: Collective) -> Iterator[None]:
         """A GPU's tensors go by way of the host. Each copy blocks until it is done."""
-        kind, local, rows, op, root = collective
+        kind, local, rows, *_ = collective
         if rows is None:
-            host = Collective(kind, local.cpu(), None, op, root)
+            host = collective._replace(local=local.cpu())
         elif kind == "all_gather":
-            host = Collective(
-                kind, local.cpu(), torch.empty(rows.shape, dtype=rows.dtype, device="cpu")
-            )
+            empty = torch.empty(rows.shape, dtype=rows.dtype, device="cpu")
+            host = collective._replace(local=local.cpu(), rows=empty)
         else:
-            host = Collective(
-                kind, torch.empty(local.shape, dtype=local.dtype, device="cpu"), rows.cpu(), op
-            )
+            empty = torch.empty(local.shape, dtype=local.dtype, device="cpu")
+            host = collective._replace(local=empty, rows=rows.cpu())
         yield from self._on_host(host)
         if kind == "all_gather":
             assert rows is not None and host.rows is not None

@@ -11,25 +11,25 @@ from ..buffers.layout import Layout
 from ..kernels.table import PADDING, Segment
 from . import streams
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 
 def even_bounds(numel: int, most: int, itemsize: int, device_type: str) -> list[int]:
     """Bounds of parts of at most `most` elements: on a GPU, on lines if a part can hold one."""
-    line = _LINE_BYTES // itemsize
+    line = LINE_BYTES // itemsize
     align = line if device_type != "cpu" and most >= line else layout.alignment(itemsize)
     return layout.even_bounds(numel, most, align)
 
 
 def cut_askew(part: Layout, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `part` begins off a line of its first tensor, and had better travel in a copy."""
-    askew = part.segments[0].start * dtype.itemsize % _LINE_BYTES
+    askew = part.segments[0].start * dtype.itemsize % LINE_BYTES
     return bool(askew) and streams.runtime(device) is not None
 
 
 def filled(row: Layout, dtype: torch.dtype) -> Layout:
     """`row` with zeros up to the next line, so that the row after it starts on one."""
-    gap = -row.numel % (_LINE_BYTES // dtype.itemsize)
+    gap = -row.numel % (LINE_BYTES // dtype.itemsize)
     if not gap:
         return row
     return Layout((*row.segments, Segment(PADDING, 0, gap, row.numel)), row.numel + gap)

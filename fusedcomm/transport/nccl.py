@@ -21,7 +21,7 @@ class NcclWire:
         self._inline = inline
 
     def start(self, collective: Collective) -> Finish:
-        kind, local, rows, op, root = collective = collective.plain()
+        kind, local, rows, op, root, _ = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
         common: dict[str, Any] = {"group": self._group, "async_op": not self._inline}
@@ -48,7 +48,7 @@ class NcclWire:
 
     def _reduce_gathered(self, collective: Collective) -> Finish:
         """NCCL cannot reduce int16, fp8 and the like: gather their bytes, and reduce here."""
-        _, local, rows, op, _ = collective
+        _, local, rows, op, *_ = collective
         world, rank = self._group.size(), self._group.rank()
         own = local if rows is None else rows.view(-1)
         gathered = torch.empty(world, own.numel(), dtype=own.dtype, device=own.device)

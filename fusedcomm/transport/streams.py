@@ -95,6 +95,14 @@ def _on(api: Any, device: torch.device, stream: object) -> Iterator[None]:
         yield
 
 
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, to be read once the current stream is known to have got this far."""
+    if tensor.device.type != "cuda":
+        return tensor.clone()
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
+
+
 class Moment:
     """When the device reaches this point of the current stream."""
 
