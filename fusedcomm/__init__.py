@@ -14,9 +14,9 @@ __version__ = "0.1.0"
 __all__ = [
     "DeadlineError", "FusedBuffer", "FusedCommError", "Handle", "InputError", "MismatchError",
     "Plan", "Profile", "Scheduler", "all_reduce", "average_gradients", "barrier", "broadcast",
-    "clip_grad_norm_", "flatten", "init", "load_checkpoint", "load_state_dict", "parallelize",
-    "plan_of", "print_once", "profile_of", "ragged", "save_checkpoint", "state_dict",
-    "synchronize", "unflatten",
+    "clip_grad_norm_", "flatten", "gathered", "init", "join", "load_checkpoint", "load_state_dict",
+    "parallelize", "plan_of", "print_once", "profile_of", "ragged", "release", "save_checkpoint",
+    "state_dict", "synchronize", "unflatten",
 ]  # fmt: skip
 
 _MODULES = {
@@ -27,9 +27,18 @@ _MODULES = {
     "ragged.everyone": ("barrier", "print_once"),
     "scheduler.handle": ("Handle",),
     "scheduler.scheduler": ("Scheduler",),
-    "training.api": ("clip_grad_norm_", "parallelize", "plan_of", "profile_of", "synchronize"),
-    "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
-    "training.state": ("load_state_dict", "state_dict"),
+    "training.api": (
+        "clip_grad_norm_",
+        "gathered",
+        "join",
+        "parallelize",
+        "plan_of",
+        "profile_of",
+        "release",
+        "synchronize",
+    ),
+    "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
+    "checkpoint.state": ("load_state_dict", "state_dict"),
     "transport.fused": ("all_reduce", "average_gradients", "broadcast"),
     "transport.launch": ("init",),
 }
@@ -38,14 +47,23 @@ if TYPE_CHECKING:
     from . import ragged
     from .buffers.flatten import flatten, unflatten
     from .buffers.fused import FusedBuffer
+    from .checkpoint.folder import load_checkpoint, save_checkpoint
+    from .checkpoint.state import load_state_dict, state_dict
     from .planning.plan import Plan
     from .planning.profile import Profile
     from .ragged.everyone import barrier, print_once
     from .scheduler.handle import Handle
     from .scheduler.scheduler import Scheduler
-    from .training.api import clip_grad_norm_, parallelize, plan_of, profile_of, synchronize
-    from .training.checkpoint import load_checkpoint, save_checkpoint
-    from .training.state import load_state_dict, state_dict
+    from .training.api import (
+        clip_grad_norm_,
+        gathered,
+        join,
+        parallelize,
+        plan_of,
+        profile_of,
+        release,
+        synchronize,
+    )
     from .transport.fused import all_reduce, average_gradients, broadcast
     from .transport.launch import init
 else:

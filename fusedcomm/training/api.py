@@ -1,48 +1,45 @@
 """fc.parallelize, and the calls that take a model it has prepared."""
 
-import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import TypeAlias, TypeVar
 
 import torch
 from torch import nn
 
-from ..buffers.overlap import overlapping_pairs
-from ..errors import FusedCommError, InputError
+from .. import _torch
+from ..errors import InputError
+from ..planning.placement import PLACEMENTS, mode_of, nearest
 from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..scheduler.meeting import decline
 from ..scheduler.replay import Replay
 from ..scheduler.session import Session
 from ..scheduler.settings import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
+from ..scheduler.ticket import Ticket
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_seconds
-from . import guard
+from . import checks, scopes
+from .clipping import clip
 from .options import Options
-from .replicated import Replicated
-from .shard_optimizer import check_elementwise
-from .sharded_parameters import ShardedParameters, check_limit
-from .sharded_state import ShardedState
-from .slots import Slot, collect_slots, describe_model
-from .trainer import Optimizer, Trainer
+from .parallel import Optimizer, Parallel
+from .params import collect
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizers)
 
-_MODES = {"none": Replicated, "optimizer": ShardedState, "parameters": ShardedParameters}
 _WHAT = "call fc.parallelize"
-# By id. The model's hooks keep its trainer alive, and the trainer its model.
-_trainers: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
+_parallels: "weakref.WeakValueDictionary[int, Parallel]" = weakref.WeakValueDictionary()  # By id.
 
 
 def parallelize(
     model: _Model,
     optimizer: _Optimizers,
-    shard: str = "none",
+    shard: str | Mapping[str, str] = "none",
     *,
     overlap_forward: bool = False,
     wire_dtype: torch.dtype | None = None,
@@ -53,6 +50,9 @@ def parallelize(
     broadcast_buffers: bool = True,
     init: Callable[[nn.Module], object] | None = None,
     timeline: str | os.PathLike[str] | None = None,
+    budget_bytes: int | str | None = None,
+    forward_sync_buffers: bool | None = None,
+    drift: str = "warn",
 ) -> tuple[_Model, _Optimizers]:
     """Train `model` on all ranks, with DDP's result. Returns the objects that it was given.
 
@@ -60,7 +60,8 @@ def parallelize(
 
     Args:
         optimizer: One, a list of them, or None.
-        shard: "none", "optimizer" (ZeRO 1 and 2) or "parameters" (ZeRO 3).
+        shard: "none", "optimizer" (ZeRO 1 and 2), "parameters" (ZeRO 3) or "local"; a dict of
+            those by the name of a module or parameter, of which the longest wins; or "auto".
         overlap_forward: Let late transfers run on into the next forward pass.
         wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16.
         plan: A plan or its file, to replay instead of searching.
@@ -69,89 +70,143 @@ def parallelize(
         broadcast_buffers: As in DDP.
         init: Fills one module of a model on the meta device. By default, its `reset_parameters`.
         timeline: Where to write a trace for Perfetto.
+        budget_bytes: With shard="auto", the most for weights, gradients, state and our buffers.
+        forward_sync_buffers: As in DDP: if given, buffers are broadcast at set-up in any case.
+        drift: What to do if replicated weights come to differ: "warn", "error" or "off".
     """
     peers = Peers.of(group)
     try:
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected an nn.Module, got {type(model).__name__}")
-        options = Options(
-            shard,
-            bool(overlap_forward) and shard != "parameters",
-            wire_dtype,
-            None if plan is None else parse_plan(plan, "plan"),
-            None
-            if memory_limit_bytes is None
-            else parse_bytes(memory_limit_bytes, "memory_limit_bytes"),
-            bool(broadcast_buffers),
-            init,
-        )
+        if wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+            raise InputError(
+                f"wire_dtype: expected bfloat16, float16 or float32, got {wire_dtype!r}"
+            )
+        if drift not in ("warn", "error", "off"):
+            raise InputError(f'drift: expected "warn", "error" or "off", got {drift!r}')
+        auto = shard == "auto"
+        if budget_bytes is not None and not auto:
+            raise InputError(f'budget_bytes: expected shard="auto" with it, got {shard!r}')
         seconds = setting("timeout", timeout, parse_seconds) or DEFAULT_TIMEOUT
         path = setting("timeline", timeline, parse_path)
-        optimizers = as_optimizers(optimizer)
-        slots = _check(model, optimizers, options)
+        given = None if plan is None else parse_plan(plan, "plan")
+        optimizers, others = as_optimizers(optimizer), list(_parallels.values())
+        checks.check_free(model, others)
+        params, local_buffers = collect(model, _as_mapping(shard, given), lean=auto and not given)
+        allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
+        mode = "auto" if auto else mode_of([param.placement for param in params])
+        options = Options(
+            mode,
+            bool(overlap_forward) and mode != "parameters",
+            wire_dtype,
+            given,
+            _size(memory_limit_bytes, "memory_limit_bytes"),
+            _size(budget_bytes, "budget_bytes"),
+            forward_sync_buffers is not None or bool(broadcast_buffers),
+            bool(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers),
+            init,
+            drift,
+        )
+        checks.check_placed(params, optimizers, options, others)
+        checks.check_budget(params, optimizers, peers.world, options, allowed)
     except InputError as error:
         decline(peers, error, _WHAT)
         raise
-    shared = options._replace(plan=None, init=None)._asdict()
-    shared |= {"plan": options.plan and options.plan.fingerprint, "timeout": seconds}
-    terms = [(name, str(value)) for name, value in shared.items()]
-    terms += describe_model(model, slots, options.broadcast_buffers)
-    placed = (slot.parameter.device for slot in slots if not slot.parameter.is_meta)
+    placed = (param.device for param in params if param.device.type != "meta")
     device = next(placed, None) or peers.compute_device()
+    for param in params:
+        param.device = device
+    shared = options._replace(plan=None, init=None)._asdict()
+    shared |= {"plan": given and given.fingerprint, "timeout": seconds}
+    terms = [(name, str(value)) for name, value in shared.items()]
+    terms += checks.describe(model, params, local_buffers, options.broadcast_buffers)
     terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT)
     replay = Replay(session)
     session.start(replay)
-    trainer = _MODES[shard](model, optimizers, slots, options, replay, device)
     try:
-        trainer.start()
+        parallel = Parallel(model, optimizers, params, local_buffers, options, replay)
+        parallel.start(allowed)
     except BaseException as error:
         session.fail(error)
         session.close(cancel="fc.parallelize failed")
         raise
-    _trainers[id(model)] = trainer
+    _parallels[id(model)] = parallel
     return model, optimizer
+
+
+def release(model: nn.Module) -> None:
+    """Make the model and its optimizers plain and whole again. All ranks call it.
+
+    They may then be changed, and parallelized anew. After a rank was lost, a model without shards
+    is released on each survivor by itself.
+    """
+    parallel = parallel_of(model)
+    scopes.release(parallel)
+    del _parallels[id(parallel.model)]
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Within it, the weights of this part of a model are whole, to read or write. All ranks enter.
+
+    When the block ends, every rank takes rank 0's values.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"module: expected an nn.Module, got {type(module).__name__}")
+    wanted, inside = set(map(id, module.parameters())), False
+    with ExitStack() as stack:
+        for parallel in list(_parallels.values()):
+            if params := [param for param in parallel.params if id(param.parameter) in wanted]:
+                stack.enter_context(scopes.gathered(parallel, params))
+                inside = True
+        if wanted and not inside:
+            raise InputError(
+                "expected part of a model from fc.parallelize, got a "
+                f"{type(module).__name__} that is not"
+            )
+        yield
+
+
+def join(model: nn.Module) -> AbstractContextManager[None]:
+    """Within it, ranks may run out of batches, as under DDP's `join()`.
+
+    Such a rank counts as zero in each average. At the end all take the weights, buffers and
+    optimizer state of the last one to run out.
+    """
+    return scopes.join(parallel_of(model))
 
 
 def synchronize(model: nn.Module) -> None:
     """Finish every pending transfer and step. It starts no collective, so one rank may call it."""
-    trainer = trainer_of(model)
-    trainer.synchronize()
-    trainer.wait_for_transfers()
+    parallel = parallel_of(model)
+    parallel.synchronize()
+    if isinstance(last := parallel.replay.last, Ticket):
+        last.wait()  # On NCCL this leaves the current stream behind it; the host goes on.
 
 
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
     """Clip the gradients by their norm over all ranks, in any mode, and return that norm."""
-    trainer = trainer_of(model)
-    with torch.no_grad():
-        norm, owners = trainer.gradient_norm(float(norm_type))
-        if error_if_nonfinite and not norm.isfinite():
-            raise FusedCommError(
-                f"the norm of the gradients is {norm.item()}, so it cannot be clipped"
-            )
-        with trainer.plain_gradients():
-            torch.nn.utils.clip_grads_with_norm_(owners, max_norm, norm)
-    return norm
+    return clip(parallel_of(model), float(max_norm), float(norm_type), error_if_nonfinite)
 
 
 def plan_of(model: nn.Module) -> Plan | None:
     """The plan that the model follows, or None while its first steps are being observed."""
-    trainer = trainer_of(model)
-    return trainer.plan or trainer.options.plan
+    return parallel_of(model).tuner.plan
 
 
 def profile_of(model: nn.Module) -> Profile | None:
     """What the first steps measured. None until they are over, or if a plan was given."""
-    return trainer_of(model).profile
+    return parallel_of(model).tuner.profile
 
 
-def trainer_of(model: nn.Module) -> Trainer:
-    # torch.compile wraps the model that it is given.
-    for candidate in (model, getattr(model, "_orig_mod", None)):
-        if (trainer := _trainers.get(id(candidate))) is not None:
-            return trainer
+def parallel_of(model: nn.Module) -> Parallel:
+    if isinstance(model, nn.Module):
+        for candidate in (model, _torch.uncompiled(model)):
+            if (parallel := _parallels.get(id(candidate))) is not None:
+                return parallel
     raise InputError(
         f"expected a model from fc.parallelize, got a {type(model).__name__} that is not"
     )
@@ -167,74 +222,18 @@ def as_optimizers(given: Optimizers) -> list[Optimizer]:
     return optimizers  # type: ignore[return-value]
 
 
-def _check(model: nn.Module, optimizers: list[Optimizer], options: Options) -> list[Slot]:
-    if options.shard not in list(_MODES):
-        raise InputError(
-            f'shard: expected "none", "optimizer" or "parameters", got {options.shard!r}'
-        )
-    if options.wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
-        raise InputError(
-            f"wire_dtype: expected bfloat16, float16 or float32, got {options.wire_dtype!r}"
-        )
-    for name in ("memory_limit_bytes", "init"):
-        if getattr(options, name) is not None and options.shard != "parameters":
-            raise InputError(f'{name}: expected shard="parameters" with it, got {options.shard!r}')
-    taken = {id(slot.parameter) for trainer in _trainers.values() for slot in trainer.slots}
-    for name, parameter in model.named_parameters():
-        if id(parameter) in taken:
-            raise InputError(f"parameter {name!r} belongs to a model that is already parallelized")
-    for trainer in _trainers.values():
-        shares = any(each in trainer.optimizers for each in optimizers)
-        if shares and {trainer.options.shard, options.shard} != {"none"}:
-            raise InputError(
-                "optimizer: a sharded one serves only one call of fc.parallelize; put the models "
-                "in one module"
-            )
-    if ignored := list(getattr(model, "_ddp_params_and_buffers_to_ignore", ())):
-        raise InputError(
-            f"the model asks DDP to ignore {ignored[0]!r}, but fc.parallelize keeps everything in "
-            "step; keep what is each rank's own in a module outside it"
-        )
-    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
-        raise InputError("expected a plain model: fc.parallelize takes the place of DDP")
-    slots = collect_slots(model, meta_allowed=options.shard == "parameters")
-    if options.plan is not None:
-        _check_plan(options.plan, slots, options)
-    if options.shard != "none":
-        _check_shardable(slots, optimizers, options)
-    return slots
+def _as_mapping(shard: object, plan: Plan | None) -> Mapping[str, str]:
+    if isinstance(shard, Mapping):
+        return shard
+    if shard == "auto":
+        return dict(zip((p.name for p in plan.parameters), plan.placements)) if plan else {}
+    if isinstance(shard, str) and shard in PLACEMENTS:
+        return {"": shard}
+    raise InputError(
+        'shard: expected "none", "optimizer", "parameters", "auto" or a dict by name, got '
+        f"{shard!r}{nearest(shard, (*PLACEMENTS, 'auto'))}"
+    )
 
 
-def _check_plan(plan: Plan, slots: list[Slot], options: Options) -> None:
-    if plan.shard != options.shard:
-        raise InputError(
-            f"plan: expected one for shard={options.shard!r}, got one for {plan.shard!r}"
-        )
-    if options.memory_limit_bytes not in (None, plan.memory_limit_bytes):
-        raise InputError(
-            f"memory_limit_bytes: expected the plan's own, {plan.memory_limit_bytes}, "
-            f"got {options.memory_limit_bytes}"
-        )
-    plan.check_model((slot.name, slot.numel, slot.dtype_name, slot.trainable) for slot in slots)
-
-
-def _check_shardable(slots: list[Slot], optimizers: list[Optimizer], options: Options) -> None:
-    if not optimizers:
-        raise InputError(f"optimizer: expected one with shard={options.shard!r}, got none")
-    for optimizer in optimizers:
-        check_elementwise(optimizer)
-    sharded = [slot for slot in slots if slot.trainable or options.shard == "parameters"]
-    for slot in sharded:
-        if not guard.can_guard(slot):
-            raise InputError(
-                f"parameter {slot.name!r}: expected an nn.Parameter to shard, "
-                f"got a {type(slot.parameter).__name__}"
-            )
-    real = [slot for slot in sharded if not slot.parameter.is_meta]
-    for first, second in overlapping_pairs([slot.parameter for slot in real]):
-        raise InputError(
-            f"parameters {real[first].name!r} and {real[second].name!r} share memory; to shard "
-            "them, tie them by assigning the same Parameter"
-        )
-    for _, layer in itertools.groupby(sharded, key=lambda slot: slot.module):
-        check_limit([max(layer, key=lambda slot: slot.nbytes)], options.memory_limit_bytes)
+def _size(value: int | str | None, name: str) -> int | None:
+    return None if value is None else parse_bytes(value, name)

@@ -1,16 +1,23 @@
-"""What fc.parallelize leaves on the user's model and optimizer.
+"""What fc.parallelize leaves on the user's model and optimizer, and takes off again.
 
-A copy or a pickle of the model gets inert versions, and so is an ordinary model.
+A copy or a pickle of the model gets inert versions, and so is an ordinary model. Pickles name
+`Attached` and this module, so both must stay.
 """
 
 import contextlib
 import functools
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+
+from .. import _torch
+from ..transport.peers import Peers
+
+SYNC_FLAG = "require_backward_grad_sync"
 
 
 class Attached:
@@ -34,38 +41,76 @@ class BeforeForward(Attached):
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         # torch.compile traces this line, and leaves the function itself alone.
         if self.function is not None:
-            self.function(torch.compiler.is_compiling())
+            self.function(args[0], torch.compiler.is_compiling())
 
 
-def to_model(
-    model: nn.Module,
-    before: Callable[[bool], None],
-    after: Callable[[], None],
-    no_sync: Callable[[], Any],
-    zero_grad: Callable[..., None],
-) -> None:
-    disable: Callable[..., Any] = torch.compiler.disable
-    # Through nn.Module, since a scripted module's own methods refuse.
-    nn.Module.register_forward_pre_hook(model, BeforeForward(disable(before), None), prepend=True)
-    hook = Attached(disable(lambda *_: after()), None)
-    nn.Module.register_forward_hook(model, hook, always_call=True)
-    vars(model)["no_sync"] = Attached(no_sync, contextlib.nullcontext)
+def to_model(model: nn.Module, no_sync: Callable[[], Any], zero_grad: Callable[..., None]) -> None:
     own = functools.partial(type(model).zero_grad, model)
+    vars(model)["no_sync"] = Attached(no_sync, contextlib.nullcontext)
     vars(model)["zero_grad"] = Attached(functools.partial(zero_grad, own), own)
+    vars(model)[SYNC_FLAG] = True
 
 
-def wrap_method(optimizer: torch.optim.Optimizer, name: str, wrapper: Callable[..., Any]) -> None:
-    """Route `optimizer.name(...)` to `wrapper(original, ...)`.
+def around_forward(
+    module: nn.Module, before: Callable[..., None], after: Callable[..., None], root: bool
+) -> None:
+    """Both are given the module, and `before` also whether it is being compiled."""
+    if root:  # Only the root can be compiled with these hooks on it.
+        before, after = torch.compiler.disable(before), torch.compiler.disable(after)
+    # Through nn.Module, since a scripted module's own methods refuse.
+    hook = BeforeForward(before, warn_of_copy if root else None)
+    nn.Module.register_forward_pre_hook(module, hook, prepend=True)
+    nn.Module.register_forward_hook(module, Attached(after, None), always_call=True)
+
+
+def unhook(model: nn.Module) -> None:
+    """Also clears a copy of the hooks that it has inherited."""
+    for module in model.modules():
+        _torch.remove_forward_hooks(module, Attached)
+
+
+def detach(model: nn.Module) -> None:
+    unhook(model)
+    for module in model.modules():
+        if isinstance(vars(module).get("no_sync"), Attached):
+            for name in ("no_sync", "zero_grad", SYNC_FLAG):
+                vars(module).pop(name, None)
+
+
+def warn_of_copy(model: nn.Module, _: object) -> None:
+    """A copy may serve as a teacher, an average or inside DDP. Trained as it is, it drifts."""
+    if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+        return
+    if Peers.of(None).world == 1 or _torch.averaged_by_running_ddp():
+        return
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        warnings.warn(
+            "fusedcomm: this model is a copy of a parallelized one, and its gradients are not "
+            "averaged. To train it, pass it to fc.parallelize.",
+            stacklevel=2,
+        )
+
+
+def wrap_method(
+    optimizer: torch.optim.Optimizer, name: str, wrapper: Callable[..., Any]
+) -> Callable[[], None]:
+    """Route `optimizer.name(...)` to `wrapper(original, ...)`, until the result is called.
 
     It stays a bound method with the original's attributes, since LR schedulers wrap it in turn.
     """
-    original = getattr(optimizer, name)
-    eager = torch.compiler.disable(wrapper)
+    original, shadowed = getattr(optimizer, name), name in vars(optimizer)
+    route = [functools.partial(torch.compiler.disable(wrapper), original)]
 
     @functools.wraps(getattr(type(optimizer), name))
     def method(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return eager(original, *args, **kwargs)
+        return route[0](*args, **kwargs)
 
-    if hasattr(original, "_wrapped_by_lr_sched"):
-        vars(method)["_wrapped_by_lr_sched"] = True
-    vars(optimizer)[name] = types.MethodType(method, optimizer)
+    def unwrap() -> None:
+        route[0] = original  # Something else may have wrapped ours since, and goes on calling it.
+        if vars(optimizer).get(name) is bound:
+            del vars(optimizer)[name]
+            vars(optimizer).update({name: original} if shadowed else {})
+
+    _torch.keep_scheduler_mark(original, method)
+    vars(optimizer)[name] = bound = types.MethodType(method, optimizer)
+    return unwrap

@@ -1,14 +1,15 @@
 """Runs one step of the user's optimizer in parts, each at some later time."""
 
 import functools
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.optim import optimizer as torch_optimizer
 
-from .guard import substitute
+from .. import _torch
+from .gates import substitute
 
 Optimizer = torch.optim.Optimizer
 
@@ -28,19 +29,14 @@ def why_whole(
     optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
 ) -> str | None:
     """Why this step cannot be taken in parts; None if it can. `original` is its `step`."""
-    kind = _own_class(optimizer)
+    kind = own_class(optimizer)
     if kind not in _INDEPENDENT:
         return f"{kind.__name__} is not known to treat each parameter on its own"
     if has_arguments:
         return "step() was given a closure"
     if getattr(original, "__func__", getattr(original, "__wrapped__", None)) is not kind.step:
         return "optimizer.step has been replaced"
-    if (
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or torch_optimizer._global_optimizer_pre_hooks
-        or torch_optimizer._global_optimizer_post_hooks
-    ):
+    if _torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks():
         return "the optimizer has step hooks"
     if hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):
         return "GradScaler needs every gradient before the step"
@@ -50,14 +46,17 @@ def why_whole(
 
 
 def stand_in(
-    optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]
+    optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any] | None
 ) -> Optimizer:
     """An optimizer like this one, over other parameters."""
-    other = object.__new__(_own_class(optimizer))
+    other = object.__new__(own_class(optimizer))
     own = {
         k: v for k, v in vars(optimizer).items() if not hasattr(type(other), k) or not callable(v)
     }
-    vars(other).update(own, param_groups=groups, state=defaultdict(dict, state))
+    own.pop(_KEY, None)
+    vars(other).update(
+        own, param_groups=groups, state=defaultdict(dict) if state is None else state
+    )
     return other
 
 
@@ -66,46 +65,69 @@ class Step:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._state = dict(vars(optimizer)["state"])  # The program may reset it before we step.
+        self._state = vars(optimizer)["state"]  # The program may replace it before we step.
         # An LR scheduler changes a tensor learning rate in place.
         self._groups = [
             {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
         ]
 
-    def apply(self, members: Iterable[tuple[torch.Tensor, int]]) -> None:
-        """Step these parameters, each given with the number of its group. Call it unguarded."""
-        kept = vars(self.optimizer)["state"]
-        chosen: dict[int, list[torch.Tensor]] = defaultdict(list)
-        state = {}
-        for parameter, group in members:
-            if parameter.grad is not None:
-                # The optimizer's foreach path needs the exact type, and the guard must stay up
-                # for other threads. So it steps an alias.
-                alias = parameter.detach()
-                alias.grad = parameter.grad
-                state[alias] = self._state.get(parameter) or kept[parameter]
-                chosen[group].append(alias)
-        if chosen:
-            groups = [{**self._groups[group], "params": each} for group, each in chosen.items()]
-            stand_in(self.optimizer, groups, state).step()
-        for parameter, _ in members:
-            if kept.get(parameter) == {}:  # As plain SGD leaves it.
-                del kept[parameter]
+    def apply(self, members: Mapping[int, list[torch.Tensor]]) -> None:
+        """Step these parameters, given by the number of their group. Call it unguarded."""
+        if members:
+            groups = [{**self._groups[group], "params": each} for group, each in members.items()]
+            stand_in(self.optimizer, groups, self._state).step()
+
+
+class StateHolders:
+    """Tells whether the program holds a part of an optimizer's state, and so could reach it unseen.
+
+    Tensors that were given to `load_state_dict` do not count: torch trains in those, and programs
+    keep the loaded checkpoint around without a thought.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._note_loaded(optimizer)
+        self.hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+
+    def any(self, optimizer: Optimizer) -> bool:
+        """Call it with no step pending."""
+        counts = _references(vars(optimizer), self._loaded)
+        return any(held > free for held, free in zip(counts, _UNHELD))
+
+    def _note_loaded(self, optimizer: Optimizer) -> None:
+        owns = (own for own in vars(optimizer)["state"].values() if isinstance(own, dict))
+        self._loaded = {id(value) for own in owns for value in own.values()}
+
+
+def _references(attributes: dict[str, Any], ignored: set[int]) -> tuple[int, int, int]:
+    """The most to the state itself, to a parameter's dict in it, and to a tensor in such a dict."""
+    owns = attributes["state"].values()
+    to_tensors = [
+        sys.getrefcount(value)
+        for own in owns
+        for value in own.values()
+        if type(value) is torch.Tensor and id(value) not in ignored
+    ]
+    to_dicts = max(map(sys.getrefcount, owns), default=0)
+    return sys.getrefcount(attributes["state"]), to_dicts, max(to_tensors, default=0)
+
+
+_UNHELD = _references({"state": {0: {"step": torch.zeros((), device="cpu")}}}, set())
 
 
 def guard_state(optimizer: Optimizer, finish: Callable[[], None]) -> None:
     """Until `release_state`, anything that reads or replaces its state calls `finish` first."""
     vars(optimizer)[_KEY] = finish
-    optimizer.__class__ = _watched(_own_class(optimizer))  # type: ignore[arg-type]
+    optimizer.__class__ = _watched(own_class(optimizer))  # type: ignore[arg-type]
 
 
 def release_state(optimizer: Optimizer) -> None:
-    optimizer.__class__ = _own_class(optimizer)
+    optimizer.__class__ = own_class(optimizer)
     vars(optimizer).pop(_KEY, None)
 
 
-def _own_class(optimizer: Optimizer) -> type[Optimizer]:
+def own_class(optimizer: Optimizer) -> type[Optimizer]:
     own: type[Optimizer] = vars(type(optimizer)).get("_fusedcomm_own", type(optimizer))
     return own
 

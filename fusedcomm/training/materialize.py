@@ -1,17 +1,20 @@
 """Initializes a model that was built on the meta device, one module at a time, into shards."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _torch
+from .._torch import unguarded
 from ..errors import InputError
-from . import guard
+from ..scheduler.replay import Replay
+from . import wholes
 from .model_buffers import broadcast
-from .sharded import Sharded
-from .slots import Slot
-from .wholes import Wholes
+from .params import Param
+from .shards import Shards
 
 
 def reset_module(module: nn.Module) -> None:
@@ -21,35 +24,43 @@ def reset_module(module: nn.Module) -> None:
 
 
 class Materializer:
-    """Keeps the parameters while `init` visits each module, children first as in `Module.apply`.
+    """The `Keeper` of the sharded weights while `init` visits each module, children first.
 
-    What a visit uses becomes whole. Afterwards rank 0's values are cut into the shards.
+    What a visit uses becomes whole. Afterwards rank 0's values are cut into the shards. Parameters
+    that are placed otherwise, and buffers, get their memory before the first visit.
     """
 
-    def __init__(self, trainer: Sharded, wholes: Wholes, blank: set[Slot]) -> None:
-        self._trainer = trainer
-        self._wholes = wholes
-        self._blank = blank
-        self._used: dict[Slot, torch.Tensor] = {}
+    def __init__(
+        self, model: nn.Module, params: list[Param], replay: Replay, shards: Shards
+    ) -> None:
+        """Make it while the parameters are still on the meta device."""
+        self.lock = threading.RLock()
+        self._model, self._params, self._replay, self._shards = model, params, replay, shards
+        self._blank = {param for param in params if param.parameter.is_meta}
+        self._used: dict[Param, torch.Tensor] = {}
 
     def run(self, init: Callable[[nn.Module], object]) -> None:
-        trainer = self._trainer
-        buffers = self._allocate_buffers()
-        for slot in trainer.slots:
-            guard.post(self, slot)
+        in_place = [param for param in self._params if param.parameter.is_meta]
+        for param in in_place:
+            wholes.set_data(param.parameter, _blanked(wholes.empty(param)))
+        buffers = self._allocate_buffers(self._params[0].device)
 
         def visit(module: nn.Module) -> None:
             init(module)
             used, self._used = self._used, {}
-            broadcast(trainer.replay, list(used.values()))
-            for slot, whole in used.items():
-                trainer.shards[slot].copy_(trainer.cut(whole))
-                (self._blank.add if _is_blank(whole) else self._blank.discard)(slot)
+            broadcast(self._replay, list(used.values()))
+            for param, whole in used.items():
+                assert param.shard is not None
+                param.shard.copy_(self._shards.cut(whole))
+                (self._blank.add if _is_blank(whole) else self._blank.discard)(param)
 
+        for param in self._params:
+            param.keeper = self
         with torch.no_grad():
-            trainer.model.apply(visit)
-        missing = [slot.name for slot in trainer.slots if slot in self._blank]
-        now = dict(trainer.model.named_buffers())
+            self._model.apply(visit)
+        self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
+        missing = [param.name for param in self._params if param in self._blank]
+        now = dict(self._model.named_buffers())
         missing += [name for name in buffers if _is_blank(now[name])]
         if missing:
             raise InputError(
@@ -57,46 +68,43 @@ class Materializer:
                 "module a reset_parameters method, or pass init=, a function that fills a module."
             )
 
-    def call(self, slots: list[Slot], func: Any, args: Any, kwargs: Any) -> Any:
-        trainer = self._trainer
-        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
-            func = torch.Tensor.copy_
-        for slot in slots:
-            if slot not in self._used:
-                whole = self._used[slot] = _blanked(self._wholes.empty(slot))
-                if slot not in self._blank:
-                    trainer.replay.meet(f"initializing {slot.name!r}")
-                    whole.copy_(trainer.join(trainer.shards[slot], slot.shape))
+    def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
+        for param in params:
+            if param not in self._used and param in self._blank:
+                self._used[param] = _blanked(wholes.empty(param))
+            elif param not in self._used:
+                assert param.shard is not None
+                self._replay.meet(f"initializing {param.name!r}")
+                with unguarded():
+                    self._used[param] = self._shards.join(param, param.shard)
+        return {id(param.parameter): self._used[param] for param in params}
 
-        def replace(tensor: torch.Tensor) -> torch.Tensor:
-            entry = guard.slot_of(tensor)
-            return self._used.get(entry[1], tensor) if entry else tensor
+    def used(self) -> None:
+        """What a visit has used stays until it ends."""
 
-        return func(*guard.substitute(args, replace), **guard.substitute(kwargs, replace))
+    def settle(self, params: Sequence[Param]) -> None:
+        """Nothing is pending before the first step."""
 
-    def get_grad(self, slot: Slot) -> None:
+    def get_grad(self, param: Param) -> None:
         return None
 
-    def set_grad(self, slot: Slot, value: torch.Tensor | None) -> None:
+    def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
         if value is not None:
-            raise InputError(f"init may not set the gradient of {slot.name!r}")
+            raise InputError(f"init may not set the gradient of {param.name!r}")
 
-    def _allocate_buffers(self) -> list[str]:
-        model = self._trainer.model
-        names = [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    def _allocate_buffers(self, device: torch.device) -> list[str]:
+        names = [name for name, buffer in self._model.named_buffers() if buffer.is_meta]
         made: dict[torch.Tensor, torch.Tensor] = {}  # Modules may share a buffer.
-        for module in model.modules():
+        for module in self._model.modules():
             for parameter in module.parameters(recurse=False):
-                if parameter.is_meta:  # It has no elements, and so no slot.
-                    real = torch.empty_like(parameter, device=self._trainer.device)
-                    torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))
-            for name, buffer in module._buffers.items():
+                if parameter.is_meta:  # It has no elements, and so no `Param`.
+                    wholes.set_data(parameter, torch.empty_like(parameter, device=device))
+            own = _torch.own_buffers(module)
+            for name, buffer in own.items():
                 if buffer is not None and buffer.is_meta:
                     if buffer not in made:
-                        made[buffer] = _blanked(
-                            torch.empty_like(buffer, device=self._trainer.device)
-                        )
-                    module._buffers[name] = made[buffer]
+                        made[buffer] = _blanked(torch.empty_like(buffer, device=device))
+                    own[name] = made[buffer]
         return names
 
 

@@ -7,16 +7,20 @@ snapshot at the end of each backward. Whichever pass comes next takes that, wher
 not changed its own values in between.
 """
 
+import zlib
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from .. import _torch
 from ..buffers import checks
 from ..scheduler.replay import Replay
 from ..scheduler.ticket import Bare
 from ..transport.buckets import Bucket, Traits, plan_buckets, run_buckets
 from ..transport.collective import Collective
+from .joining import Joining
+from .options import Options
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
@@ -28,52 +32,74 @@ class _Piece(NamedTuple):
     ticket: Bare
 
 
-def broadcast(replay: Replay, tensors: list[torch.Tensor]) -> None:
-    """From rank 0. Autograd is not told: BatchNorm saves its statistics, but never reads them."""
+def broadcast(replay: Replay, tensors: list[torch.Tensor], source: int = 0) -> None:
+    """Autograd is not told: BatchNorm saves its statistics, but never reads them."""
     peers = replay.session.peers
     if peers.world > 1:
         tensors = [tensor.data for tensor in tensors]
         buckets = plan_buckets(_traits(tensors), None)
         wires = {bucket.device: replay for bucket in buckets}
+        own = peers.rank == source
         run_buckets(
-            buckets, tensors, wires, "broadcast", world=peers.world, is_source=not peers.rank
+            buckets, tensors, wires, "broadcast", world=peers.world, root=source, is_source=own
         )
 
 
 class BufferSync:
     """See Note [Buffers]."""
 
-    def __init__(self, model: nn.Module, replay: Replay, enabled: bool) -> None:
-        self._replay = replay
+    def __init__(
+        self,
+        model: nn.Module,
+        replay: Replay,
+        joining: Joining,
+        options: Options,
+        local: set[tuple[nn.Module, str]],
+    ) -> None:
+        """`local` has the buffers that each rank keeps for itself, by module and name."""
+        self.local = local
+        self._model, self._replay, self._joining = model, replay, joining
         self._rank = replay.session.peers.rank
-        wanted = enabled and replay.session.peers.world > 1
-        self._holders = [module for module in model.modules() if wanted and module._buffers]
+        self._wanted = options.forward_sync_buffers and replay.session.peers.world > 1
+        self._may_block = not options.overlap_forward
         self._pieces: list[_Piece] = []
-        self._traits: Traits = ()
         self._versions: list[tuple[int, int]] = []
+        self._watched: list[tuple[int, int]] | None = None
+        self._options = options
         # These two change only in training, so they are the same on every rank.
         self._due = True
         self._covered = False
-        self._watched: list[tuple[int, int]] | None = None
-        self.never_synced = bool(self._holders)
+
+    def start(self) -> None:
+        """The ranks have compared their buffers, and all have memory."""
+        self._holders = [module for module in self._model.modules() if _torch.own_buffers(module)]
+        if self._options.broadcast_buffers:
+            broadcast(self._replay, self.buffers())
+        self._holders = self._holders if self._wanted else []
+        self._traits = _traits(self.buffers())
+        self.never_synced = bool(self._traits)
 
     def buffers(self, statistics: bool = True) -> list[torch.Tensor]:
         """`statistics` are those of normalization layers, which training never reads."""
         found = {
             id(buffer): buffer
             for module in self._holders
-            if statistics or not isinstance(module, nn.modules.batchnorm._NormBase)
-            for buffer in module._buffers.values()
-            if buffer is not None and not checks.flaw(buffer, written=True)
+            if statistics or not isinstance(module, _torch.NormLayer)
+            for name, buffer in _torch.own_buffers(module).items()
+            if buffer is not None
+            and (module, name) not in self.local
+            and not checks.flaw(buffer, written=True)
         }
         return list(found.values())
 
-    def before_training(self, syncing: bool, may_block: bool) -> bool:
+    def before_training(self, modules: list[nn.Module], syncing: bool) -> bool:
         """Returns whether rank 0 has edited buffers in a way that the others will not follow."""
         edited = self.never_synced = False
-        if self._holders and self._due and (may_block or not self._covered):
-            self.discard()
-            broadcast(self._replay, self.buffers())
+        if self._wanted:  # One may have been registered since.
+            self._holders = list(filter(_torch.own_buffers, modules))
+        if self._holders and self._due and (self._may_block or not self._covered):
+            self._joining.announce("the buffers", always=True)
+            self.share(self._joining.source if self._joining.active else 0)
         else:
             edited = bool(self._pieces) and not self._rank
             edited = edited and self._versions != _versions(self.buffers())
@@ -82,10 +108,10 @@ class BufferSync:
         return edited
 
     def send_snapshot(self) -> None:
-        if not self._holders:
+        if not self._holders or self._joining.active:
             return
-        buffers = self.buffers()
-        self._traits, self._versions = _traits(buffers), _versions(buffers)
+        buffers = self._agreed_buffers()
+        self._versions = _versions(buffers)
         self._pieces, self._covered = [], True
         for bucket in plan_buckets(self._traits, None):
             own = _packed(bucket, buffers)
@@ -121,6 +147,31 @@ class BufferSync:
     def discard(self) -> None:
         self._pieces = []
 
+    def share(self, source: int) -> None:
+        """Every rank takes the buffers of `source` now."""
+        self.discard()
+        broadcast(self._replay, self._agreed_buffers(), source)
+
+    def restart(self) -> None:
+        """The ranks have not all made the same passes."""
+        self._due, self._covered = True, False
+
+    def _agreed_buffers(self) -> list[torch.Tensor]:
+        """A rank whose buffers have changed in size sends nothing until it knows that all have."""
+        buffers = self.buffers()
+        if (traits := _traits(buffers)) != self._traits:
+            names = {id(buffer): name for name, buffer in self._model.named_buffers()}
+            changed = (b for b, new, old in zip(buffers, traits, self._traits) if new != old)
+            first = next(changed, buffers[-1] if buffers else None)
+            size = () if first is None else tuple(first.shape)
+            digest = zlib.crc32(repr([trait[:2] for trait in traits]).encode())
+            self._replay.meet(
+                f"a change of the buffer {names.get(id(first))!r} to shape {size} (checksum "
+                f'{digest:08x}; place a buffer that differs by rank as "local")'
+            )
+            self._traits = traits
+        return buffers
+
 
 def _packed(bucket: Bucket, buffers: list[torch.Tensor]) -> torch.Tensor:
     flat = torch.empty(bucket.copier.layout.numel, dtype=bucket.dtype, device=bucket.device)
@@ -133,4 +184,6 @@ def _traits(tensors: list[torch.Tensor]) -> Traits:
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    return [
+        (id(tensor), 0 if tensor.is_inference() else _torch.version(tensor)) for tensor in tensors
+    ]

@@ -1,5 +1,6 @@
-"""The arguments of fc.parallelize, once they have been checked."""
+"""The arguments of fc.parallelize once checked, and the warnings that they govern."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,10 +11,30 @@ from ..planning.plan import Plan
 
 
 class Options(NamedTuple):
-    shard: str
+    shard: str  # A placement that all share, "mixed" or "auto".
     overlap_forward: bool
     wire_dtype: torch.dtype | None
     plan: Plan | None
     memory_limit_bytes: int | None
-    broadcast_buffers: bool
+    budget_bytes: int | None
+    broadcast_buffers: bool  # At set-up.
+    forward_sync_buffers: bool
     init: Callable[[nn.Module], object] | None
+    drift: str
+
+
+class Notices:
+    """Gives each warning once."""
+
+    def __init__(self, overlap_forward: bool) -> None:
+        self.said: set[str] = set()
+        self._overlap_forward = overlap_forward
+
+    def say(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warnings.warn(f"fusedcomm: {message}", stacklevel=2)
+
+    def lose_overlap(self, reason: str) -> None:
+        if self._overlap_forward:
+            self.say(f"overlap_forward is given up, since {reason}")

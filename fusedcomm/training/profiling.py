@@ -1,52 +1,114 @@
 """Turns the first steps' times and the link's speed into a profile and a plan."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from ..planning.plan import Plan
-from ..planning.profile import Link, Profile
-from ..planning.search import search
+from ..planning.profile import Link, Parameter, Profile
+from ..planning.search import least_budget, search
 from ..scheduler.probe import Speed
+from ..transport.collective import Kind
 from .options import Options
+from .params import Param
 from .recorder import Times
 
-# How often a step moves every parameter, by collective.
-_TRIPS = {
-    "none": {"all_reduce": 1},
-    "optimizer": {"reduce_scatter": 1, "all_gather": 1},
-    "parameters": {"reduce_scatter": 1, "all_gather": 2},
-}
+Allowed = Mapping[str, Sequence[str]]
+
+
+def collectives(placements: Iterable[str]) -> list[Kind]:
+    """Those that a step with these placements makes."""
+    placed = set(placements)
+    sharded: list[Kind] = ["reduce_scatter", "all_gather"]
+    kinds = sharded if placed & {"optimizer", "parameters"} else []
+    return ["all_reduce", *kinds] if "none" in placed or not kinds else kinds
 
 
 def choose_plan(
-    times: Times, speeds: dict[str, Speed], options: Options, device: torch.device, world: int
+    profile: Profile,
+    speeds: dict[str, Speed],
+    options: Options,
+    placements: dict[str, str],
+    allowed: Allowed,
+    device: torch.device,
 ) -> tuple[Profile, Plan]:
-    shard, overlap, limit = options.shard, options.overlap_forward, options.memory_limit_bytes
-    profile = make_profile(times, speeds, shard, world, options.wire_dtype)
-    if shares_cores(device, world):
-        profile = slowed_by_link(profile, speeds, shard, overlap)
-    return profile, search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
+    overlap, limit = options.overlap_forward, options.memory_limit_bytes
+    if shares_cores(device, profile.world):
+        profile = slowed_by_link(profile, speeds, placements, overlap)
+    if options.shard != "auto":
+        shard = placements if options.shard == "mixed" else options.shard
+        return profile, search(
+            profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit
+        )
+    budget = options.budget_bytes
+    if budget is not None:
+        # Set-up has accepted it, by layers that it could only guess.
+        budget = max(budget, least_budget(profile, allowed, overlap_forward=overlap))
+    return profile, search(
+        profile, shard="auto", overlap_forward=overlap, memory_limit_bytes=limit,
+        budget_bytes=budget, allowed=allowed,
+    )  # fmt: skip
 
 
 def make_profile(
     times: Times,
     speeds: dict[str, Speed],
-    shard: str,
+    params: list[Param],
+    optimizers: list[torch.optim.Optimizer],
     world: int,
     wire_dtype: torch.dtype | None,
 ) -> Profile:
+    trained = [param for param in params if param.trainable]
+    stepped = sum(param.nbytes / (1 if param.shard is None else world) for param in trained)
     return Profile(
         times.parameters,
         times.forward,
         times.backward,
-        times.optimizer * (1 if shard == "none" else world),
+        times.optimizer * sum(param.nbytes for param in trained) / stepped,
         world,
         {kind: Link(speed.latency, speed.bytes_per_second) for kind, speed in speeds.items()},
         launch_seconds=max(speed.host_seconds for speed in speeds.values()),
         wire_itemsize=wire_dtype.itemsize if wire_dtype else None,
+        optimizer_copies=max(map(_state_copies, optimizers), default=2.0),
     )
+
+
+def least_budget_unobserved(
+    params: list[Param],
+    optimizers: list[torch.optim.Optimizer],
+    world: int,
+    options: Options,
+    allowed: Allowed,
+) -> int:
+    """Before any step: each module is taken to be a layer, and to be used in its turn."""
+    last = params[-1].module + 1.0
+    parameters = tuple(
+        Parameter(
+            p.name, p.numel, p.dtype_name, p.dtype.itemsize, p.module, last - p.module, p.module,
+            p.trainable,
+        )
+        for p in params
+    )  # fmt: skip
+    times, speeds = Times(parameters, last, last, 0.0), {"all_reduce": Speed(0.0, 1e9, 0.0)}
+    profile = make_profile(times, speeds, params, optimizers, world, options.wire_dtype)
+    return least_budget(profile, allowed, overlap_forward=options.overlap_forward)
+
+
+def _state_copies(optimizer: torch.optim.Optimizer) -> float:
+    """The size of its state in copies of the weights. Before it has any, as Adam's but for SGD."""
+    state = vars(optimizer)["state"]
+    weights = sum(tensor.nbytes for tensor in state if isinstance(tensor, torch.Tensor))
+    if weights:
+        values = (
+            value for own in state.values() if isinstance(own, dict) for value in own.values()
+        )
+        return float(sum(v.nbytes for v in values if torch.is_tensor(v) and v.dim()) / weights)
+    if isinstance(optimizer, torch.optim.SGD):
+        return float(any(group["momentum"] for group in optimizer.param_groups))
+    return 2.0
 
 
 def shares_cores(device: torch.device, world: int) -> bool:
@@ -57,22 +119,21 @@ def shares_cores(device: torch.device, world: int) -> bool:
 
 
 def slowed_by_link(
-    profile: Profile, speeds: dict[str, Speed], shard: str, overlap: bool
+    profile: Profile, speeds: dict[str, Speed], placements: dict[str, str], overlap: bool
 ) -> Profile:
     """The observed steps ran with the link idle. Under a plan it runs beside them."""
-    trained = [p for p in profile.parameters if p.trainable]
-    sizes = {
-        "all_gather": sum(
-            p.nbytes for p in (profile.parameters if shard == "parameters" else trained)
-        ),
-        "reduced": sum(p.numel * profile.reduced_itemsize(p) for p in trained),
-    }
-    both = overlap or shard == "parameters"
-    taken = 0.0
-    for kind, trips in _TRIPS[shard].items():
-        if both or kind != "all_gather":
-            nbytes = sizes.get(kind, sizes["reduced"])
-            taken += speeds[kind].busy * trips * nbytes / speeds[kind].bytes_per_second
+    both = overlap or "parameters" in placements.values()
+    sizes: dict[str, int] = defaultdict(int)
+    for p in profile.parameters:
+        placement = placements[p.name]
+        if p.trainable and placement != "local":
+            reduction = "all_reduce" if placement == "none" else "reduce_scatter"
+            sizes[reduction] += p.numel * profile.reduced_itemsize(p)
+        if placement == "parameters":
+            sizes["all_gather"] += 2 * p.nbytes
+        elif placement == "optimizer" and p.trainable and overlap:
+            sizes["all_gather"] += p.nbytes
+    taken = sum(speeds[k].busy * nbytes / speeds[k].bytes_per_second for k, nbytes in sizes.items())
     beside = profile.backward_seconds + (profile.forward_seconds if both else 0.0)
     busy = min(max(speed.busy for speed in speeds.values()), 0.5)
     # The link takes its share only for as long as it runs beside compute.

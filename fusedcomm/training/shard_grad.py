@@ -6,26 +6,23 @@ from typing import Any, Protocol
 
 import torch
 
+from .. import _torch
+from .._torch import unguarded
 from ..errors import FusedCommError
-from .guard import PASSIVE, accessors, tensors_in, unguarded
+from .gates import PASSIVE, accessors, tensors_in
 
 _ADVICE = (
     "Clip with fc.clip_grad_norm_(model, max_norm), which also returns the norm, and pass every "
     "optimizer to fc.parallelize."
 )
-_CLEARING = accessors("", "zero_ detach_") | {torch._foreach_zero_}
-_ELEMENTWISE = accessors(
+_CLEARING = accessors("", "zero_ detach_") | {_torch.foreach_zero_}
+_ELEMENTWISE = _torch.FOREACH_ELEMENTWISE | accessors(
     "", "mul_ div_ __imul__ __itruediv__ clamp_ clamp_min_ clamp_max_ nan_to_num_"
-) | {
-    torch._foreach_mul_,
-    torch._foreach_div_,
-    torch._foreach_clamp_min_,
-    torch._foreach_clamp_max_,
-}
+)
 
 
 class Owner(Protocol):
-    def gradients_edited(self) -> None: ...
+    def gradients_edited(self, how: str) -> None: ...
 
     def share_non_finite(self, found: torch.Tensor) -> None: ...
 
@@ -38,7 +35,7 @@ class ShardGrad(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        unscales = func is torch._amp_foreach_non_finite_check_and_unscale_
+        unscales = func is _torch.unscale_
         if not (unscales or func in PASSIVE or func in _CLEARING or func in _ELEMENTWISE):
             raise FusedCommError(
                 f"{_name(func)} on a sharded gradient would see only this rank's part. {_ADVICE}"
@@ -49,7 +46,7 @@ class ShardGrad(torch.Tensor):
             shards = (each for each in tensors_in((args, kwargs)) if isinstance(each, ShardGrad))
             for owner in dict.fromkeys(each.owner() for each in shards):
                 if owner is not None:
-                    owner.gradients_edited()
+                    owner.gradients_edited(_name(func))
                     if unscales:  # Or GradScaler would skip the step on some ranks only.
                         owner.share_non_finite(args[1])
         return result

@@ -1,77 +1,21 @@
 """Points the user's optimizer at shards, and converts its state between shards and wholes."""
 
-import copy
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
 from typing import Any
 
 import torch
 
+from .. import _torch
 from ..errors import FusedCommError, InputError
-from . import deferred
-from .slots import Slot
+from . import elementwise
+from .params import Param, tensors_of
+from .shards import Shards
 
 Optimizer = torch.optim.Optimizer
 # State of torch's optimizers that is one number per parameter, whatever the parameter's shape.
 _SCALARS = ("step", "eta", "mu", "mu_product")
 _MARK = "fusedcomm_shard"
-
-
-def check_elementwise(optimizer: Optimizer) -> None:
-    """Refuse an optimizer whose result on shards would differ from that on whole parameters."""
-    kind = type(optimizer)
-    if kind in deferred.ELEMENTWISE:
-        return
-    start = f"{kind.__name__} cannot be sharded, since"
-    try:
-        same = all(_same_on_shards(optimizer, group) for group in optimizer.param_groups)
-    except Exception as error:
-        raise InputError(
-            f"{start} a trial of whether it is elementwise raised {type(error).__name__}: {error}. "
-            'Use shard="none".'
-        ) from error
-    if not same:
-        raise InputError(
-            f"{start} it is not elementwise: its update of one element depends on others, or on "
-            'the shape. Use shard="none".'
-        )
-
-
-def _same_on_shards(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Step copies of it on a matrix and a vector, and on the two halves of those."""
-    if not group["params"]:
-        return True
-    like = group["params"][0]
-    device = "cpu" if like.is_meta else like.device
-    generator = torch.Generator().manual_seed(0)
-    # Scales that differ widely bring out any norm or clipping.
-    draws = torch.randn(5, 40, generator=generator, device="cpu") * torch.logspace(
-        -2, 2, 40, device="cpu"
-    )
-
-    def trained(cut: Callable[[torch.Tensor], list[torch.Tensor]]) -> list[torch.Tensor]:
-        start, *gradients = (cut(draw.to(device, torch.float32)) for draw in draws)
-        parameters = [torch.nn.Parameter(each.clone()) for each in start]
-        trial = deferred.stand_in(optimizer, [], {})
-        own = {key: value for key, value in vars(trial).items() if "hooks" not in key}
-        vars(trial).update({key: {} for key in vars(trial)}, **copy.deepcopy(own))
-        settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
-        # A warm-up may start from a rate of zero, which would hide everything.
-        settings |= {"lr": 0.1} if isinstance(settings.get("lr"), (int, float)) else {}
-        trial.param_groups = [{**settings, "params": parameters}]
-        for step in gradients:
-            for parameter, gradient in zip(parameters, step):
-                parameter.grad = gradient.clone()
-            trial.step()
-        return [parameter.detach().flatten() for parameter in parameters]
-
-    with torch.random.fork_rng([] if device == "cpu" or like.is_cpu else [like.device]):
-        whole = torch.cat(trained(lambda draw: [draw[:32].view(4, 8), draw[32:]]))
-        low = trained(lambda draw: [draw[:16], draw[32:36]])
-        high = trained(lambda draw: [draw[16:32], draw[36:]])
-    return torch.allclose(
-        whole, torch.cat([low[0], high[0], low[1], high[1]]), rtol=1e-5, atol=1e-7
-    )
 
 
 def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
@@ -83,95 +27,177 @@ def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
     )
 
 
+class _State(defaultdict[Any, Any]):
+    """`optimizer.state`, whose keys are shards."""
+
+    replaced: dict[int, Param]
+
+    def __missing__(self, key: Any) -> Any:
+        if (param := self.replaced.get(id(key))) is not None:
+            raise FusedCommError(
+                f"optimizer.state was asked for {param.name!r}, but its keys are the shards in "
+                "optimizer.param_groups; fc.state_dict gives the whole state"
+            )
+        return super().__missing__(key)
+
+    def __bool__(self) -> bool:
+        if _torch.asked_by_torch_state_dict():
+            raise FusedCommError(
+                "torch's get_state_dict and set_state_dict do not know fusedcomm's shards. Use "
+                "fc.state_dict and fc.load_state_dict, or fc.save_checkpoint and "
+                "fc.load_checkpoint."
+            )
+        return len(self) > 0
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
+
+
 class ShardedOptimizer:
-    """Replaces the parameters in an optimizer's groups by their shards, for good."""
+    """Keeps the shards in an optimizer's groups, in place of those parameters that have one."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        shards: dict[Slot, torch.nn.Parameter],
-        cut: Callable[[torch.Tensor], torch.Tensor],
-        place: list[int],
+        self, optimizer: Optimizer, params: list[Param], shards: Shards, place: list[int]
     ) -> None:
-        """`cut` gives this rank's shard of a whole tensor. `place` is [rank, world]."""
-        self._optimizer = optimizer
-        self._shards = shards
-        self._by_parameter = {id(slot.parameter): slot for slot in shards}
-        self._by_shard = {id(shard): slot for slot, shard in shards.items()}
-        self._cut = cut
-        self._place = place
-        self._asking = False
-        self.convert()
-        optimizer.register_state_dict_post_hook(self._mark)
-        optimizer.register_load_state_dict_pre_hook(self._accept)
-
-    def members(self) -> list[Slot | None]:
+        """`place` is [rank, world]."""
+        self.optimizer = optimizer
+        self.members: list[Param | None] = []
         """By the numbers in a state dict. None stands for a parameter that is not sharded."""
-        groups = self._optimizer.param_groups
-        return [self._by_shard.get(id(each)) for group in groups for each in group["params"]]
+        self._params, self._shards, self._place = params, shards, place
+        self._replaced: dict[int, Param] = {}
+        self._known: list[int] = []
+        self._asking = False
+        self._hooks = [
+            optimizer.register_state_dict_post_hook(self._mark),
+            optimizer.register_load_state_dict_pre_hook(self._accept),
+            optimizer.register_load_state_dict_post_hook(lambda _: self._watch_state()),
+        ]
+        self.convert(tried=True)
 
-    def convert(self) -> None:
-        optimizer = self._optimizer
-        seen = set(filter(None, self.members()))
+    def convert(self, tried: bool = False) -> None:
+        """Call it whenever the groups or the shards may have changed."""
+        optimizer = self.optimizer
+        sharded = {id(p.parameter): p for p in self._params if p.shard is not None}
+        by_shard = {id(param.shard): param for param in sharded.values()}
+        if not tried:
+            elementwise.check(optimizer, lambda each: id(each) in sharded)
+        seen = {by_shard.get(id(each)) for each in tensors_of(optimizer)}
+        for added in filter(None, (sharded.get(id(each)) for each in tensors_of(optimizer))):
+            if added in seen:
+                raise InputError(f"{added.name!r} is in more than one parameter group")
         for group in optimizer.param_groups:
             for position, parameter in enumerate(group["params"]):
-                if (slot := self._by_parameter.get(id(parameter))) is None:
+                if (param := sharded.get(id(parameter))) is None or param.shard is None:
                     continue
-                if slot in seen:
-                    optimizer.param_groups.remove(group)
-                    raise InputError(f"{slot.name!r} is in more than one parameter group")
-                group["params"][position] = shard = self._shards[slot]
                 if parameter in optimizer.state:
-                    optimizer.state[shard] = self._cut_state(slot, optimizer.state.pop(parameter))
+                    state = self._cut_state(param, optimizer.state[parameter])
+                    optimizer.state[param.shard] = state
+                    del optimizer.state[parameter]
+                group["params"][position] = param.shard
+        self.members = [by_shard.get(id(each)) for each in tensors_of(optimizer)]
+        self._known = list(map(id, tensors_of(optimizer)))
+        self._replaced = {id(param.parameter): param for param in filter(None, self.members)}
+        self._watch_state()
+
+    def refresh(self) -> None:
+        """The program may have edited the groups by hand, or replaced the state."""
+        state = vars(self.optimizer)["state"]
+        if self._known != list(map(id, tensors_of(self.optimizer))):
+            self.convert()
+        elif type(state) is not _State and self._replaced:
+            for param in filter(None, self.members):
+                if param.parameter in state:
+                    state[param.shard] = self._cut_state(param, state.pop(param.parameter))
+            self._watch_state()
+
+    def restore(self, param: Param) -> None:
+        """Put the parameter back in place of its shard, with whole state. The ranks have met."""
+        assert param.shard is not None
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [
+                param.parameter if p is param.shard else p for p in group["params"]
+            ]
+        if param.shard in (state := self.optimizer.state):
+            state[param.parameter] = self.whole_state(param, state[param.shard])
+            del state[param.shard]
+
+    def whole_state(self, param: Param, own: dict[str, Any]) -> dict[str, Any]:
+        assert param.shard is not None
+        shape = param.shard.shape
+        joined = {
+            key: self._shards.join(param, own[key])
+            for key in sorted(own, key=str)
+            if is_per_element(key, own[key], shape)
+        }
+        return own | joined
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._replaced = {}
+        self._watch_state()
 
     def check_step(self) -> None:
         """Refuse what would act on the model under DDP, but acts on shards, or on nothing, here."""
-        optimizer = self._optimizer
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if _torch.has_step_hooks(self.optimizer):
             raise FusedCommError(
                 "the step hooks of a sharded optimizer would see only this rank's shards: do their "
                 "work before or after optimizer.step()"
             )
-        for slot in filter(None, self.members()):
-            if self._shards[slot].requires_grad != slot.trainable:
+        for param in self._replaced.values():
+            if param.shard is not None and param.shard.requires_grad != param.trainable:
                 raise FusedCommError(
-                    f"requires_grad was changed on the shard of {slot.name!r}, where it does "
+                    f"requires_grad was changed on the shard of {param.name!r}, where it does "
                     "nothing: change it through model.parameters()"
                 )
-            if slot.parameter in optimizer.state:
-                del optimizer.state[slot.parameter]
+            if param.parameter.grad is not None:
                 raise FusedCommError(
-                    f"optimizer.state was asked for {slot.name!r}, but its keys are the shards in "
-                    "optimizer.param_groups; fc.state_dict gives the whole state"
+                    f"the gradient of {param.name!r} has not been reduced: run the last backward "
+                    "before step() outside no_sync()"
                 )
 
+    def _watch_state(self) -> None:
+        state = vars(self.optimizer)["state"]
+        if self._replaced:
+            state = state if type(state) is _State else _State(dict, state)
+            state.replaced = self._replaced
+        elif type(state) is _State:
+            state = state.copy()
+        vars(self.optimizer)["state"] = state
+
     def own_state_dict(self) -> dict[str, Any]:
+        self.refresh()
         self._asking = True
         try:
-            return self._optimizer.state_dict()
+            return self.optimizer.state_dict()
         finally:
             self._asking = False
 
-    def _cut_state(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
+    def _cut_state(self, param: Param, state: dict[str, Any]) -> dict[str, Any]:
         cut = {}
         for key, value in state.items():
-            if is_per_element(key, value, slot.shape):
+            if is_per_element(key, value, param.shape):
                 if value.is_meta:
                     raise InputError(
-                        f"the optimizer made its state for {slot.name!r} on the meta device; use "
+                        f"the optimizer made its state for {param.name!r} on the meta device; use "
                         "one that makes its state in the first step"
                     )
-                value = self._cut(value)
+                value = self._shards.cut(value)
             elif isinstance(value, torch.Tensor) and value.dim():
                 raise InputError(
-                    f"state {key!r} of {slot.name!r}: expected shape {tuple(slot.shape)}, "
+                    f"state {key!r} of {param.name!r}: expected shape {tuple(param.shape)}, "
                     f"got {tuple(value.shape)}"
                 )
             cut[key] = value
         return cut
 
     def _mark(self, _: Optimizer, state: dict[str, Any]) -> None:
-        if not self._asking:
+        if self._replaced and not self._asking:
             state[_MARK] = self._place
             warnings.warn(
                 "fusedcomm: optimizer.state_dict() has only this rank's shards. Save it on every "
@@ -181,6 +207,7 @@ class ShardedOptimizer:
 
     def _accept(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Whole state is cut. Another rank's shards have the right shapes, and must be refused."""
+        self.refresh()
         if _MARK in saved:
             if list(saved[_MARK]) != self._place:
                 raise InputError(
@@ -191,9 +218,9 @@ class ShardedOptimizer:
                 )
             return saved
         numbers = (number for group in saved["param_groups"] for number in group["params"])
-        slots = dict(zip(numbers, self.members()))
+        params = dict(zip(numbers, self.members))
         state = {
-            number: own if (slot := slots.get(number)) is None else self._cut_state(slot, own)
+            number: own if (param := params.get(number)) is None else self._cut_state(param, own)
             for number, own in saved["state"].items()
         }
         return {**saved, "state": state}

@@ -10,7 +10,7 @@ for name in (
     "torch.distributed.checkpoint",
     "torch.distributed.tensor",
     "fusedcomm.scheduler.scheduler",
-    "fusedcomm.training.checkpoint",
+    "fusedcomm.checkpoint.folder",
     "tests.support.streams",
 ):
     importlib.import_module(name)

@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from fusedcomm import _torch
 from fusedcomm.transport import nccl, streams
 from fusedcomm.transport.gloo import GlooWire
 from fusedcomm.transport.peers import Peers
@@ -386,6 +387,15 @@ def _fake_dist(gpu):
 
 
 @contextlib.contextmanager
+def _only_tracked(gpu):
+    """The package hides its own work from the program's dispatch modes, but not from a GPU."""
+    with _disable_current_modes() as hidden:
+        tracked = any(isinstance(mode, _Tracker) for mode in hidden)
+        with _Tracker(gpu) if tracked else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
 def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
     """Run the block as on a GPU. With `strict`, a fault fails the test when the block ends."""
     gpu = Gpu(seed, delay)
@@ -396,6 +406,7 @@ def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
 
     with (
         mock.patch.object(streams, "runtime", lambda device: gpu),
+        mock.patch.object(_torch, "outside_modes", lambda: _only_tracked(gpu)),
         mock.patch.object(Peers, "uses_nccl", uses_nccl),
         mock.patch.object(nccl, "dist", _fake_dist(gpu)),
         mock.patch.object(GlooWire, "_on_host", _by_way_of_the_host(gpu)),

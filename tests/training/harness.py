@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fusedcomm as fc
 from fusedcomm.scheduler import probe
 from fusedcomm.training import profiling
-from fusedcomm.training.api import trainer_of
+from fusedcomm.training.api import parallel_of
 from tests.support.streams import maybe_simulated
 
 STEPS = 10
@@ -97,7 +97,7 @@ class Run:
     def close(self):
         if self.options is not None:
             fc.barrier()
-            trainer_of(self.model).session.close()
+            parallel_of(self.model).session.close()
 
 
 @contextlib.contextmanager

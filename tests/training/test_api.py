@@ -10,8 +10,8 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.scheduler import ticket
-from fusedcomm.training import reduction
-from fusedcomm.training.api import trainer_of
+from fusedcomm.training import ops
+from fusedcomm.training.api import parallel_of
 from fusedcomm.transport import streams
 from tests.support import ranks
 from tests.support.streams import simulated
@@ -72,10 +72,11 @@ def _observed(rank, world, shard, folder):
     profile.save(folder / f"{rank}.json")
     plan.check(fc.Profile.load(folder / f"{rank}.json"))
 
-    session = trainer_of(model).session
+    session = parallel_of(model).session
+    fc.barrier()  # Rank 0 has sent its last answer.
     sent = session.messages_sent
     run.train(model, optimizer)
-    assert shard == "parameters" or session.messages_sent == sent
+    assert session.messages_sent == sent
 
     plan.save(folder / f"plan{rank}.json")
     replays = [
@@ -96,7 +97,7 @@ def _overlap(rank, world, shard):
     with quick_plans():
         model, optimizer = run.build()
     run.train(model, optimizer, steps=range(5))
-    engine = trainer_of(model).session.engine
+    engine = parallel_of(model).session.engine
     fc.synchronize(model)
     before = model.out.weight.detach().clone()
     optimizer.zero_grad()
@@ -132,11 +133,11 @@ def _narrow(rank, world, shard):
             model, optimizer = run.build(
                 lambda: nn.Linear(100, 100), lambda ps: torch.optim.SGD(ps, 0.5)
             )
-        engine = trainer_of(model).session.engine
+        engine = parallel_of(model).session.engine
         run.train(model, optimizer, 4, 100)
         loss = model(run.batch(0, 4, 100)).sum()
         before = engine.launched_bytes
-        with mock.patch.object(reduction, "Bare", wraps=ticket.Bare) as made:
+        with mock.patch.object(ops, "Reducing", wraps=ops.Reducing) as made:
             loss.backward()
         assert {call.args[1].local.dtype for call in made.mock_calls} == {
             wire_dtype or torch.float32

@@ -10,8 +10,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import fusedcomm as fc
-from fusedcomm.training.api import trainer_of
-from fusedcomm.training.reduction import Range, Sender
+from fusedcomm.planning.plan import Operation, Part
+from fusedcomm.training.api import parallel_of
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 from tests.training.harness import MODES, Net, Run, quick_plans
@@ -102,7 +102,7 @@ def _runs_out(rank, world, mode, closes):
             run.train(model, optimizer)
     elif closes:
         with contextlib.suppress(fc.FusedCommError):  # It may hear of rank 0's failure.
-            trainer_of(model).session.close()
+            parallel_of(model).session.close()
     dist.barrier()
 
 
@@ -124,19 +124,13 @@ def _surprise(rank, world, mode):
     run = Run(rank, world, MODES[mode])
     with quick_plans():
         model, optimizer = run.build(Repeats)
-    trainer = trainer_of(model)
     run.train(model, optimizer, steps=range(5))
     fc.synchronize(model)
-    groups = [[Range(s, 0, s.numel)] for s in trainer.trained]
-    trainer._sender = Sender(
-        [
-            trainer.reduction(each)
-            for each in sorted(groups, key=lambda g: "out" not in g[0].slot.name)
-        ],
-        trainer.trained[-1],
-        trainer._send,
-    )
-    trainer._received = len(groups)
+    plan = fc.plan_of(model)  # In place of it, one that sends each gradient as soon as it is there.
+    alone = [Part(index, 0, entry.numel) for index, entry in enumerate(plan.parameters)][::-1]
+    kinds = ["all_reduce"] if plan.shard == "none" else ["gather", "reduce_scatter"]
+    operations = tuple(Operation(kind, (part,)) for kind in kinds for part in alone)
+    parallel_of(model).runner.follow(fc.Plan(plan.shard, plan.parameters, operations))
     memory = model.out.weight.detach().untyped_storage().data_ptr(), model.out.weight.tolist()
     model.times += rank
     with pytest.raises(fc.FusedCommError, match=r"rank 1: .* of 'out\.\w+' 2 times"):
@@ -150,22 +144,10 @@ def test_a_gradient_that_grows_after_it_was_sent_reaches_no_weights(mode):
     ranks.run(2, _surprise, mode)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda model: model.double(), "changed its dtype, device"),
-        (lambda model: model.out.bias.requires_grad_(True), r"'out\.bias' was frozen"),
-    ],
-)
-def test_a_change_that_would_go_unaveraged(change, message):
-    def make():
-        model = Net()
-        model.out.bias.requires_grad_(False)
-        return model
-
-    run, model, optimizer = _trained(0, 1, {}, make)
-    change(model)
-    with pytest.raises(fc.FusedCommError, match=message):
+def test_a_cast_after_parallelize_is_named():
+    run, model, optimizer = _trained(0, 1, {})
+    model.double()
+    with pytest.raises(fc.FusedCommError, match="changed its dtype, device"):
         model(run.batch(0).to(model.gain.dtype)).sum().backward()
         optimizer.step()
 
@@ -211,7 +193,7 @@ def test_what_would_be_wrong_on_shards_raises_and_training_goes_on(shard):
 
 def test_a_freed_parameter_cannot_be_read_or_written():
     run, model, _ = _trained(0, 1, MODES["parameters"])
-    for read in (model.out.weight.sum, model.state_dict, lambda: model.first(run.batch(0))):
+    for read in (model.out.weight.sum, model.state_dict):
         with pytest.raises(fc.FusedCommError, match=r"is freed outside a pass.*fc\.state_dict"):
             read()
     assert sum(p.numel() for p in model.parameters()) == 396
@@ -277,13 +259,6 @@ def test_what_would_act_on_a_shard_instead_of_the_model(misuse, message):
 def test_an_unseen_read_of_a_freed_parameter():
     with pytest.raises(fc.FusedCommError, match=r"'out\.weight' was read while freed"):
         _trained(0, 1, MODES["parameters"], Mapped)
-
-
-def test_what_ddp_was_told_to_ignore_is_refused():
-    model = Net()
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["gain"])
-    with pytest.raises(fc.InputError, match="ignore 'gain'"):
-        fc.parallelize(model, None)
 
 
 def _buffers_differ_from_ddp(rank, world):

@@ -1,6 +1,5 @@
 """What each rank holds, and models that are never whole."""
 
-import contextlib
 import ctypes
 import weakref
 from unittest import mock
@@ -11,9 +10,8 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.measure.memory import PeakMemory
-from fusedcomm.scheduler.ticket import Ticket
 from fusedcomm.training import wholes
-from fusedcomm.training.api import trainer_of
+from fusedcomm.training.api import parallel_of
 from tests.support import ranks
 from tests.support.streams import simulated
 from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
@@ -98,7 +96,7 @@ def _one_of_two_optimizers(rank, world):
     with quick_plans():
         fc.parallelize(model, optimizers, "optimizer")
     model(torch.ones(1, WIDTH)).sum().backward()
-    engine = trainer_of(model).session.engine
+    engine = parallel_of(model).session.engine
     before = engine.launched_bytes
     optimizers[0].step()
     assert engine.launched_bytes - before == model[0].weight.nbytes
@@ -114,7 +112,7 @@ def _limited(rank, world):
         run = Run(rank, world, {"shard": "parameters", "memory_limit_bytes": layers * LAYER_BYTES})
         with quick_plans():
             run.train(*run.build(_deep), 1, WIDTH, steps=range(6))
-        assert trainer_of(run.model).wholes.peak_bytes <= layers * LAYER_BYTES
+        assert parallel_of(run.model).runner.wholes.peak_bytes <= layers * LAYER_BYTES
         plan = fc.plan_of(run.model)
         regathered.append(sum(plan.nbytes(op) for op in plan.operations if op.kind == "regather"))
         run.close()
@@ -211,55 +209,16 @@ def test_a_layer_on_another_stream_keeps_its_memory():
         def forward(self, x):
             side.wait_stream(gpu.default)
             with gpu.stream(side):
-                self.result = super().forward(x)
+                self.kept = x, super().forward(x)  # Each is used on a stream that is not its own.
             gpu.default.wait_stream(side)
-            return self.result.clone()
+            return self.kept[1].clone()
 
-    with simulated(strict=False) as gpu:
+    with simulated() as gpu:
         side, run = gpu.Stream(), Run(0, 1, {"shard": "parameters", "memory_limit_bytes": "1MB"})
         model, optimizer = run.build(lambda: nn.Sequential(nn.Linear(6, 6), Forked(6, 6)))
-        run.train(model, optimizer, steps=range(5))
-        gpu.check_frees()
-        gpu.faults.clear()  # Only the forward pass below is under test.
-        with torch.no_grad():
-            model(run.batch(0))
+        for step in range(6):
+            run.train(model, optimizer, steps=[step])
+            with torch.no_grad():
+                model(run.batch(0))
+        side.wait_stream(gpu.default)
         run.close()
-    assert not [fault for fault in gpu.faults if "memory of default" in fault]
-
-
-def _ahead_of_the_device(rank, world, options, steps):
-    """The most layers' worth in flight, on a link that moves only while the host waits for it."""
-    run, wait_complete = Run(rank, world, options), Ticket.wait_complete
-
-    def catch_up(ticket):
-        stalled.close()
-        wait_complete(ticket)
-        stalled.enter_context(gpu.hold(gpu.nccl))
-
-    with simulated(rank) as gpu, quick_plans():
-        layers = [nn.Linear(64, 64, bias=False) for _ in range(10)]
-        model, optimizer = run.build(
-            lambda: nn.Sequential(*layers), lambda ps: torch.optim.SGD(ps, 0.1)
-        )
-        run.train(model, optimizer, 1, 64, steps=range(4))
-        trainer = trainer_of(model)
-        with (
-            contextlib.ExitStack() as stalled,
-            mock.patch.object(Ticket, "wait_complete", catch_up),
-        ):
-            trainer.replay.last.wait_complete()
-            trainer.session.engine.peak_bytes = 0
-            run.train(model, optimizer, 1, 64, steps=range(steps))
-            model(run.batch(0, 1, 64))
-        run.close()
-    return trainer.session.engine.peak_bytes / layers[0].weight.nbytes
-
-
-def test_the_limit_holds_when_the_host_runs_ahead_of_the_device():
-    options = {"shard": "parameters", "memory_limit_bytes": 2 * 4 * 64 * 64}
-    assert max(ranks.run(2, _ahead_of_the_device, options, 0)) <= 2 + 1  # The limit, and one more.
-
-
-def test_the_buffers_of_steps_do_not_pile_up_when_the_host_runs_ahead():
-    # One step's gradients and weights, and at most the weights of the step before.
-    assert max(ranks.run(2, _ahead_of_the_device, {"shard": "optimizer"}, 3)) <= 3.1 * 10

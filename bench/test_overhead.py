@@ -1,0 +1,88 @@
+"""What training costs its thread per tensor, beside DDP, and what the digest of weights costs."""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+
+import fusedcomm as fc
+from bench.ranks import on_ranks, once
+from fusedcomm.measure.train import Contender, make_workload
+from fusedcomm.training.api import parallel_of
+
+LAYERS = 150
+OURS = {
+    "default": ({}, 1.3),
+    "overlap": ({"overlap_forward": True}, 2),
+    "optimizer, overlap": ({"shard": "optimizer", "overlap_forward": True}, 2.5),
+    "parameters": ({"shard": "parameters"}, 8),
+}
+
+
+def stepper(name):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(LAYERS)))
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(4, 8)
+    if name == "DDP":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif name != "plain":
+        fc.parallelize(model, optimizer, **OURS[name][0])
+
+    def step():
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def thread_times(rounds=25, steps=4):
+    """Seconds on the processor per step. Waiting for the link does not count."""
+    contenders = {name: stepper(name) for name in ("plain", "DDP", *OURS)}
+    samples = {name: [] for name in contenders}
+    for _ in range(2 + rounds):
+        for name, step in contenders.items():
+            step()  # With overlap, it finishes the last round's.
+            began = time.thread_time()
+            for _ in range(steps):
+                step()
+            samples[name].append((time.thread_time() - began) / steps)
+    return {name: statistics.median(own[2:]) for name, own in samples.items()}
+
+
+def test_time_per_tensor(benchmark, targets):
+    _, [times, _] = once(benchmark, on_ranks, 2, thread_times)
+    extra = {name: (each - times["plain"]) / (2 * LAYERS) * 1e6 for name, each in times.items()}
+    for name, (_, most) in OURS.items():
+        detail = f"{extra[name]:.1f} us; DDP {extra['DDP']:.1f} us"
+        label = f"time per tensor above plain torch, over DDP's: {name}"
+        targets.at_most(label, most, extra[name] / extra["DDP"], detail=detail)
+
+
+def stamp_share(steps=16):
+    """The share of a step that goes to making and checking stamps, digests included."""
+    workload = make_workload("transformer", 0.5, torch.device("cpu"))
+    contender = Contender("fc none", workload)
+    agreement, spent = parallel_of(contender.model).agreement, []
+
+    def timed(function):
+        def call(*args):
+            began = time.thread_time()
+            function(*args)
+            spent.append(time.thread_time() - began)
+
+        return call
+
+    for _ in range(5):
+        contender.step()
+    agreement.stamp, agreement.check = timed(agreement.stamp), timed(agreement.check)
+    began = time.perf_counter()
+    for _ in range(steps):
+        contender.step()
+    return sum(spent) / (time.perf_counter() - began)
+
+
+def test_cost_of_the_digest(benchmark, targets):
+    _, shares = once(benchmark, on_ranks, 2, stamp_share)
+    targets.at_most("stamps and digests, as a share of the step", 1, 100 * max(shares), "%")

@@ -1,0 +1,1 @@
+"""State dicts and checkpoints of a parallelized model, in every placement."""

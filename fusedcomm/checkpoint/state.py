@@ -1,0 +1,165 @@
+"""fc.state_dict and fc.load_state_dict: whole state, in torch's own formats, in every mode."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._torch import unguarded
+from ..errors import InputError
+from ..training.api import Optimizers, as_optimizers, parallel_of
+from ..training.gates import param_of
+from ..training.parallel import Optimizer, Parallel
+from ..training.params import HELD, Param, tensors_of
+from ..training.shard_optimizer import is_per_element
+
+
+def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
+    """`{"model": ..., "optimizer": ...}` as plain torch would give them, copied to the CPU.
+
+    With shards it is a collective: every rank calls it, and every rank gets the whole.
+    """
+    parallel = settled(model)
+    optimizers = own_optimizers(parallel, optimizer)
+    if parallel.has_shards:
+        parallel.replay.meet(f"fc.state_dict with {len(optimizers)} optimizers")
+    weights = parallel.model.state_dict(keep_vars=True)
+    copies: dict[int, Any] = {}  # Tied weights stay tied.
+    for name, value in weights.items():
+        if id(value) not in copies:
+            whole = value
+            if (param := freed(value)) is not None and param.shard is not None:
+                whole = parallel.shards.join(param, param.shard)
+            copies[id(value)] = on_cpu(whole)
+        weights[name] = copies[id(value)]
+    state: dict[str, Any] = {"model": weights}
+    if optimizer is not None:
+        states = [_optimizer_state(parallel, each) for each in optimizers]
+        state["optimizer"] = states if isinstance(optimizer, (list, tuple)) else states[0]
+    return state
+
+
+def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str, Any]) -> None:
+    """Load what `fc.state_dict` or plain torch saved, from any mode and world size.
+
+    Every rank calls it with the same state. A state that does not fit raises before any is loaded.
+    """
+    parallel = parallel_of(model)
+    optimizers = own_optimizers(parallel, optimizer)
+    for key in ("model", "optimizer")[: 1 + bool(optimizers)]:
+        if not isinstance(state, Mapping) or key not in state:
+            raise InputError(f"state: expected a dict with {key!r}, as fc.state_dict returns")
+    parallel.synchronize()
+    weights = state["model"]
+    check_weights(
+        parallel, {name: getattr(value, "shape", None) for name, value in weights.items()}
+    )
+    saved = state["optimizer"] if optimizers else []
+    saved = [saved] if isinstance(saved, Mapping) else saved
+    check_optimizers(optimizers, saved)
+    for each, own in zip(optimizers, saved):
+        # torch would keep the state's own tensors, and go on to train in them.
+        load_optimizer(each, copy.deepcopy(own))
+    load_weights(parallel, weights)
+
+
+def settled(model: nn.Module) -> Parallel:
+    """What trains the model, with nothing pending or unchecked, and with rank 0's buffers."""
+    parallel = parallel_of(model)
+    parallel.synchronize()
+    if parallel.session.failure is None:
+        parallel.agreement.check(wait=True)
+        parallel.buffers.take_snapshot()
+    with unguarded():
+        parallel.shards.check_unedited()
+    return parallel
+
+
+def freed(value: object) -> Param | None:
+    """Its `Param`, if this is a parameter whose values are only in shards."""
+    param = param_of(value)
+    return param if param and param.placement == "parameters" and param.state is not HELD else None
+
+
+def on_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def own_optimizers(parallel: Parallel, given: Optimizers) -> list[Optimizer]:
+    optimizers = as_optimizers(given)
+    if parallel.has_shards and any(each not in parallel.optimizers for each in optimizers):
+        raise InputError("optimizer: expected one that was given to fc.parallelize with this model")
+    return optimizers
+
+
+def own_state(
+    parallel: Parallel, optimizer: Optimizer
+) -> tuple[dict[str, Any], list[Param | None]]:
+    """This rank's state dict, and for each number in it the parameter, if it is sharded."""
+    if (sharded := parallel.stepper.sharded.get(optimizer)) is not None:
+        return sharded.own_state_dict(), sharded.members
+    return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
+
+
+def check_weights(parallel: Parallel, shapes: Mapping[str, Any]) -> None:
+    own = parallel.model.state_dict(keep_vars=True)
+    missing, unknown = [n for n in own if n not in shapes], [n for n in shapes if n not in own]
+    if missing or unknown:
+        raise InputError(
+            f"the state is for another model: it lacks {missing[:5]}, and has {unknown[:5]} besides"
+        )
+    for name, value in own.items():
+        if isinstance(value, torch.Tensor) and tuple(value.shape) != tuple(shapes[name] or ()):
+            raise InputError(
+                f"the state is for another model: {name!r} has shape {tuple(value.shape)} here, "
+                f"but {tuple(shapes[name] or ())} there"
+            )
+
+
+def check_optimizers(optimizers: list[Optimizer], saved: Any) -> None:
+    ours = [[len(group["params"]) for group in each.param_groups] for each in optimizers]
+    theirs = [[len(group["params"]) for group in each["param_groups"]] for each in saved]
+    if ours != theirs:
+        raise InputError(
+            f"the state is for other optimizers: their groups have {theirs} parameters, not {ours}"
+        )
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch keeps the strides of what it loads, but its fused steps need the parameter's."""
+    optimizer.load_state_dict(saved)
+    state = optimizer.state
+    with unguarded():
+        for tensor in tensors_of(optimizer):
+            for key, value in state.get(tensor, {}).items():
+                if is_per_element(key, value, tensor.shape) and value.stride() != tensor.stride():
+                    like = torch.empty_like(tensor, dtype=value.dtype, device=value.device)
+                    state[tensor][key] = like.copy_(value)
+
+
+def load_weights(parallel: Parallel, weights: Mapping[str, Any]) -> None:
+    """Freed parameters that `weights` lacks keep their shards."""
+    rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
+    for name, value in parallel.model.state_dict(keep_vars=True).items():
+        if (param := freed(value)) is not None and param.shard is not None and name in rest:
+            param.shard.data.copy_(parallel.shards.cut(rest.pop(name)))
+    parallel.model.load_state_dict(rest, strict=False)
+    parallel.buffers.discard()
+
+
+def _optimizer_state(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]:
+    saved, members = own_state(parallel, optimizer)
+    state: dict[Any, Any] = {}
+    # In the model's order: the ranks may have given the optimizer its parameters in different ones.
+    for number in sorted(saved["state"], key=lambda at: getattr(members[at], "index", -1)):
+        own, param = saved["state"][number], members[number]
+        if param is not None:
+            with unguarded():
+                own = parallel.stepper.sharded[optimizer].whole_state(param, own)
+        state[number] = {key: on_cpu(value) for key, value in own.items()}
+    rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
+    return {"state": dict(sorted(state.items())), **rest}

@@ -1,0 +1,176 @@
+"""Checks that the ranks are still in step, by a stamp that rides along with one reduction.
+
+Note [Stamps]
+The wire can only add. So each bit b travels as the pair (b, 1 - b), and the ranks agree on it just
+if one of the two sums is zero. That holds in any dtype and at any scale, and a rank that has run
+out of batches abstains with zeros. Every rank sees the same sums, so all draw the same verdict.
+The sums are read once they have reached the host anyway: on a GPU, that is a step or so later.
+"""
+
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import MismatchError
+from ..scheduler.replay import IN_STEP, Replay
+from ..transport import streams
+from .params import Param
+
+if TYPE_CHECKING:
+    from .ops import Reduce, Reducing
+
+_BITS = 16  # Of each field: a difference slips through one check in 65,536.
+_FIELDS = ("path", "steps", "passes", "settings")
+_HEAD = 2 * _BITS * len(_FIELDS)
+# Every fourth step has the digests of a few parameters: a quarter of them, or 16 if that is less.
+_STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 4, 4, 16
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
+
+
+class _Sent(NamedTuple):
+    ticket: "Reducing"
+    size: int
+    step: int
+    digested: Sequence[Param]
+
+
+class Agreement:
+    """See Note [Stamps]."""
+
+    def __init__(self, replay: Replay, optimizers: list[torch.optim.Optimizer], drift: str) -> None:
+        self.size = _HEAD
+        self.trace = 0  # Of the uses of sharded weights.
+        self.passes = 0  # Forward passes that a backward could follow.
+        self.steps = 0  # Of the optimizers, each counted once after a backward.
+        self.abstains = False
+        self._replay, self._optimizers, self._drift = replay, optimizers, drift
+        self._stamps = 0
+        self._turns: list[list[Param]] = []
+        self._alike_at: dict[Param, int] = {}
+        self._sent: deque[_Sent] = deque()
+        self._said: set[str] = set()
+
+    def cover(self, params: list[Param]) -> None:
+        """Sharded weights need no digest: every rank's copy comes from the same shards."""
+        self._local = {id(param.parameter) for param in params if param.placement == "local"}
+        self._sharded = any(param.shard is not None for param in params)
+        wanted = self._drift != "off" and self._replay.session.peers.world > 1
+        copied = [p for p in params if wanted and p.shard is None and p.placement != "local"]
+        turns = max(-(-len(copied) // _MOST_AT_ONCE), _FEWEST_TURNS)
+        self._turns = [copied[turn::turns] for turn in range(turns)]
+        self.size = _HEAD + 2 * _BITS * len(self._turns[0])
+
+    def stamp(self, rows: torch.Tensor) -> None:
+        """Fill each row, on the current stream. The weights are those of before this step."""
+        self._stamps += 1
+        if self.abstains:
+            rows.zero_()
+            return
+        fields = hash((self._replay.history, self.trace)), self.steps, self.passes, self._settings()
+        words = np.array([field & 0xFFFF for field in fields], dtype=np.uint16)
+        bits = np.unpackbits(words.view(np.uint8))
+        pairs = np.zeros((self.size // 2, 2), dtype=np.uint8)
+        pairs[: len(bits), 0], pairs[: len(bits), 1] = bits, 1 - bits
+        rows.copy_(streams.upload(torch.from_numpy(pairs.ravel()), rows.device))
+        if digested := self._due():
+            sums = torch.stack([_checksum(param.parameter).long() for param in digested])
+            places = torch.arange(64 - _BITS, 64, device=rows.device)
+            ones = (sums * _MIXER).unsqueeze(1).bitwise_right_shift(places).bitwise_and_(1)
+            rows[:, _HEAD : _HEAD + 2 * ones.numel()] = torch.stack([ones, 1 - ones], 2).view(-1)
+
+    def expect(self, operation: "Reduce") -> None:
+        assert operation.ticket is not None
+        self._sent.append(_Sent(operation.ticket, operation.extra, self._stamps, self._due()))
+
+    def check(self, wait: bool = False) -> None:
+        """Of the stamps that have arrived; with `wait`, of all. It launches nothing."""
+        while self._sent and (wait or self._sent[0].ticket.complete):
+            ticket, size, step, digested = self._sent.popleft()
+            sums = ticket.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
+            split = [at // _BITS for at, pair in enumerate(zip(sums[::2], sums[1::2])) if all(pair)]
+            self._judge({_FIELDS[at] for at in split if at < len(_FIELDS)}, step)
+            for at, param in enumerate(digested, len(_FIELDS)):
+                if at in split:
+                    self._report(
+                        "weights",
+                        f"{param.name!r} differs between the ranks. That arose between steps "
+                        f"{self._alike_at.get(param, 0)} and {step}. Does something write to it "
+                        "on some ranks only, or from a rank's own data?",
+                    )
+                self._alike_at[param] = step - 1
+
+    def _judge(self, differing: set[str], step: int) -> None:
+        if "path" in differing:
+            self._stop(
+                f"the ranks are out of step: they took different paths by step {step}. {IN_STEP}"
+            )
+        if "steps" in differing:
+            self._stop(
+                f"the ranks have called optimizer.step() a different number of times by step "
+                f"{step}. Decide to skip a step on all ranks together."
+            )
+        if "settings" in differing:
+            start = f"the optimizer's settings, such as lr, differ between the ranks at step {step}"
+            if "passes" in differing:
+                self._stop(
+                    f"{start}, and so does the number of passes: a rank has skipped a batch, as "
+                    "after a caught exception, but not the rest of its loop. Skip it on all ranks."
+                )
+            if self._sharded:
+                self._stop(
+                    f"{start}. With shards they must not. An optimizer that works them out from "
+                    'all its gradients sees only a part of those: use shard="none".'
+                )
+            self._report("settings", f"{start}, so the weights drift apart.")
+
+    def _report(self, kind: str, message: str) -> None:
+        if self._drift == "error":
+            self._stop(message)
+        if self._drift == "warn" and kind not in self._said:
+            self._said.add(kind)
+            advice = 'drift="error" makes this an error, and drift="off" silences it.'
+            warnings.warn(f"fusedcomm: {message} {advice}", stacklevel=2)
+
+    def _stop(self, message: str) -> None:
+        error = MismatchError(message)
+        self._replay.session.fail(error)
+        raise error
+
+    def _due(self) -> list[Param]:
+        turn, between = divmod(self._stamps, _STEPS_APART)
+        return [] if between else self._turns[(turn - 1) % len(self._turns)]
+
+    def _settings(self) -> int:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        shared = (g for g in groups if not all(id(each) in self._local for each in g["params"]))
+        return zlib.crc32(repr([numbers_of(group) for group in shared]).encode())
+
+
+def numbers_of(group: dict[str, Any], on_device: bool = False) -> dict[str, Any]:
+    """An optimizer's hyperparameters. Those on a GPU only if asked: reading them would wait."""
+    numbers: dict[str, Any] = {}
+    for key, value in group.items():
+        if key == "params":
+            continue
+        if isinstance(value, torch.Tensor):
+            if value.numel() == 1 and (on_device or value.is_cpu):
+                numbers[key] = value.item()
+        elif isinstance(value, (int, float)):
+            numbers[key] = float(value) if isinstance(value, float) else value
+        elif isinstance(value, (tuple, list)) and all(isinstance(v, (int, float)) for v in value):
+            numbers[key] = list(value)
+    return numbers
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of its bits, which is exact in any order and so in any layout."""
+    values = tensor.detach()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    bits = values.view(_INTEGERS[values.itemsize])
+    return bits.sum(dtype=bits.dtype)

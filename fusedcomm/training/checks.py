@@ -1,0 +1,162 @@
+"""What fc.parallelize asks of a model and its optimizers, on this rank and among the ranks."""
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..buffers.overlap import overlapping_pairs
+from ..errors import InputError
+from ..planning.plan import Plan
+from ..transport.fused import describe_tensor
+from ..units import format_bytes
+from . import elementwise, profiling
+from .options import Options
+from .parallel import Parallel
+from .params import Param, tensors_of
+from .runner import check_limit
+
+Optimizer = torch.optim.Optimizer
+_SHARDED = ("optimizer", "parameters")
+
+
+def check_free(model: nn.Module, others: Iterable[Parallel]) -> None:
+    taken = {id(param.parameter) for other in others for param in other.params}
+    for name, parameter in model.named_parameters():
+        if id(parameter) in taken:
+            raise InputError(
+                f"parameter {name!r} belongs to a model that is already parallelized; "
+                "fc.release(model) undoes that"
+            )
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise InputError("expected a plain model: fc.parallelize takes the place of DDP")
+
+
+def place_leanly(
+    model: nn.Module, params: list[Param], optimizers: list[Optimizer]
+) -> profiling.Allowed:
+    """For shard="auto": what each parameter can take. It starts with the leanest of those."""
+    whole_only = set() if optimizers else {id(param.parameter) for param in params}
+    for optimizer in optimizers:
+        try:
+            elementwise.check(optimizer, lambda _: True)
+        except InputError:
+            whole_only |= set(map(id, tensors_of(optimizer)))
+    real = [param for param in params if not param.parameter.is_meta]
+    for pair in overlapping_pairs([param.parameter for param in real]):
+        whole_only |= {id(real[index].parameter) for index in pair}
+    compiled = any(map(_torch.is_compiled, model.modules()))
+    allowed: dict[str, tuple[str, ...]] = {}
+    for param in params:
+        if param.placement == "local":
+            allowed[param.name] = ("local",)
+        elif not param.gateable or id(param.parameter) in whole_only:
+            allowed[param.name] = ("none",)
+        else:
+            allowed[param.name] = ("none", *_SHARDED[: 1 if compiled else 2])
+        param.placement = allowed[param.name][-1]
+    return allowed
+
+
+def check_placed(
+    params: list[Param], optimizers: list[Optimizer], options: Options, others: Iterable[Parallel]
+) -> None:
+    placements = {param.placement for param in params}
+    for name in ("memory_limit_bytes", "init"):
+        if getattr(options, name) is not None and "parameters" not in placements:
+            raise InputError(f'{name}: expected shard="parameters" with it, got {options.shard!r}')
+    for other in others:
+        shares = any(each in other.optimizers for each in optimizers)
+        if shares and (other.stepper.sharded or not placements.isdisjoint(_SHARDED)):
+            raise InputError(
+                "optimizer: a sharded one serves only one call of fc.parallelize; put the models "
+                "in one module"
+            )
+    if options.plan is not None:
+        _check_plan(options.plan, params, options)
+    if placements.isdisjoint(_SHARDED):
+        return
+    if not optimizers:
+        raise InputError(f"optimizer: expected one with shard={options.shard!r}, got none")
+    placed = {id(param.parameter) for param in params if param.placement in _SHARDED}
+    for optimizer in optimizers if options.shard != "auto" else ():
+        elementwise.check(optimizer, lambda each: id(each) in placed)
+    sharded = [p for p in params if p.placement in _SHARDED[0 if p.trainable else 1 :]]
+    real = [param for param in params if not param.parameter.is_meta]
+    for pair in overlapping_pairs([param.parameter for param in real]):
+        first, second = (real[index] for index in pair)
+        if first in sharded or second in sharded:
+            raise InputError(
+                f"parameters {first.name!r} and {second.name!r} share memory; to shard them, tie "
+                "them by assigning the same Parameter"
+            )
+    freed = (param for param in params if param.placement == "parameters")
+    for _, layer in itertools.groupby(freed, key=lambda param: param.module):
+        check_limit([max(layer, key=lambda param: param.nbytes)], options.memory_limit_bytes)
+
+
+def check_budget(
+    params: list[Param],
+    optimizers: list[Optimizer],
+    world: int,
+    options: Options,
+    allowed: profiling.Allowed,
+) -> None:
+    if options.budget_bytes is None or options.plan is not None:
+        return
+    least = profiling.least_budget_unobserved(params, optimizers, world, options, allowed)
+    if options.budget_bytes < least:
+        raise InputError(
+            f"budget_bytes: no placement fits {options.budget_bytes} on {world} ranks. The least "
+            f"budget that does is {least} ({format_bytes(least)})"
+        )
+
+
+def describe(
+    model: nn.Module, params: list[Param], local_buffers: set[tuple[nn.Module, str]], buffers: bool
+) -> list[tuple[str, str]]:
+    """What must be the same on every rank."""
+
+    def traits(tensor: torch.Tensor) -> str:
+        frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
+        return describe_tensor(tensor.shape, tensor.dtype, tensor.device.type) + frozen
+
+    shared = [param for param in params if param.placement != "local"]
+    terms = [(f"parameter {param.name!r}", traits(param.parameter)) for param in shared]
+    if len({param.placement for param in shared}) > 1:
+        terms += [(f"the placement of {param.name!r}", param.placement) for param in shared]
+    local = {id(_torch.own_buffers(module)[name]) for module, name in local_buffers}
+    for name, buffer in model.named_buffers() if buffers else ():
+        if id(buffer) not in local:
+            terms.append((f"buffer {name!r}", traits(buffer)))
+    return terms
+
+
+def _check_plan(plan: Plan, params: list[Param], options: Options) -> None:
+    if plan.shard != options.shard and options.shard != "auto":
+        raise InputError(
+            f"plan: expected one for shard={options.shard!r}, got one for {plan.shard!r}"
+        )
+    if options.memory_limit_bytes not in (None, plan.memory_limit_bytes):
+        raise InputError(
+            f"memory_limit_bytes: expected the plan's own, {plan.memory_limit_bytes}, "
+            f"got {options.memory_limit_bytes}"
+        )
+    planned = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
+    entries = [
+        (p.name, p.numel, p.dtype, p.trainable)
+        for p in plan.parameters
+        if planned[p.name] == "local"
+    ]
+    entries += [
+        (p.name, p.numel, p.dtype_name, p.trainable) for p in params if p.placement != "local"
+    ]
+    plan.check_model(entries)
+    for param in params:
+        if planned.get(param.name, "local") != param.placement:
+            raise InputError(
+                f"plan: expected one that places {param.name!r} as {param.placement!r}, got one "
+                f"that places it as {planned.get(param.name)!r}"
+            )

@@ -1,0 +1,366 @@
+"""A plan's operations: each packs ranges of parameters, launches a collective, and unpacks.
+
+Note [Lines]
+NCCL and the kernel use wide accesses only on aligned memory. So on a device with streams, every
+range starts on a 128-byte line in its buffer and in its shard, and every row is whole lines long.
+On the host, where a gap costs a call of its own, only the rows of a reduction are padded.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._torch import unguarded
+from ..buffers import checks, layout
+from ..buffers.copier import Copier, precompile
+from ..buffers.placement import LOW_ADDRESS
+from ..buffers.staging import Staging
+from ..errors import FusedCommError
+from ..kernels.table import FLOATS
+from ..scheduler.replay import Replay
+from ..scheduler.session import Session
+from ..scheduler.ticket import Bare, Ticket
+from ..transport import lines, streams
+from ..transport.collective import Collective, scales
+from .params import Param
+
+# On the CPU, a transfer of their own costs less than copying this many bytes in and out.
+_ALONE_BYTES = 1 << 20
+_SMALLEST_BUCKET_BYTES, _LARGEST_BUCKET_BYTES, _BUCKETS = 1 << 20, 32 << 20, 16
+
+
+class Range(NamedTuple):
+    param: Param
+    start: int
+    stop: int
+
+
+def plain_buckets(params: Sequence[Param]) -> list[list[Range]]:
+    """Where no plan says better: whole parameters, last first, by dtype and placement."""
+    share = sum(param.nbytes for param in params) // _BUCKETS
+    most = min(max(share, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
+    buckets: list[list[Range]] = []
+    filling: dict[object, tuple[list[Range], int]] = {}
+    for param in reversed(params):
+        bucket, nbytes = filling.get((param.dtype, param.placement), ([], most))
+        if nbytes + param.nbytes > most:
+            bucket, nbytes = [], 0
+            buckets.append(bucket)
+        bucket.append(Range(param, 0, param.numel))
+        filling[param.dtype, param.placement] = bucket, nbytes + param.nbytes
+    return buckets
+
+
+def alignment(dtype: torch.dtype, device: torch.device) -> int:
+    """In elements. See Note [Lines]."""
+    return 1 if streams.runtime(device) is None else lines.LINE_BYTES // dtype.itemsize
+
+
+class Reduce:
+    """Averages ranges of gradients, always from a packed copy, by all-reduce or reduce-scatter.
+
+    Until backward ends, autograd may still be reading the memory of a gradient that it has handed
+    over, so that is never written in place. After the gradients comes a trailer. It has a flag per
+    parameter, whether this rank has a gradient, and then `extra` elements for a stamp. A flag that
+    sums to zero leaves `.grad` None, as DDP does.
+    """
+
+    def __init__(
+        self, replay: Replay, ranges: list[Range], wire_dtype: torch.dtype | None, extra: int = 0
+    ) -> None:
+        first, world = ranges[0].param, replay.session.peers.world
+        self.ranges, self.extra = ranges, extra
+        self.scatters = first.placement != "none"
+        self._replay, self._device = replay, first.device
+        self._rows = rows = world if self.scatters else 1
+        narrower = wire_dtype is not None and wire_dtype.itemsize < first.dtype.itemsize
+        self._dtype = dtype = (
+            wire_dtype if wire_dtype and narrower and first.dtype in FLOATS else first.dtype
+        )
+        _, self._before, self._after = scales("avg", dtype, world)
+        for stats in (False, True):  # Clipping may first ask for them with transfers in flight.
+            precompile([first.dtype], dtype, self._device, stats=stats)
+
+        align = alignment(dtype, self._device)
+        self.params, spans = _shard_spans(ranges, rows, align)
+        self._label = _label("reduce-scatter" if self.scatters else "all-reduce", self.params)
+        count = len(self.params)
+        with torch.inference_mode(False):
+            self._trailer = torch.ones(rows, count + extra, dtype=first.dtype, device=self._device)
+        row = layout.in_order([*spans, (count, 0, count + extra)], align)
+        self._trailer_at = slice(row.segments[-1].offset, row.numel)
+        self._row = row = lines.filled(row, dtype)
+        shapes = [param.shape for param in self.params] + [self._trailer.shape]
+        traits = [first.dtype] * len(shapes), dtype, self._device
+        if self.scatters:
+            numels = [shape.numel() for shape in shapes]
+            self._packer = Copier(layout.rank_major(row, numels, world), shapes, *traits)
+            own = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels]
+            self._unpacker = Copier(row, own, *traits)
+        else:
+            orders = [*(param.order for param in self.params), None]
+            self._packer = Copier(row, shapes, *traits, keep_views=True, orders=orders)
+            self._unpacker = self._packer
+        self._sources, self._targets = Like(self.params), Like(self.params)
+
+        self.ticket: Reducing | None = None
+        self.views: list[torch.Tensor | None] = [None] * count
+        """The averages that lie whole and ready in an all-reduce's buffer, until the next send."""
+        self._result: torch.Tensor | None = None
+        self._sent_on: object = None  # The stream that allocated a reduce-scatter's memory.
+        self._present = [True] * count
+
+    def send(
+        self,
+        gradients: Sequence[torch.Tensor | None],
+        stamp: Callable[[torch.Tensor], None] | None = None,
+    ) -> None:
+        """Pack on the current stream, behind every stream that produced a gradient, and launch.
+
+        `stamp` fills the `extra` columns of the trailer.
+        """
+        device, count = self._device, len(self.params)
+        sources = [*gradients, self._trailer]
+        checked = self._sources.check(sources)
+        self._sent_on = here = streams.current(device)
+        others = set() if here is None else {param.stream for param in self.params} - {here, None}
+        if others:
+            streams.wait(device, [streams.record(device, stream) for stream in others])
+        present = [gradient is not None for gradient in gradients]
+        if present != self._present:
+            self._present = present
+            self._trailer[:, :count] = streams.upload(torch.tensor(present, device="cpu"), device)
+        if stamp is not None:
+            stamp(self._trailer[:, count:])
+        if self.scatters:
+            self._result = self._empty(self._row.numel)
+            flat = self._empty(self._rows * self._row.numel)
+            collective = Collective("reduce_scatter", self._result, flat.view(self._rows, -1))
+        else:
+            flat = self._buffer()
+            collective = Collective("all_reduce", flat)
+        self._packer.pack(sources, flat, self._before, checked=checked)
+        wanted = self.extra or not all(present)
+        trailer = collective.local[self._trailer_at] if wanted else None
+        self.ticket = Reducing(self._replay.session, collective, self._label, trailer)
+        for stream in others:  # They own the gradients' memory, which the caller may now free.
+            with streams.on(device, stream):
+                streams.wait(device, self.ticket.ready)
+        self._replay.put(self.ticket)
+
+    @property
+    def complete(self) -> bool:
+        return self.ticket is not None and self.ticket.complete
+
+    def free_staging(self) -> None:
+        """The stream that packed a reduce-scatter waits for it, and may then reuse its input."""
+        assert self.ticket is not None
+        with streams.on(self._device, self._sent_on):
+            self.ticket.wait()
+        self.ticket.release()
+
+    def arrived(self) -> list[bool]:
+        """Wait. Returns for each parameter whether any rank had a gradient."""
+        assert self.ticket is not None
+        self.ticket.wait()
+        if all(self._present):
+            return self._present
+        # Only if this rank lacks one does the host wait for a GPU, and only for this transfer.
+        return [bool(flag) for flag in self.ticket.read_trailer()[: len(self.params)]]
+
+    def unpack(self, targets: list[torch.Tensor | None], stats: torch.Tensor | None = None) -> None:
+        """After `arrived`. For a reduce-scatter, the targets are shards."""
+        assert self._result is not None
+        if stats is not None or any(each is not None for each in targets):
+            if not self.scatters:  # These are the program's own tensors.
+                self._targets.check(targets)
+            self._unpacker.unpack([*targets, None], self._result, self._after, stats)
+        if self.scatters:
+            # Hooks run on the forward pass's stream, but backward ends on its caller's.
+            if self._sent_on != streams.current(self._device):
+                unpacked = streams.record(self._device)
+                with streams.on(self._device, self._sent_on):
+                    streams.wait(self._device, [unpacked])
+            self._result = None
+
+    def _buffer(self) -> torch.Tensor:
+        """An all-reduce keeps its own."""
+        if self._result is None:
+            self._result = self._empty(self._row.numel)
+            as_is = self._dtype == self.params[0].dtype and self._after == 1.0
+            for index, _, length, offset in self._row.segments if as_is else ():
+                if 0 <= index < len(self.params) and length == (param := self.params[index]).numel:
+                    order = param.order or tuple(range(len(param.shape)))
+                    stored = [param.shape[dim] for dim in order]
+                    view = self._result[offset : offset + length].view(stored)
+                    self.views[index] = view.permute([*map(order.index, range(len(order)))])
+        return self._result
+
+    def _empty(self, numel: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(numel, dtype=self._dtype, device=self._device)
+
+
+class Reducing(Bare):
+    """The trailer, if one is given, is copied to the host behind the collective."""
+
+    def __init__(
+        self, session: Session, collective: Collective, label: str, trailer: torch.Tensor | None
+    ) -> None:
+        super().__init__(session, collective, label)
+        self._trailer = trailer
+
+    def unpack(self) -> None:
+        if self._trailer is not None:
+            self._trailer = streams.download(self._trailer)
+
+    def read_trailer(self) -> list[float]:
+        self.wait_complete()
+        assert self._trailer is not None
+        return self._trailer.tolist()
+
+
+class Like:
+    """Checks that tensors are like their parameters, in one call unless something has changed."""
+
+    def __init__(self, params: list[Param]) -> None:
+        self._params = params
+        self._matches: Callable[..., bool] | None = None
+        self._strides: checks.Strides | None = None
+
+    def check(self, tensors: list[torch.Tensor | None]) -> checks.Checked | None:
+        """Any beyond the parameters' own are trusted. Returns None unless all are there."""
+        present = [each for each in tensors if each is not None]
+        whole = len(present) == len(tensors)
+        if not (whole and self._matches is not None and self._matches(*present)):
+            for param, tensor in zip(self._params, tensors):
+                if tensor is not None:
+                    check_unchanged(param, tensor)
+            if not whole:
+                return None
+            self._matches, self._strides = checks.guard(present), checks.strides_of(present)
+        addresses = list(map(torch.Tensor.data_ptr, present))
+        return checks.Checked(self._strides, addresses) if min(addresses) >= LOW_ADDRESS else None
+
+
+def check_unchanged(param: Param, tensor: torch.Tensor) -> None:
+    """`tensor` is the parameter, or its gradient."""
+    if tensor.layout is not torch.strided:
+        raise FusedCommError(f"the gradient of {param.name!r} is sparse, which is not supported")
+    if (tensor.dtype, tensor.device, tensor.shape) != (param.dtype, param.device, param.shape):
+        raise FusedCommError(
+            f"{param.name!r} has changed its dtype, device or shape. Move, cast and resize the "
+            "model before fc.parallelize, or after fc.release."
+        )
+
+
+class Gather:
+    """Ranges of shards go out, and whole parameters are filled in.
+
+    It is one transfer on a GPU. On the CPU each large parameter goes alone, straight into place.
+    """
+
+    def __init__(self, replay: Replay, ranges: list[Range]) -> None:
+        self.ranges = ranges
+        self.params = list(dict.fromkeys(each.param for each in ranges))
+        self._replay = replay
+        world = replay.session.peers.world
+        on_host = streams.runtime(self.params[0].device) is None
+        groups: dict[Param | None, list[Range]] = {None: []}
+        for each in ranges:
+            param = each.param
+            in_place = each.stop - each.start == param.numel and not param.numel % world
+            alone = on_host and in_place and param.nbytes >= _ALONE_BYTES
+            groups.setdefault(param if alone else None, []).append(each)
+        buckets = (_Bucket(group, world) for group in groups.values() if group)
+        self._buckets = [bucket for bucket in buckets if bucket.packer.layout.numel]
+
+    def send(
+        self, wholes: Mapping[Param, torch.Tensor], purpose: str, only: set[Param] | None = None
+    ) -> Ticket | None:
+        """Fills the wholes that are given. Returns the last ticket, or None if nothing is sent.
+
+        The wholes belong to the current stream, which must wait for the ticket before it frees
+        one. A transfer that has none of `only` is left out, so all ranks must give the same.
+        """
+        ticket, session = None, self._replay.session
+        for bucket in self._buckets:
+            if only is None or not only.isdisjoint(bucket.params):
+                ticket = _Gathering(session, bucket, list(map(wholes.get, bucket.params)), purpose)
+                self._replay.put(ticket)
+                if session.engine.wire(bucket.device).on_stream:
+                    ticket.release()  # Its staging is the side stream's own, and so is reused.
+        return ticket
+
+
+class _Bucket:
+    def __init__(self, ranges: list[Range], world: int) -> None:
+        self.world = world
+        self.dtype, self.device = dtype, device = ranges[0].param.dtype, ranges[0].param.device
+        align = alignment(dtype, device)
+        self.params, spans = _shard_spans(ranges, world, align)
+        self.label = _label("gather", self.params)
+        precompile([dtype], dtype, device)
+        row = layout.in_order(spans, align)
+        row = row if align == 1 else lines.filled(row, dtype)
+        numels = [param.numel for param in self.params]
+        own = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels]
+        traits = [dtype] * len(numels), dtype, device
+        self.packer = Copier(row, own, *traits)
+        shapes = [param.shape for param in self.params]
+        self.unpacker = Copier(layout.rank_major(row, numels, world), shapes, *traits)
+
+
+class _Gathering(Ticket):
+    def __init__(
+        self, session: Session, bucket: _Bucket, wholes: list[torch.Tensor | None], purpose: str
+    ) -> None:
+        nbytes = bucket.unpacker.layout.numel * bucket.dtype.itemsize
+        super().__init__(session, f"{bucket.label} {purpose}", bucket.device, nbytes)
+        self._bucket: _Bucket | None = bucket
+        self._wholes = wholes
+        self._rows: Staging | None = None
+
+    def pack(self) -> Collective:
+        bucket, session = self._bucket, self._session
+        assert bucket is not None
+        with unguarded():
+            # With gloo on a GPU, a view that we still held at the next step would be taken for
+            # the program's own alias.
+            copied = streams.runtime(self.device) is not None and not (
+                session.engine.wire(self.device).on_stream
+            )
+            self._rows = Staging(self._wholes, bucket.unpacker, bucket.dtype, self.device, copied)
+            rows = self._rows.flat.view(bucket.world, -1)
+            own = rows[session.peers.rank]
+            bucket.packer.pack([param.shard for param in bucket.params], own)
+        return Collective("all_gather", own, rows)
+
+    def unpack(self) -> None:
+        assert self._rows is not None
+        with unguarded():
+            self._rows.drain()
+
+    def release(self) -> None:
+        # The threads keep the last ticket, and the bucket would keep the whole model alive.
+        self._bucket, self._wholes, self._rows = None, [], None
+
+
+def _shard_spans(
+    ranges: list[Range], world: int, align: int
+) -> tuple[list[Param], list[layout.Span]]:
+    """The parameters, each once, and their ranges within one of `world` shards."""
+    index = {param: at for at, param in enumerate(dict.fromkeys(each.param for each in ranges))}
+
+    def cut(param: Param, element: int) -> int:
+        rounded = -(-layout.shard_numel(element, world) // align) * align
+        return min(rounded, layout.shard_numel(param.numel, world))
+
+    spans = [(index[param], cut(param, start), cut(param, stop)) for param, start, stop in ranges]
+    return list(index), spans
+
+
+def _label(verb: str, params: list[Param]) -> str:
+    others = f" and {len(params) - 1} more" if len(params) > 1 else ""
+    return f"the {verb} of {params[0].name!r}{others}"

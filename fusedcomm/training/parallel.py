@@ -1,0 +1,258 @@
+"""Builds the parts that train a model, moves parameters between placements, and takes all down."""
+
+import functools
+import io
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._torch import unguarded
+from ..buffers.layout import storage_order
+from ..errors import InputError
+from ..planning.plan import Plan
+from ..scheduler.replay import Replay
+from . import attach, profiling, wholes
+from .agreement import Agreement
+from .materialize import Materializer, reset_module
+from .model_buffers import BufferSync, broadcast
+from .options import Notices, Options
+from .params import HELD, READY, Param, flaw, tensors_of
+from .passes import Passes
+from .runner import Runner
+from .shard_optimizer import ShardedOptimizer
+from .shards import Shards
+from .step import Stepper
+from .tuning import Tuner
+
+Optimizer = torch.optim.Optimizer
+_IN_DOUBT = "_fusedcomm_in_doubt"  # On an optimizer whose ranks may have ended at different steps.
+
+
+class Parallel:
+    """The model's hooks keep it alive, and it the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        params: list[Param],
+        local_buffers: set[tuple[nn.Module, str]],
+        options: Options,
+        replay: Replay,
+    ) -> None:
+        self.model, self.optimizers, self.params, self.options = model, optimizers, params, options
+        self.replay, self.session, self.device = replay, replay.session, params[0].device
+        self.notices = Notices(options.overlap_forward)
+        self.agreement = Agreement(replay, optimizers, options.drift)
+        self.shards = Shards(replay, self.device)
+        self.runner = runner = Runner(replay, params, options, self.agreement)
+        self.buffers = BufferSync(model, replay, runner.joining, options, local_buffers)
+        self.stepper = Stepper(
+            runner, self.shards, self.agreement, params, optimizers, self.notices
+        )
+        self.passes = Passes(
+            model, params, runner, self.stepper, self.agreement, self.buffers, self.notices,
+            self._unfreeze, self._observe,
+        )  # fmt: skip
+        self._unwrap: list[Callable[[], None]] = []
+
+    def start(self, allowed: profiling.Allowed) -> None:
+        """Every rank has the same model; make its values the same, and begin to follow it."""
+        params, replay, rank = self.params, self.replay, self.session.peers.rank
+        shared = [param for param in params if param.placement != "local"]
+        blank = [param for param in params if param.parameter.is_meta]
+        materializer = Materializer(self.model, params, replay, self.shards)
+        freed = [param for param in params if param.placement == "parameters"]
+        with torch.no_grad():
+            broadcast(replay, [param.parameter for param in shared if not param.parameter.is_meta])
+            for param in freed:
+                self.shards.add([param])
+                wholes.empty_out(param)
+            if blank:
+                materializer.run(self.options.init or reset_module)
+                broadcast(
+                    replay, [p.parameter for p in blank if p.placement in ("none", "optimizer")]
+                )
+            self.buffers.start()
+        own = None if rank else [storage_order(wholes.like(param)) for param in shared]
+        in_doubt = [vars(each).pop(_IN_DOUBT, False) for each in self.optimizers]
+        answer = replay.meet("the start of training", own, flag=any(in_doubt))
+        for param, order in zip(shared, answer.value):
+            param.order = order and tuple(order)
+        if answer.flagged:
+            self.share_optimizer_state(source=0)
+
+        with unguarded(), torch.no_grad():
+            for param in params:
+                param.keeper = self.passes
+            self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
+            for optimizer in self.optimizers:
+                self._wrap(optimizer)
+            self.tuner = Tuner(self.runner, params, self.optimizers, self.options, allowed)
+            self.tuner.restart()
+            self.passes.overlapping = self.options.overlap_forward
+            self.passes.attach()
+            self.passes.check_compiled()
+        weakref.finalize(self, self.session.request_close).atexit = False
+
+    @property
+    def has_shards(self) -> bool:
+        return bool(self.shards.ids)
+
+    def synchronize(self) -> None:
+        """Finish what is pending, for the current stream. Launches nothing."""
+        self.stepper.synchronize()
+        with unguarded():
+            self.runner.drop_wholes()
+
+    def make_whole(self, params: list[Param], keep_shards: bool = False) -> None:
+        """The weights, and unless `keep_shards` the gradients and optimizer state too.
+
+        Nothing is pending, and the ranks have met. Call it unguarded.
+        """
+        scattered = self.stepper.scattered
+        scattered.follow_shards()
+        for sharded in self.stepper.sharded.values():
+            sharded.refresh()
+        for param in params:
+            assert param.shard is not None
+            if param.placement == "parameters" and param.state is not HELD:
+                param.parameter.data = self.shards.join(param, param.shard)
+            param.become(READY)
+            if keep_shards:
+                continue
+            if param.scattered:
+                gradient = self.shards.join(param, scattered.gradients[param])
+                unsent = param.parameter.grad  # As under no_sync.
+                scattered.zero([param], set_to_none=True)
+                param.parameter.grad = gradient if unsent is None else gradient.add_(unsent)
+            for sharded in self.stepper.sharded.values():
+                sharded.restore(param)
+            self.shards.remove(param)
+
+    def share_optimizer_state(self, source: int) -> None:
+        """That of the whole parameters which all ranks keep alike. The ranks have met."""
+        alike = {id(p.parameter): p for p in self.params if p.placement != "local"}
+        states = [(each.state, tensor) for each in self.optimizers for tensor in tensors_of(each)]
+        named = [(state, tensor, alike.get(id(tensor))) for state, tensor in states]
+        members = sorted(
+            ((param.index, state, tensor) for state, tensor, param in named if param),
+            key=lambda m: m[0],
+        )
+        file, own = io.BytesIO(), self.session.peers.rank == source
+        if own:
+            torch.save([state.get(tensor) for _, state, tensor in members], file)
+        size = self.replay.meet("sharing the optimizer's state", file.tell() if own else None).value
+        data = bytearray(file.getvalue() if own else size)
+        on_device = torch.frombuffer(data, dtype=torch.uint8).to(self.device)
+        broadcast(self.replay, [on_device], source)
+        if own:
+            return
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self.device)
+
+        received = torch.load(io.BytesIO(on_device.cpu().numpy().data), place, weights_only=True)
+        for (_, state, tensor), value in zip(members, received):
+            state.pop(tensor, None)
+            state.update({} if value is None else {tensor: value})
+
+    def close(self, in_doubt: bool) -> None:
+        """Take everything off the model and its optimizers. No parameter has a shard any more."""
+        self.passes.detach()
+        for unwrap in reversed(self._unwrap):
+            unwrap()
+        for sharded in self.stepper.sharded.values():
+            sharded.close()
+        for holders in self.stepper.holders.values():
+            holders.hook.remove()
+        for optimizer in self.optimizers if in_doubt else ():
+            vars(optimizer)[_IN_DOUBT] = True
+        for param in self.params:
+            param.become(READY)
+
+    def _wrap(self, optimizer: Optimizer) -> None:
+        wrappers: dict[str, Callable[..., Any]] = {
+            "step": functools.partial(self._step, optimizer),
+            "zero_grad": functools.partial(self.stepper.zero_grad, optimizer),
+        }
+        if any(param.placement in ("optimizer", "parameters") for param in self.params):
+            place = [self.session.peers.rank, self.session.peers.world]
+            sharded = ShardedOptimizer(optimizer, self.params, self.shards, place)
+            self.stepper.sharded[optimizer] = sharded
+            wrappers["add_param_group"] = functools.partial(_add_group, sharded)
+        self._unwrap += [attach.wrap_method(optimizer, *each) for each in wrappers.items()]
+
+    def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self.passes.before_step()
+        if held := [param for param in self.runner.freed if param.state is HELD]:
+            raise InputError(
+                f"optimizer.step() would not reach {held[0].name!r} inside fc.gathered"
+            )
+        return self.stepper.step(optimizer, *args, **kwargs)
+
+    def _unfreeze(self, params: list[Param]) -> None:
+        """At the start of a backward that sends. The plan lacks them, so a new one is made."""
+        self.runner.joining.refuse(f"unfreezing {params[0].name!r}")
+        for param in params:
+            if param.shard is None and (problem := flaw(param.parameter, None, param.placement)):
+                self.runner.fail(f"parameter {param.name!r}: {problem}")
+        self.replay.meet(f"unfreezing {len(params)} parameters, from {params[0].name!r} on")
+        for param in params:
+            param.trainable = True
+            if param.shard is not None:
+                param.shard.requires_grad = True
+        self.shards.add([param for param in params if param.placement == "optimizer"])
+        for sharded in self.stepper.sharded.values():
+            sharded.convert(tried=True)
+        self.restart()
+
+    def restart(self) -> None:
+        self.stepper.defers = False
+        self.tuner.restart()
+
+    def _observe(self) -> None:
+        if self.runner.recorder is None or self.runner.joining.someone:
+            return
+        try:
+            self.passes.check_compiled()
+            if (plan := self.tuner.observe(self.passes.overlapping)) is not None:
+                self._place(plan)
+                self.runner.follow(plan)
+                self.stepper.defers = self.passes.overlapping
+        except Exception as error:
+            self.session.fail(error)
+            raise
+
+    def _place(self, plan: Plan) -> None:
+        """With shard="auto", the first steps run with the leanest placements. Plans only relax."""
+        wanted = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
+        moved = [param for param in self.params if wanted[param.name] != param.placement]
+        if not moved:
+            return
+        self.synchronize()
+        copied = [p for p in self.params if wanted[p.name] == "optimizer" and p.trainable]
+        kept = set(copied)
+        self.make_whole([p for p in moved if p.shard is not None and p not in kept])
+        self.make_whole([p for p in copied if p.placement == "parameters"], keep_shards=True)
+        for param in moved:
+            param.placement = wanted[param.name]
+        self.shards.forget_copies()
+        self.shards.add(copied)
+        for sharded in self.stepper.sharded.values():
+            sharded.convert(tried=True)
+        self.passes.hook_modules()
+
+
+def _add_group(sharded: ShardedOptimizer, original: Callable[..., None], group: Any) -> None:
+    sharded.refresh()
+    original(group)
+    try:
+        sharded.convert()
+    except InputError:
+        groups = sharded.optimizer.param_groups
+        groups[:] = [each for each in groups if each is not group]
+        raise

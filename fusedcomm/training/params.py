@@ -1,0 +1,220 @@
+"""One object per parameter holds all that training knows of it. See docs/internals.md."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..buffers import checks
+from ..buffers.layout import Order
+from ..errors import InputError
+from ..kernels.table import FLOATS
+from ..planning.placement import resolve
+from ..transport import streams
+from .gates import KEY, Gated
+
+if TYPE_CHECKING:
+    from .deferred import Step
+
+
+class State(Enum):
+    """Where a parameter's weights are. In all states but the first two, it is gated."""
+
+    READY = auto()  # Whole and current.
+    HELD = auto()  # Sharded, but whole inside fc.gathered.
+    REDUCING = auto()  # Its average is in flight, and a step or a zeroing may wait behind that.
+    ARRIVING = auto()  # Being written, by a gather or by a step on another stream.
+    FREED = auto()  # Only in shards.
+    FILLING = auto()  # `whole` has memory, and some of its gathers have yet to be launched.
+    FETCHED = auto()  # All gathers into `whole` have been launched.
+
+
+READY, HELD, REDUCING, ARRIVING, FREED, FILLING, FETCHED = State
+
+
+class Arrival(NamedTuple):
+    """Work that writes some parameters."""
+
+    wait: Callable[[], None]  # Until the current stream is behind it.
+    home: object  # The program's stream. Another one that has waited vouches only for itself.
+    params: Sequence["Param"]
+
+
+class Keeper(Protocol):
+    """What stands behind the gate."""
+
+    lock: threading.RLock  # For states, which any thread's read may advance.
+
+    def use(self, params: list["Param"], func: Any) -> dict[int, torch.Tensor]:
+        """`func` is about to be called on these. Returns, by id, what to pass in place of some."""
+
+    def used(self) -> None:
+        """The call that was given stand-ins has returned."""
+
+    def settle(self, params: Sequence["Param"]) -> None:
+        """Take these out of REDUCING."""
+
+    def get_grad(self, param: "Param") -> torch.Tensor | None: ...
+
+    def set_grad(self, param: "Param", value: torch.Tensor | None) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Param:
+    """A tied parameter has a single one, under its first name."""
+
+    name: str
+    parameter: nn.Parameter
+    index: int
+    module: int  # Which module holds it.
+    shape: torch.Size
+    numel: int
+    dtype: torch.dtype
+    device: torch.device
+    strides: tuple[int, ...]  # Of the whole.
+    placement: str  # "none", "optimizer", "parameters" or "local".
+    trainable: bool  # Whether its gradient is averaged, or would be. Never goes back to False.
+    gateable: bool  # Whether its class may be swapped, which is not so for a subclass.
+    keeper: Keeper = field(init=False)
+    order: Order | None = None  # In which all ranks count its elements in an all-reduce.
+
+    state: State = READY
+    arrival: Arrival | None = None
+    watched: bool = False  # Gated in a first pass, until a use of it is seen.
+    unseen: bool = False  # The program reads it past the gate, so it is never left pending.
+
+    shard: nn.Parameter | None = None
+    scattered: bool = False  # Its gradient lies in shards.
+    whole: torch.Tensor | None = None  # While FILLING or FETCHED,
+    users: set[object] = field(default_factory=set)  # and the streams that have used that.
+
+    fired: int = 0  # How often this backward has added to its gradient,
+    firings: int = 0  # and the most that any observed one did.
+    stream: object = None  # Where it last did.
+
+    # While REDUCING: the number of its last all-reduce, and what has been asked for since.
+    last: int = 0
+    step: "Step | None" = None
+    group: int = 0
+    set_to_none: bool | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def become(self, state: State) -> None:
+        """The only place where the gate opens or closes."""
+        self.state = state
+        if not self.gateable:
+            return
+        parameter = self.parameter
+        if (state is READY or state is HELD) and not (self.scattered or self.watched):
+            parameter.__class__ = nn.Parameter
+            parameter.__dict__.pop(KEY, None)
+        else:
+            parameter.__dict__[KEY] = self
+            parameter.__class__ = Gated
+
+    def ready(self) -> None:
+        """Return once the current stream may use its weights. It never launches a collective."""
+        with self.keeper.lock:
+            if self.state is REDUCING:
+                self.keeper.settle([self])
+            if (arrival := self.arrival) is None:
+                return
+            arrival.wait()
+            if self.state is ARRIVING and streams.current(self.device) == arrival.home:
+                # With streams, the first use of each may yet come on another.
+                for param in arrival.params if arrival.home is None else [self]:
+                    if param.arrival is arrival:
+                        param.arrival = None
+                        param.become(READY)
+
+
+def collect(
+    model: nn.Module, shard: Mapping[str, str], lean: bool
+) -> tuple[list[Param], set[tuple[nn.Module, str]]]:
+    """The parameters that have elements, in registration order, and the buffers that are local.
+
+    With `lean`, the caller will go on to shard what it can.
+    """
+    names: dict[int, list[str]] = {}
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        names.setdefault(id(tensor), []).append(name)
+    placements = dict(zip(names, resolve(shard, list(names.values()))))
+    ignored = set(_torch.ignored_by_ddp(model))
+    placements |= {key: "local" for key, own in names.items() if not ignored.isdisjoint(own)}
+    meta_allowed = lean or "parameters" in placements.values()
+
+    params: dict[int, Param] = {}
+    for number, (prefix, module) in enumerate(model.named_modules()):
+        for name, each in module.named_parameters(prefix, recurse=False):
+            placement = placements[id(each)]
+            if problem := flaw(each, module, placement, meta_allowed):
+                raise InputError(f"parameter {name!r}: {problem}")
+            if each.numel() and id(each) not in params:
+                params[id(each)] = Param(
+                    name, each, len(params), number, each.shape, each.numel(), each.dtype,
+                    each.device, torch.empty_like(each, device="meta").stride(), placement,
+                    each.requires_grad, gateable=type(each) is nn.Parameter,
+                )  # fmt: skip
+    found = list(params.values())
+    if not any(param.trainable for param in found):
+        raise InputError("expected a model with a parameter that requires a gradient, got none")
+    placed = [param for param in found if param.device.type != "meta"]
+    for param in placed:
+        if param.device != placed[0].device:
+            raise InputError(
+                f"parameter {param.name!r}: expected device {placed[0].device}, like "
+                f"{placed[0].name!r}, got {param.device}"
+            )
+    local_buffers = {
+        (module, name)
+        for module in model.modules()
+        for name, buffer in _torch.own_buffers(module).items()
+        if placements.get(id(buffer)) == "local"
+    }
+    return found, local_buffers
+
+
+def flaw(
+    parameter: nn.Parameter, module: nn.Module | None, placement: str, meta_allowed: bool = False
+) -> str | None:
+    """Why it cannot be placed so; None if it can."""
+    if nn.parameter.is_lazy(parameter):
+        return "expected a shape; run a lazy module once before fc.parallelize"
+    if parameter.is_meta and not meta_allowed:
+        return 'expected data; only shard="parameters" takes a model on the meta device'
+    if placement == "local":
+        return None
+    if not parameter.is_meta and (problem := checks.flaw(parameter, written=True)):
+        return problem
+    sharded = placement == "parameters" or (placement == "optimizer" and parameter.requires_grad)
+    if sharded and type(parameter) not in (nn.Parameter, Gated):
+        return f"expected an nn.Parameter to shard, got a {type(parameter).__name__}"
+    if not parameter.requires_grad:
+        return None
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
+        return "sparse gradients are not supported; build its module with sparse=False"
+    if parameter.dtype not in FLOATS and not parameter.is_complex():
+        return f"expected a float of 16 bits or more to train, got {parameter.dtype}"
+    if getattr(parameter, "grad_dtype", parameter.dtype) != parameter.dtype:
+        return f"expected a grad_dtype of {parameter.dtype}, got {parameter.grad_dtype}"
+    return None
+
+
+def tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    """In the order that numbers them in a state dict."""
+    return (each for group in optimizer.param_groups for each in group["params"])

@@ -1,0 +1,398 @@
+"""Follows the program through its passes, by every module and autograd hook that we have.
+
+It tells the runner and the stepper that a pass begins, a parameter is used, a gradient is ready and
+a pass ends.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch
+from .._torch import unguarded
+from ..errors import FusedCommError, InputError
+from ..kernels.table import FLOATS
+from ..scheduler.replay import NOT_IN_A_GRAPH
+from ..transport import streams
+from . import attach, gates, wholes
+from .agreement import Agreement
+from .model_buffers import BufferSync
+from .options import Notices
+from .params import HELD, Param
+from .runner import Runner
+from .step import Stepper
+from .structure import Structure
+
+_COMPILED = "the model is compiled or scripted, and such code reads parameters unseen"
+_WATCHED_PASSES = 2  # `gates.Watch` is slow, so the later observed steps are timed without it.
+
+
+class Passes:
+    """Also the `Keeper` of the model's parameters."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: list[Param],
+        runner: Runner,
+        stepper: Stepper,
+        agreement: Agreement,
+        buffers: BufferSync,
+        notices: Notices,
+        unfreeze: Callable[[list[Param]], None],
+        observe: Callable[[], None],
+    ) -> None:
+        """`unfreeze` is called before a backward sends, and `observe` after it."""
+        self.lock = stepper.lock
+        self.settle, self.get_grad, self.set_grad = (
+            stepper.settle,
+            stepper.get_grad,
+            stepper.set_grad,
+        )
+        self.overlapping = False
+        self._model, self._params, self._runner, self._stepper = model, params, runner, stepper
+        self._agreement, self._buffers, self._notices = agreement, buffers, notices
+        self._unfreeze, self._observe = unfreeze, observe
+        self._device = params[0].device
+        self._has_streams = streams.runtime(self._device) is not None
+        self._calls: list[nn.Module] = []  # The modules that are running, outermost first.
+        self._scope = contextlib.ExitStack()  # What lasts for the outermost call.
+        self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
+        self._in_backward = False
+        self._versions: list[int] = []
+        self._hooked: set[Param] = set()  # Those with post-accumulate hooks of the program's own.
+        self._never_seen: set[Param] = set()
+        self._ever_used: set[Param] = set()
+        self._pinned: list[torch.Tensor] = []  # Held until the pass ends.
+        self._handles: list[Any] = []
+
+    def attach(self) -> None:
+        model = self._model
+        self._structure = Structure(model, self._params)
+        attach.to_model(model, self.no_sync, functools.partial(self._stepper.zero_grad, None))
+        self.hook_modules()
+        alive = weakref.ref(self)  # The collector cannot follow these hooks: they must not hold us.
+        for param in self._params:
+            parameter, wanted = param.parameter, param.parameter.requires_grad
+            floating = param.dtype in FLOATS or param.dtype.is_complex
+            if param.placement == "local" or not floating or parameter.is_inference():
+                continue
+            parameter.requires_grad = True  # A frozen one keeps its hooks for when it is unfrozen.
+            parameter.register_hook(
+                print
+            ).remove()  # Makes the dict that `Stepper` puts its own in.
+            hook = functools.partial(_after_accumulation, alive, param.index)
+            self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+            hooks = _torch.accumulation_hooks(parameter) or {}
+            for key in list(hooks)[:-1]:  # Ours goes first, to see what the others do.
+                hooks[key] = hooks.pop(key)
+            parameter.requires_grad = wanted
+
+    def hook_modules(self) -> None:
+        """The root, and each module with sharded weights in it: the program may call that alone."""
+        freed = {id(param.parameter) for param in self._params if param.placement == "parameters"}
+        self._holders = [
+            module
+            for module in self._model.modules()
+            if any(id(each) in freed for each in module.parameters())
+        ]
+        self._freed = {param for param in self._params if param.placement == "parameters"}
+        attach.unhook(self._model)
+        attach.around_forward(self._model, self._before_forward, self._after_forward, root=True)
+        for module in self._holders:
+            if module is not self._model:
+                attach.around_forward(module, self._before_forward, self._after_forward, root=False)
+
+    def detach(self) -> None:
+        attach.detach(self._model)
+        for handle in self._handles:
+            handle.remove()
+        self._unwatch()
+
+    def check_compiled(self) -> None:
+        if any(map(_torch.is_compiled, self._holders)):
+            raise InputError('shard="parameters" does not support compiled or scripted modules')
+        if any(map(_torch.is_compiled, self._model.modules())):
+            self._stop_overlap()
+
+    def before_step(self) -> None:
+        self._runner.replay.session.raise_if_failed()
+        if not _torch.in_backward():
+            self._check_interrupted()
+            self._unwatch()
+            self._calls.clear()  # Ctrl-C in a forward pass skips the hook that counts down.
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        flags = vars(self._model)
+        before, flags[attach.SYNC_FLAG] = flags[attach.SYNC_FLAG], False
+        try:
+            yield
+        finally:
+            flags[attach.SYNC_FLAG] = before
+
+    def saving(self) -> contextlib.AbstractContextManager[object]:
+        """Within it, autograd saves tokens in place of sharded weights."""
+        # Hooks of the program's own, such as a checkpoint's around the model, must see everything.
+        if not torch.is_grad_enabled() or _torch.has_saved_tensor_hooks():
+            return contextlib.nullcontext()
+        return self._runner.wholes.saved_tensor_hooks(self._use_saved, self._freed)
+
+    # Uses.
+
+    def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
+        freed = []
+        for param in params:
+            if param.placement == "parameters" and param.state is not HELD:
+                freed.append(param)
+                continue
+            if param.watched:
+                param.watched = False
+                param.become(param.state)
+            param.ready()
+        if not freed:
+            return {}
+        if func == gates.SET_DATA:
+            raise FusedCommError(
+                f"{freed[0].name!r} is sharded: set it inside fc.gathered, or by fc.load_state_dict"
+            )
+        with unguarded(), _torch.outside_modes():
+            tensors = self._fetch(freed)
+            if func is torch.Tensor.data_ptr:  # For a kernel that has yet to be launched.
+                self._pinned += tensors
+            return {
+                id(param.parameter): wholes.stand_in(param.parameter, whole)
+                for param, whole in zip(freed, tensors)
+            }
+
+    def used(self) -> None:
+        with unguarded(), _torch.outside_modes():
+            self._runner.used()
+
+    def note_held(self, params: Sequence[Param]) -> None:
+        self._ever_used.update(params)
+
+    def _use_saved(self, param: Param) -> torch.Tensor:
+        with unguarded():
+            if param.placement != "parameters" or param.state is HELD:
+                return param.parameter.detach()
+            return self._fetch([param])[0]
+
+    def _fetch(self, params: list[Param]) -> list[torch.Tensor]:
+        if not self._calls and not self._in_backward and _torch.in_backward():
+            self._begin_backward()
+        self._ever_used.update(params)
+        return self._runner.use(params)
+
+    def _read_unseen(self, param: Param) -> None:
+        """See Note [Unseen reads]."""
+        if param.placement == "parameters" and param.state is not HELD:
+            self._runner.fail(
+                f"{param.name!r} was read while freed, by torch.as_tensor, scripted code, a "
+                "torch.func transform or a C++ extension. Give that `parameter.view_as(parameter)`."
+            )
+        param.unseen = param.unseen or param.watched
+
+    # Forward.
+
+    def _before_forward(self, module: nn.Module, compiling: bool) -> None:
+        if self._calls:
+            return self._calls.append(module)
+        if _torch.in_backward():  # A checkpoint is recomputing it.
+            return
+        self._calls.append(module)
+        root = module is self._model
+        if compiling:
+            if self._holders:
+                raise InputError('shard="parameters" does not support compiled or scripted modules')
+            self._stop_overlap()
+        if compiling or not module.training:  # It may take paths that no first pass was seen to.
+            self._stepper.synchronize()
+        with unguarded(), _torch.outside_modes():
+            if torch.is_grad_enabled():
+                self._check_interrupted()
+            if root:
+                self._begin_root()
+            if self._holders:
+                self._runner.begin_forward(root)
+        if self._holders:
+            self._scope.enter_context(self.saving())
+        recorder = self._runner.recorder
+        if root and recorder is not None:
+            if (self.overlapping or self._holders) and torch.is_grad_enabled():
+                self._watch(below=len(recorder.steps) < _WATCHED_PASSES and not compiling)
+            recorder.mark("forward")
+
+    def _begin_root(self) -> None:
+        model, buffers, runner = self._model, self._buffers, self._runner
+        training, syncing = model.training, bool(vars(model)[attach.SYNC_FLAG])
+        if torch.is_grad_enabled():
+            ddp = set(map(id, _torch.averaged_by_running_ddp()))
+            if ddp and any(id(param.parameter) in ddp for param in runner.averaged):
+                raise InputError(
+                    "a parallelized model was wrapped in DDP, which would average every gradient "
+                    "again. Use one or the other; fc.release(model) undoes ours."
+                )
+            if problem := self._structure.flaw():
+                runner.fail(problem)
+            self._asked[training] = syncing or (training and self._asked.get(True, False))
+            self._agreement.passes += training and syncing
+        if not (training and torch.is_grad_enabled()):
+            buffers.take_snapshot()
+            buffers.watch(training)
+        elif buffers.before_training(self._structure.modules, syncing):
+            self._notices.say(
+                "buffers were changed between backward and forward. With overlap_forward, each "
+                "rank keeps its own changes for one step, where DDP would take rank 0's."
+            )
+
+    def _after_forward(self, module: nn.Module, *_: object) -> None:
+        if not self._calls or self._calls[-1] is not module:
+            return
+        self._calls.pop()
+        if self._calls:
+            return
+        self._scope.close()
+        self._pinned = []
+        if self._holders:
+            with unguarded(), _torch.outside_modes():
+                self._runner.end_forward()
+        if self._buffers.changed_under_watch():
+            self._notices.say(
+                "a pass without gradients has changed buffers. The next training pass starts from "
+                "rank 0's, where DDP would keep each rank's own."
+            )
+        if self._runner.recorder is not None:
+            self._runner.recorder.mark("turn")
+
+    def _watch(self, below: bool) -> None:
+        for param in self._runner.averaged if self.overlapping else ():
+            if param.gateable and param.placement != "parameters":
+                param.watched = True
+                param.become(param.state)
+        if below:
+            self._scope.enter_context(gates.Watch(self._read_unseen))
+
+    def _unwatch(self) -> set[Param]:
+        """Returns those of which no use was seen."""
+        never_seen = {param for param in self._params if param.watched}
+        for param in never_seen:
+            param.watched = False
+            param.become(param.state)
+        return never_seen
+
+    def _stop_overlap(self) -> None:
+        self.overlapping = self._stepper.defers = False
+        self._notices.lose_overlap(_COMPILED)
+
+    # Backward.
+
+    def _begin_backward(self) -> None:
+        """At the first sign of one."""
+        streams.refuse_capture("the backward pass of a parallelized model", NOT_IN_A_GRAPH)
+        runner = self._runner
+        # As in DDP, it is the forward pass that decides whether its backward sends.
+        now = bool(vars(self._model)[attach.SYNC_FLAG])
+        syncing = self._asked.get(True, self._asked.get(False, now))
+        self._asked.clear()
+        with unguarded(), _torch.outside_modes(), torch.no_grad():
+            self._never_seen = self._unwatch()
+            self._stepper.begin_backward()
+            frozen = (p for p in self._params if not p.trainable and p.placement != "local")
+            if syncing and (thawed := [p for p in frozen if p.parameter.requires_grad]):
+                self._unfreeze(thawed)
+            for param in self._params:
+                param.fired = 0
+            tensors = [param.parameter for param in runner.averaged]
+            self._versions = list(map(_torch.version, tensors))
+            hooks = zip(runner.averaged, map(_torch.accumulation_hooks, tensors))
+            self._hooked = {param for param, own in hooks if len(own or ()) > 1}
+            self._in_backward = True
+            _torch.call_after_backward(self._after_task)
+            runner.begin_backward(syncing)
+
+    def accumulated(self, param: Param) -> None:
+        if not self._in_backward:
+            self._begin_backward()
+        param.fired += 1
+        runner = self._runner
+        if not param.trainable:  # Unfrozen, but this backward is under no_sync.
+            return
+        if self._has_streams:
+            param.stream = streams.current(self._device)
+        with unguarded():
+            if torch.is_grad_enabled() and runner.syncing and param.parameter.grad.requires_grad:  # type: ignore[union-attr]
+                runner.fail(
+                    "backward(create_graph=True) is not supported: the average of "
+                    f"{param.name!r} would have no graph. Use torch.autograd.grad."
+                )
+            if runner.recorder is not None:
+                runner.recorder.mark("ready", param)
+                param.unseen = param.unseen or param in self._never_seen
+            if param.placement == "parameters" and param not in self._ever_used:
+                self._read_unseen(param)
+            runner.gradient_ready(param, param not in self._hooked)
+
+    def _after_task(self) -> None:
+        if (outer := _torch.running_node()) is not None:
+            # Only a reentrant checkpoint's inner backward has ended. Ask again from the outer one.
+            def once(*_: object) -> None:
+                handle.remove()
+                _torch.call_after_backward(self._after_task)
+
+            handle = outer.register_hook(once)
+            return
+        runner = self._runner
+        with unguarded(), _torch.outside_modes(), torch.no_grad():
+            self._pinned = []
+            if runner.syncing:
+                self._check_unstepped()
+                if runner.recorder is not None:
+                    runner.recorder.mark("end")
+                if self._buffers.never_synced:
+                    self._notices.say(
+                        "buffers are not kept in step: call model(...), not its forward"
+                    )
+            try:
+                runner.end_backward(self._buffers.send_snapshot)
+                if runner.syncing:
+                    self._stepper.end_backward()
+            finally:
+                self._in_backward = bool(runner.sent)
+            if runner.syncing:
+                self._observe()
+
+    def _check_unstepped(self) -> None:
+        """A hook that steps a parameter inside backward does so with this rank's gradient."""
+        averaged = self._runner.averaged
+        versions = [_torch.version(param.parameter) for param in averaged]
+        for param, old, new in (
+            zip(averaged, self._versions, versions) if versions != self._versions else ()
+        ):
+            if old != new and (
+                param in self._hooked or (param.fired and param.parameter.grad is None)
+            ):
+                self._runner.fail(
+                    f"a hook has stepped {param.name!r} inside backward, before its gradient was "
+                    "averaged. Call optimizer.step() after backward instead."
+                )
+
+    def _check_interrupted(self) -> None:
+        if not self._in_backward:
+            return
+        if self._runner.sent:
+            self._runner.fail(
+                "an error ended the last backward after it had sent part of the gradients"
+            )
+        self._in_backward = False
+        self._runner.abandon_backward()
+
+
+def _after_accumulation(alive: "weakref.ref[Passes]", index: int, _: torch.Tensor) -> None:
+    if (passes := alive()) is not None:
+        passes.accumulated(passes._params[index])

@@ -1,0 +1,469 @@
+"""What happens to averaged gradients: receiving, clipping, stepping and zeroing them.
+
+Note [Pending]
+With `overlap_forward`, backward returns with all-reduces in flight, and their parameters REDUCING.
+`step` and `zero_grad` then only note what was asked. The first use of a parameter settles it: its
+gradient is unpacked, stepped and zeroed, in that order, along with all that arrived before it.
+Shards are always stepped at once. What overlaps for them is the gather of the new weights.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._torch import unguarded
+from ..errors import FusedCommError
+from ..scheduler.replay import NOT_IN_A_GRAPH
+from ..transport import streams
+from . import deferred
+from .agreement import Agreement, numbers_of
+from .gates import param_of
+from .ops import Reduce
+from .options import Notices
+from .params import ARRIVING, READY, REDUCING, Arrival, Param, tensors_of
+from .runner import Runner
+from .scattered import Scattered
+from .shard_optimizer import ShardedOptimizer
+from .shards import Shards
+
+Optimizer = torch.optim.Optimizer
+_HOOK = "fusedcomm"
+
+
+class Stepper:
+    def __init__(
+        self,
+        runner: Runner,
+        shards: Shards,
+        agreement: Agreement,
+        params: list[Param],
+        optimizers: list[Optimizer],
+        notices: Notices,
+    ) -> None:
+        self.lock = threading.RLock()
+        self.defers = False  # Whether work may be left pending. While steps are timed, none is.
+        self.sharded: dict[Optimizer, ShardedOptimizer] = {}
+        self.holders = {optimizer: deferred.StateHolders(optimizer) for optimizer in optimizers}
+        self.scattered = Scattered(runner)
+        self._runner, self._shards, self._agreement = runner, shards, agreement
+        self._params, self._device = params, params[0].device
+        self._by_id = {id(param.parameter): param for param in params}
+        self._notices = notices
+        self._flying: list[Reduce] = []  # The all-reduces of the last backward,
+        self._received = 0  # and how many of them have been unpacked.
+        self._held: Reduce | None = None
+        self.pending = False
+        self._applying = False
+        self._home: object = None  # The stream on which the program ran backward and `step`.
+        self._had_gradients: list[Param] = []
+        self._unstepped: set[Optimizer] = set()  # Since the last backward.
+        self._left_pending = False  # Whether that has left work for a step to come.
+        self._optimizers = optimizers
+        self._zeroing: tuple[int, bool] | None = None  # The thread in `zero_grad`, and how.
+        self._watched: set[Optimizer] = set()
+        # The collector cannot follow autograd's hooks, so they must not hold us.
+        self._before_accumulation = functools.partial(_synchronize, weakref.ref(self))
+
+    # Backward. Call these unguarded.
+
+    def begin_backward(self) -> None:
+        self.synchronize()
+        if self.defers:
+            having = [p for p in self._runner.averaged if p.parameter.grad is not None]
+            self._had_gradients = having if len(having) > 1 else []  # One has just been made.
+
+    def end_backward(self) -> None:
+        """Take over what the runner has sent."""
+        sent, self._runner.sent = self._runner.sent, []
+        self._held = next((operation for operation, _ in sent if operation.extra), None)
+        self._flying = [operation for operation, _ in sent if not operation.scatters]
+        self._received, self._home = 0, streams.current(self._device)
+        self._unstepped = set(self._optimizers)
+        for position, operation in enumerate(self._flying):
+            for param in operation.params:
+                param.last = position
+        if scattered := [each for each in sent if each[0].scatters]:
+            self._verify()
+            self.scattered.receive(scattered)
+        if not (self.defers and self._flying):
+            return self.synchronize()
+        replicated = [param for param in self._runner.averaged if param.placement == "none"]
+        kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
+        kept += [p for p in replicated if len(_torch.accumulation_hooks(p.parameter) or ()) > 1]
+        self.pending = self._left_pending = True
+        for param in replicated:
+            # A new backward must not add to a gradient whose average has yet to be written.
+            _torch.gradient_hooks(param.parameter)[_HOOK] = self._before_accumulation
+            param.become(REDUCING)
+        self._settle_early(kept, lambda p: f"the program holds on to the gradient of {p.name!r}")
+        subclassed = [param for param in replicated if not param.gateable]
+        self._settle_early(subclassed, lambda p: f"{p.name!r} is of a subclass of Parameter")
+
+    # Waiting. None of these launches anything.
+
+    def synchronize(self, stats: list[torch.Tensor] | None = None) -> None:
+        """Finish what is pending, for the current stream."""
+        self._settle_through(len(self._flying) - 1, stats)
+        for param in self._params:
+            if param.state is ARRIVING:
+                param.ready()
+        self._agreement.check()
+
+    def settle(self, params: Sequence[Param]) -> None:
+        self._settle_through(max(param.last for param in params))
+
+    def untouched(self) -> bool:
+        """Whether all replicated gradients are still in flight, as backward has left them."""
+        noted = (p.step is not None or p.set_to_none is not None for p in self._params)
+        return self.pending and not self._received and not any(noted)
+
+    # The program's calls.
+
+    def step(
+        self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        sharded = self.sharded.get(optimizer)
+        if sharded is not None:
+            sharded.refresh()
+        if sharded is None or not any(sharded.members):
+            return self._step(optimizer, original, args, kwargs)
+        # A closure runs before the step, not inside it: its passes need the gradients gated.
+        closure = args[0] if args else kwargs.get("closure")
+        if len(args) > 1 or kwargs.keys() - {"closure"}:
+            raise FusedCommError("with shards, step() takes no argument but a closure")
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with unguarded():
+            sharded.check_step()
+        if self._runner.joining.active:
+            settings = [numbers_of(group, on_device=True) for group in optimizer.param_groups]
+            number = list(self.sharded).index(optimizer)
+            self._runner.joining.announce("a step", number, settings, always=True)
+        stepped = {p for p in filter(None, sharded.members) if p.placement == "optimizer"}
+        self._runner.drop_wholes()
+        for param in self._params:
+            if param.state is ARRIVING and param.shard is not None:
+                param.ready()
+        with self._shards.current(), self.scattered.plain():
+            self._step(optimizer, original, (), {})
+        with self.lock, unguarded(), _torch.outside_modes():
+            exposed = self._exposed(list(stepped)) if self.defers else []
+            self._runner.gather_weights(stepped)
+        if exposed:
+            self._notices.lose_overlap(_why_exposed(min(exposed, key=lambda param: param.index)))
+        for param in exposed if self.defers else stepped:
+            if param.state is ARRIVING:
+                param.ready()
+        return loss
+
+    def zero_grad(
+        self, optimizer: Optimizer | None, original: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        """Of an optimizer, or else of the model."""
+        set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
+        with self.lock:
+            if optimizer in self.sharded and optimizer is not None:
+                self.sharded[optimizer].refresh()
+                with unguarded():
+                    self.scattered.zero(filter(None, self.sharded[optimizer].members), set_to_none)
+            if optimizer is not None and getattr(original, "__func__", None) is Optimizer.zero_grad:
+                # torch's own loop would ask the gate twice for each parameter.
+                rest = [t for t in tensors_of(optimizer) if not self._zeroed(t, set_to_none)]
+                if not rest:
+                    return
+                original = deferred.stand_in(
+                    optimizer, [{**optimizer.defaults, "params": rest}], None
+                ).zero_grad
+            self._zeroing = threading.get_ident(), set_to_none
+            try:
+                original(*args, **kwargs)
+            finally:
+                self._zeroing = None
+
+    def get_grad(self, param: Param) -> torch.Tensor | None:
+        """Inside `zero_grad`, it does or notes the zeroing itself, and finds no gradient."""
+        zeroing = self._zeroing
+        if zeroing and zeroing[0] == threading.get_ident():
+            if param.shard is not None:
+                with unguarded():
+                    self.scattered.zero([param], zeroing[1])
+                return None
+            if self._zeroed(param.parameter, zeroing[1]):
+                return None
+        if param.scattered:
+            return self.scattered.absent(param)
+        if param.placement == "none":
+            param.ready()
+        with unguarded():
+            return param.parameter.grad
+
+    def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
+        with self.lock, unguarded():
+            if param.scattered and value is not None:
+                raise FusedCommError(
+                    f"the gradient of {param.name!r} is sharded, and cannot be set"
+                )
+            if param.scattered:
+                self.scattered.zero([param], set_to_none=True)
+            elif value is not None or not self._zeroed(param.parameter, True):
+                if param.placement == "none":
+                    param.ready()
+                param.parameter.grad = value
+
+    def _zeroed(self, tensor: torch.Tensor, set_to_none: bool) -> bool:
+        """Note it for a pending parameter. True also for a shard, which is zeroed beforehand."""
+        param = self._by_id.get(id(tensor))
+        if param is None:
+            return id(tensor) in self._shards.ids
+        if param.state is REDUCING:
+            param.set_to_none = param.set_to_none or set_to_none
+        return param.state is REDUCING
+
+    def _step(
+        self, optimizer: Optimizer, original: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        has_arguments = any(each is not None for each in (*args, *kwargs.values()))
+        with self.lock:
+            deferring = self.defers and self._defer(optimizer, original, has_arguments)
+            if not deferring:
+                self._settle_through(len(self._flying) - 1)
+        result = None
+        if not deferring:
+            for param in self._params:
+                if param.state is ARRIVING and param.shard is None:
+                    param.ready()
+            recorder = self._runner.recorder
+            with contextlib.nullcontext() if recorder is None else recorder.stepping():
+                result = original(*args, **kwargs)
+        self._left_pending = False
+        if optimizer in self._unstepped:
+            self._unstepped.remove(optimizer)
+            self._agreement.steps += self._is_shared(optimizer)
+        return result
+
+    def _is_shared(self, optimizer: Optimizer) -> bool:
+        """Whether it steps anything that all ranks keep alike."""
+        for tensor in tensors_of(optimizer):
+            param = self._by_id.get(id(tensor))
+            if param.placement != "local" if param else id(tensor) in self._shards.ids:
+                return True
+        return False
+
+    def _defer(
+        self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
+    ) -> bool:
+        """Note the step for what is pending, and take it for the rest. False if it cannot be."""
+        if not self._flying:
+            return False
+        if reason := deferred.why_whole(optimizer, original, has_arguments):
+            self._notices.lose_overlap(reason)
+            return False
+        now: dict[int, list[torch.Tensor]] = defaultdict(list)
+        later: list[tuple[Param, int]] = []
+        for number, group in enumerate(optimizer.param_groups):
+            for tensor in group["params"]:
+                param = self._by_id.get(id(tensor))
+                if param is None and param_of(tensor):
+                    self._notices.lose_overlap(
+                        "the optimizer also steps another parallelized model"
+                    )
+                    return False
+                if param is None or param.state is not REDUCING:
+                    now[number].append(tensor)
+                    if param is not None and param.state is ARRIVING:
+                        param.ready()
+                elif param.step is None and param.set_to_none is None:
+                    later.append((param, number))
+                else:  # It has been stepped or zeroed since backward.
+                    return False
+        if not later:
+            if self._left_pending and not self.pending and not self._notices.said:
+                self._notices.lose_overlap(
+                    "gradients or parameters are read between backward and step"
+                )
+            return False
+        if self.holders[optimizer].any(optimizer):
+            self._notices.lose_overlap(
+                "the program holds on to the optimizer's state, as by state_dict()"
+            )
+            return False
+        step = deferred.Step(optimizer)
+        for param, number in later:
+            param.step, param.group = step, number
+        self._home = streams.current(self._device)
+        _torch.note_step(optimizer)
+        deferred.guard_state(optimizer, self.synchronize)
+        self._watched.add(optimizer)
+        with unguarded():
+            step.apply(now)
+            exposed = self._exposed([param for param, _ in later])
+        self._settle_early(exposed, _why_exposed)
+        return True
+
+    def _exposed(self, params: list[Param]) -> list[Param]:
+        """Those that the program could read without the gate seeing it."""
+        return [param for param in params if param.unseen or _torch.has_alias(param.parameter)]
+
+    def _settle_early(self, params: list[Param], why: Callable[[Param], str]) -> None:
+        if params:
+            self._notices.lose_overlap(why(params[0]))
+            for param in params:
+                param.ready()
+
+    def _verify(self) -> None:
+        """After this, every rank's backward has ended well. See Note [Held]."""
+        if self._held is not None and self._held.ticket is not None:
+            self._held.ticket.wait()
+            self._agreement.check()
+
+    def _settle_through(self, last: int, stats: list[torch.Tensor] | None = None) -> None:
+        """Through all-reduce number `last`. See Note [Pending]."""
+        with self.lock:
+            if self._received > last:
+                return
+            streams.refuse_capture("a step that is still pending", NOT_IN_A_GRAPH)
+            with neutral(self._device), streams.on(self._device, self._home):
+                try:
+                    self._verify()
+                    while self._received <= last:
+                        self._receive_some(last, stats)
+                except BaseException as error:
+                    if self._applying:  # Part of a step has been taken, and must not be again.
+                        self._runner.replay.session.fail(error)
+                    if self._applying or self._runner.replay.session.failure is not None:
+                        self._abandon()
+                    raise
+            if self._received == len(self._flying):
+                self._end_pending()
+
+    def _receive_some(self, last: int, stats: list[torch.Tensor] | None) -> None:
+        """Whatever can be done without waiting is done first, while the link goes on."""
+        flying, first = self._flying, self._received
+        stop = first + 1
+        while stop < len(flying) and (
+            flying[stop].complete or (self._home is not None and stop < last)
+        ):
+            stop += 1
+        settled = []
+        for position in range(first, stop):
+            operation = flying[position]
+            targets = list(map(_target, operation.params, operation.arrived(), operation.views))
+            if stats is not None:
+                stats.append(torch.empty(2, dtype=torch.float64, device=self._device))
+            operation.unpack(targets, None if stats is None else stats[-1])
+            if self.pending:
+                settled += [param for param in operation.params if param.last == position]
+        self._applying = True
+        self._apply(settled)
+        self._received, self._applying = stop, False
+
+    def _apply(self, params: list[Param]) -> None:
+        steps: dict[deferred.Step, dict[int, list[torch.Tensor]]] = {}
+        for param in params:
+            if param.step is not None:
+                steps.setdefault(param.step, {}).setdefault(param.group, []).append(param.parameter)
+        for step, members in steps.items():
+            step.apply(members)
+        zeroed = []
+        for param in params:
+            if param.set_to_none:
+                param.parameter.grad = None
+            elif param.set_to_none is not None and param.parameter.grad is not None:
+                zeroed.append(param.parameter.grad)
+        if zeroed:
+            _torch.foreach_zero_(zeroed)
+        arrival = None
+        if params and self._home is not None:  # Without streams, they are ready for anyone.
+            wait = functools.partial(
+                _wait_elsewhere, self._device, self._home, streams.record(self._device)
+            )
+            arrival = Arrival(wait, self._home, params)
+        self._end_reducing(params, arrival)
+
+    def _end_reducing(self, params: list[Param], arrival: Arrival | None) -> None:
+        for param in params:
+            param.step = param.set_to_none = None
+            param.arrival = arrival
+            _torch.gradient_hooks(param.parameter).pop(_HOOK, None)
+            param.become(READY if arrival is None else ARRIVING)
+
+    def _abandon(self) -> None:
+        """The ranks have stopped. What was pending never happens, and the rest can be read."""
+        self._end_reducing([param for param in self._params if param.state is REDUCING], None)
+        self._received, self._applying = len(self._flying), False
+        self._end_pending()
+
+    def _end_pending(self) -> None:
+        self.pending = False
+        while self._watched:
+            deferred.release_state(self._watched.pop())
+
+
+def _target(param: Param, used: bool, view: torch.Tensor | None) -> torch.Tensor | None:
+    """Where to unpack. A gradient that is dropped after the step is used where it lies."""
+    parameter = param.parameter
+    if not used:
+        return None
+    if param.set_to_none and view is not None and view.stride() == parameter.stride():
+        parameter.grad = view
+        return None
+    if (gradient := parameter.grad) is None:
+        parameter.grad = gradient = torch.empty_like(parameter)
+    return gradient
+
+
+def _why_exposed(param: Param) -> str:
+    if param.unseen:
+        return f"{param.name!r} is read unseen, as by torch.as_tensor, scripted code or torch.func"
+    return f"{param.name!r} has an alias, such as .data or a kept state_dict()"
+
+
+def _wait_elsewhere(device: torch.device, home: object, event: streams.Event | None) -> None:
+    if streams.current(device) != home:
+        streams.wait(device, [event])
+
+
+def _synchronize(alive: "weakref.ref[Stepper]", _: torch.Tensor) -> None:
+    if (stepper := alive()) is not None:
+        stepper.synchronize()
+
+
+def _references(parameter: torch.Tensor) -> int:
+    return sys.getrefcount(parameter.grad)
+
+
+def _count_unheld() -> int:
+    parameter = torch.zeros(1, device="cpu")
+    parameter.grad = torch.zeros(1, device="cpu")
+    return _references(parameter)
+
+
+_UNHELD = _count_unheld()
+
+
+def _grad_is_held(param: Param) -> bool:
+    if param.parameter.grad is None:
+        return False
+    return _references(param.parameter) > _UNHELD or _torch.has_alias(param.parameter.grad)
+
+
+@contextlib.contextmanager
+def neutral(device: torch.device) -> Iterator[None]:
+    """The first use of a parameter may come in any context, but the step was asked for in none."""
+    with (
+        unguarded(),
+        _torch.outside_modes(),
+        _torch.outside_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
