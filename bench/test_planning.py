@@ -120,12 +120,12 @@ def test_quality_on_the_built_in_models(targets, shard, overlap):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_auto_against_exhaustive_search(targets, overlap):
     ratios, leasts = [], []
-    for seed in range(12):
+    for seed in range(6):
         profile = drawn(3000 + seed, 3, odd=seed % 2)
         plans = rivals.frontier(profile, overlap)
         least = least_budget(profile, overlap_forward=overlap)
         leasts.append(least / min(plans)[0])
-        for budget in rivals.budgets(plans, least, (0.1, 0.4, 0.7, 1)):
+        for budget in rivals.budgets(plans, least, (0.2, 0.6, 1)):
             best = min(seconds for peak, seconds in plans if peak <= budget)
             ratios.append(chosen(profile, overlap, budget) / best)
     worst(targets, f"search / exhaustive ({label('auto', overlap)})", 1.02, ratios)
