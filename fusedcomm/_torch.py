@@ -29,6 +29,7 @@ base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 PASSIVE_PROPERTIES = "_version _cdata _backward_hooks _post_accumulate_grad_hooks"
 
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
 FOREACH_ELEMENTWISE = frozenset(
     (torch._foreach_mul_, torch._foreach_div_, torch._foreach_clamp_min_, torch._foreach_clamp_max_)

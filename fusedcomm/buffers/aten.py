@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch
 from ..kernels.table import PADDING
 from .checks import Checked, Strides
 from .layout import Layout, in_order
@@ -112,7 +113,7 @@ class AtenCopier:
         checked: Checked | None,
     ) -> None:
         """`gaps` says whether any of the tensors is None."""
-        views, factor = self._views(flat), _Scale.of(scale)
+        views, factor = self._views(flat, self._all_by_rows(checked, flat)), _Scale.of(scale)
         stage = self._stage(views) if self._casts else None
         rest = self._move_rows(checked, flat, stage, pack=True)
         sources, targets = self._small_pairs(tensors, (stage or views).small, gaps, rest)
@@ -144,8 +145,8 @@ class AtenCopier:
         gaps: bool,
         checked: Checked | None,
     ) -> None:
-        views, factor = self._views(flat), _Scale.of(scale)
-        stage = None
+        factor = _Scale.of(scale)
+        views, stage = self._views(flat, not factor and self._all_by_rows(checked, flat)), None
         if self._casts:
             stage = self._stage(views)
             for run, staged in zip(views.small_runs, stage.small_runs):
@@ -171,15 +172,19 @@ class AtenCopier:
         self, checked: Checked | None, flat: torch.Tensor, stage: _Stage | None, *, pack: bool
     ) -> list[int] | None:
         """Returns which of the small segments are still to be moved, or None for all."""
-        if checked is None or checked.strides is None or not flat.is_cpu:
-            return None
-        if torch._C._len_torch_dispatch_stack():  # Whatever records operators would miss this.
+        if checked is None or checked.strides is None or not _by_address(flat):
             return None
         *_, rows, rest = self._rows_for(checked.strides, stage is not None)
         if not rows.taken:
             return None
         rows.move(checked.addresses, (stage.memory if stage else flat).data_ptr(), pack=pack)
         return rest
+
+    def _all_by_rows(self, checked: Checked | None, flat: torch.Tensor) -> bool:
+        """Whether no small segment needs a view. It matters only where none are kept."""
+        if self._keep_views or self._casts or checked is None or checked.strides is None:
+            return False
+        return _by_address(flat) and not self._rows_for(checked.strides, False)[3]
 
     def _rows_for(self, strides: Strides, staged: bool) -> tuple[Strides, bool, Rows, list[int]]:
         for known in self._rows:
@@ -189,7 +194,7 @@ class AtenCopier:
         if staged:
             small = in_order((s.tensor, s.start, s.start + s.length) for s in small).segments
         dense = [s for s in small if _is_row_major(self._shapes[s.tensor], strides[s.tensor])]
-        rows = Rows(dense, self._small_dtype.itemsize)
+        rows = Rows(dense, [shape.numel() for shape in self._shapes], self._small_dtype.itemsize)
         rest = [n for n, segment in enumerate(small) if segment.offset not in rows.taken]
         # Pack's, and unpack's with and without a scale.
         self._rows = [(strides, staged, rows, rest), *self._rows[:2]]
@@ -235,24 +240,34 @@ class AtenCopier:
                 matches.append(place)
         return parts, matches
 
-    def _views(self, flat: torch.Tensor) -> _Views:
-        kept = self._kept
+    def _views(self, flat: torch.Tensor, without_small: bool) -> _Views:
+        kept, segments = self._kept, self._layout.segments
         if kept is not None and kept.flat is flat:
             return kept
-        pieces = list(flat.split_with_sizes([segment.length for segment in self._layout.segments]))
-        for position, (index, _, length, _) in enumerate(self._layout.segments):
+        pieces: Any
+        if without_small:
+            pieces = {at: flat.narrow(0, segments[at][3], segments[at][2]) for at in self._other}
+        else:
+            pieces = list(flat.split_with_sizes([segment.length for segment in segments]))
+        for position in self._other if without_small else range(len(segments)):
+            index, _, length, _ = segments[position]
             shape = (length,) if index == PADDING else self._shapes[index]
             if len(shape) != 1 and length == math.prod(shape):
                 pieces[position] = pieces[position].view(shape)
         views = _Views(
             flat,
-            [pieces[position] for position in self._small],
+            [] if without_small else [pieces[position] for position in self._small],
             [flat[start:stop] for start, stop in self._runs],
             [pieces[position] for position in self._other],
         )
         if self._keep_views:
             self._kept = views
         return views
+
+
+def _by_address(flat: torch.Tensor) -> bool:
+    """Whatever records operators would miss a move by address."""
+    return flat.is_cpu and not _torch.count_modes()
 
 
 def measure(parts: Iterator[torch.Tensor], stats: torch.Tensor) -> None:
@@ -291,10 +306,10 @@ def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     first = targets[0]
     try:
         if first.is_cpu or first.dtype == torch.float32 or first.itemsize not in _INTEGERS:
-            torch._foreach_copy_(targets, sources)
+            _torch.foreach_copy_(targets, sources)
         else:  # The GPU's foreach kernel lacks some dtypes, and rewrites a 16-bit NaN.
             bits = _INTEGERS[first.itemsize]
-            torch._foreach_copy_([t.view(bits) for t in targets], [t.view(bits) for t in sources])
+            _torch.foreach_copy_([t.view(bits) for t in targets], [t.view(bits) for t in sources])
     except RuntimeError:  # A conjugate or negative view, refused before anything is written.
         for target, source in zip(targets, sources):
             target.copy_(source)

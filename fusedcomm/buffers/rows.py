@@ -17,19 +17,21 @@ from ..kernels.table import Segment, address_array
 # Each row is copied twice, and each size costs a few calls. Outside these, torch is as quick.
 _MOST_BYTES = 4096
 _FEWEST_ROWS = 64
+_PART_COST = 8  # torch must first cut a view for a part of a tensor.
 
 
 class Rows:
     """Takes the segments that pay, of those given: of contiguous tensors that need no cast."""
 
-    def __init__(self, segments: Sequence[Segment], itemsize: int) -> None:
+    def __init__(self, segments: Sequence[Segment], numels: Sequence[int], itemsize: int) -> None:
         by_size: dict[int, list[Segment]] = defaultdict(list)
         for segment in segments:
             by_size[segment.length * itemsize].append(segment)
         self.taken: set[int] = set()  # By offset.
         self._groups = []
         for nbytes, group in by_size.items():
-            if nbytes <= _MOST_BYTES and len(group) >= _FEWEST_ROWS:
+            rows = sum(1 if each.length == numels[each.tensor] else _PART_COST for each in group)
+            if nbytes <= _MOST_BYTES and rows >= _FEWEST_ROWS:
                 indices, starts, _, offsets = np.array(group, dtype=np.int64).T
                 self._groups.append((nbytes, indices, starts * itemsize, offsets * itemsize))
                 self.taken.update(offsets.tolist())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.autograd.graph import increment_version
 
-from .checks import is_lazy
+from .checks import Checked, is_lazy
 from .copier import Copier
 from .layout import Layout
 
@@ -35,12 +35,12 @@ class Staging:
         else:
             self._copier.pack(self._tensors, self.flat, scale)
 
-    def drain(self, scale: float = 1.0) -> None:
+    def drain(self, scale: float = 1.0, checked: Checked | None = None) -> None:
         if self._direct:
             self._scale(scale)
             increment_version(self._tensors)  # type: ignore[arg-type]
         else:
-            self._copier.unpack(self._tensors, self.flat, scale)
+            self._copier.unpack(self._tensors, self.flat, scale, checked=checked)
 
     def _scale(self, factor: float) -> None:
         if factor != 1.0:

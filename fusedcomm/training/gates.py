@@ -60,8 +60,11 @@ class Gated(nn.Parameter):
         if func in PASSIVE:
             with unguarded():
                 return func(*args, **kwargs)
+        # Most calls have only tensors and numbers, all by position.
+        flat = not kwargs and _SIMPLE.issuperset(map(type, args))
         # Another thread may open a gate at any moment, so each is read just once.
-        params = list(dict.fromkeys(filter(None, map(param_of, tensors_in((args, kwargs))))))
+        found = map(param_of, args if flat else tensors_in((args, kwargs)))
+        params = list(dict.fromkeys(filter(None, found)))
         if params and func == _GET_GRAD:
             return params[0].keeper.get_grad(params[0])
         if params and func == _SET_GRAD:
@@ -72,7 +75,10 @@ class Gated(nn.Parameter):
             stand_ins |= keeper.use([param for param in params if param.keeper is keeper], func)
         if not stand_ins:
             return _call_plainly(func, types, args, kwargs)
-        args, kwargs = substitute((args, kwargs), lambda each: stand_ins.get(id(each), each))
+        if flat:
+            args = [stand_ins.get(id(each), each) for each in args]
+        else:
+            args, kwargs = substitute((args, kwargs), lambda each: stand_ins.get(id(each), each))
         func = _ON_STAND_INS.get(func, func)
         if len(stand_ins) == len(params):
             result = func(*args, **kwargs)
@@ -99,6 +105,7 @@ class Gated(nn.Parameter):
         return repr(nn.Parameter(self.data, self.requires_grad))
 
 
+_SIMPLE = frozenset((Gated, torch.Tensor, nn.Parameter, int, float, bool, type(None)))
 # A deferred step keeps the gate closed to other threads while it runs.
 _torch.allow_foreach(Gated)
 

@@ -7,7 +7,7 @@ On the host, where a gap costs a call of its own, only the rows of a reduction a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from ..buffers.copier import Copier, precompile
 from ..buffers.placement import LOW_ADDRESS
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
-from ..kernels.table import FLOATS
+from ..kernels.table import FLOATS, PADDING
 from ..scheduler.replay import Replay
 from ..scheduler.session import Session
 from ..scheduler.ticket import Bare, Ticket
@@ -91,18 +91,23 @@ class Reduce:
         row = layout.in_order([*spans, (count, 0, count + extra)], align)
         self._trailer_at = slice(row.segments[-1].offset, row.numel)
         self._row = row = lines.filled(row, dtype)
-        shapes = [param.shape for param in self.params] + [self._trailer.shape]
-        traits = [first.dtype] * len(shapes), dtype, self._device
+        shapes = [param.shape for param in self.params]
+        orders = [None if self.scatters else param.order for param in self.params]
+        numels = [*(param.numel for param in self.params), self._trailer.numel()]
+        self._packer = Copier(
+            layout.rank_major(row, numels, rows), [*shapes, self._trailer.shape],
+            [first.dtype] * (count + 1), dtype, self._device,
+            keep_views=not self.scatters, orders=[*orders, None],
+        )  # fmt: skip
         if self.scatters:
-            numels = [shape.numel() for shape in shapes]
-            self._packer = Copier(layout.rank_major(row, numels, world), shapes, *traits)
-            own = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels]
-            self._unpacker = Copier(row, own, *traits)
-        else:
-            orders = [*(param.order for param in self.params), None]
-            self._packer = Copier(row, shapes, *traits, keep_views=True, orders=orders)
-            self._unpacker = self._packer
+            shapes = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels[:count]]
+        segments = [s._replace(tensor=PADDING) if s.tensor == count else s for s in row.segments]
+        self._unpacker = Copier(
+            row._replace(segments=tuple(segments)), shapes, [first.dtype] * count, dtype,
+            self._device, keep_views=not self.scatters, orders=orders,
+        )  # fmt: skip
         self._sources, self._targets = Like(self.params), Like(self.params)
+        self._shard_strides = ((1,),) * count
 
         self.ticket: Reducing | None = None
         self.views: list[torch.Tensor | None] = [None] * count
@@ -172,10 +177,13 @@ class Reduce:
     def unpack(self, targets: list[torch.Tensor | None], stats: torch.Tensor | None = None) -> None:
         """After `arrived`. For a reduce-scatter, the targets are shards."""
         assert self._result is not None
-        if stats is not None or any(each is not None for each in targets):
-            if not self.scatters:  # These are the program's own tensors.
-                self._targets.check(targets)
-            self._unpacker.unpack([*targets, None], self._result, self._after, stats)
+        present = [each for each in targets if each is not None]
+        if stats is not None or present:
+            if self.scatters:
+                checked = _located(present, self._shard_strides)
+            else:  # These are the program's own tensors.
+                checked = self._targets.check(targets)
+            self._unpacker.unpack(targets, self._result, self._after, stats, checked)
         if self.scatters:
             # Hooks run on the forward pass's stream, but backward ends on its caller's.
             if self._sent_on != streams.current(self._device):
@@ -244,6 +252,13 @@ class Like:
         return checks.Checked(self._strides, addresses) if min(addresses) >= LOW_ADDRESS else None
 
 
+def _located(present: list[Any], strides: checks.Strides) -> checks.Checked | None:
+    """For tensors that we have made ourselves, with those strides. None unless all are there."""
+    if len(present) < len(strides):
+        return None
+    return checks.Checked(strides, list(map(torch.Tensor.data_ptr, present)))
+
+
 def check_unchanged(param: Param, tensor: torch.Tensor) -> None:
     """`tensor` is the parameter, or its gradient."""
     if tensor.layout is not torch.strided:
@@ -308,6 +323,9 @@ class _Bucket:
         own = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels]
         traits = [dtype] * len(numels), dtype, device
         self.packer = Copier(row, own, *traits)
+        self.shard_strides = ((1,),) * len(own)
+        self.strides = tuple(param.strides for param in self.params)
+        self.like = Like(self.params) if self.params[0].placement == "optimizer" else None
         shapes = [param.shape for param in self.params]
         self.unpacker = Copier(layout.rank_major(row, numels, world), shapes, *traits)
 
@@ -334,13 +352,19 @@ class _Gathering(Ticket):
             self._rows = Staging(self._wholes, bucket.unpacker, bucket.dtype, self.device, copied)
             rows = self._rows.flat.view(bucket.world, -1)
             own = rows[session.peers.rank]
-            bucket.packer.pack([param.shard for param in bucket.params], own)
+            shards = [param.shard for param in bucket.params]
+            bucket.packer.pack(shards, own, checked=_located(shards, bucket.shard_strides))
+            if bucket.like is None:
+                present = [whole for whole in self._wholes if whole is not None]
+                self._checked = _located(present, bucket.strides)
+            else:  # These are the program's own tensors.
+                self._checked = bucket.like.check(self._wholes)
         return Collective("all_gather", own, rows)
 
     def unpack(self) -> None:
         assert self._rows is not None
         with unguarded():
-            self._rows.drain()
+            self._rows.drain(checked=self._checked)
 
     def release(self) -> None:
         # The threads keep the last ticket, and the bucket would keep the whole model alive.

@@ -74,6 +74,7 @@ class Param:
     module: int  # Which module holds it.
     shape: torch.Size
     numel: int
+    nbytes: int
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...]  # Of the whole.
@@ -84,6 +85,7 @@ class Param:
     order: Order | None = None  # In which all ranks count its elements in an all-reduce.
 
     state: State = READY
+    gated: bool = False
     arrival: Arrival | None = None
     watched: bool = False  # Gated in a first pass, until a use of it is seen.
     unseen: bool = False  # The program reads it past the gate, so it is never left pending.
@@ -96,6 +98,7 @@ class Param:
     fired: int = 0  # How often this backward has added to its gradient,
     firings: int = 0  # and the most that any observed one did.
     stream: object = None  # Where it last did.
+    counted_in: int = -1  # The one reduction that its first gradient counts towards, if so simple.
 
     # While REDUCING: the number of its last all-reduce, and what has been asked for since.
     last: int = 0
@@ -104,25 +107,22 @@ class Param:
     set_to_none: bool | None = None
 
     @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
-    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     def become(self, state: State) -> None:
         """The only place where the gate opens or closes."""
         self.state = state
-        if not self.gateable:
+        gated = (state is not READY and state is not HELD) or self.scattered or self.watched
+        if gated == self.gated or not self.gateable:
             return
-        parameter = self.parameter
-        if (state is READY or state is HELD) and not (self.scattered or self.watched):
-            parameter.__class__ = nn.Parameter
-            parameter.__dict__.pop(KEY, None)
-        else:
+        self.gated, parameter = gated, self.parameter
+        if gated:
             parameter.__dict__[KEY] = self
             parameter.__class__ = Gated
+        else:
+            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+            parameter.__dict__.pop(KEY, None)
 
     def ready(self) -> None:
         """Return once the current stream may use its weights. It never launches a collective."""
@@ -165,10 +165,11 @@ def collect(
             if problem := flaw(each, module, placement, meta_allowed):
                 raise InputError(f"parameter {name!r}: {problem}")
             if each.numel() and id(each) not in params:
+                strides = torch.empty_like(each, device="meta").stride()
                 params[id(each)] = Param(
-                    name, each, len(params), number, each.shape, each.numel(), each.dtype,
-                    each.device, torch.empty_like(each, device="meta").stride(), placement,
-                    each.requires_grad, gateable=type(each) is nn.Parameter,
+                    name, each, len(params), number, each.shape, each.numel(), each.nbytes,
+                    each.dtype, each.device, strides, placement, each.requires_grad,
+                    gateable=type(each) is nn.Parameter,
                 )  # fmt: skip
     found = list(params.values())
     if not any(param.trainable for param in found):

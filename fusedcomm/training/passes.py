@@ -55,15 +55,17 @@ class Passes:
             stepper.set_grad,
         )
         self.overlapping = False
-        self._model, self._params, self._runner, self._stepper = model, params, runner, stepper
+        self._model, self.params, self._runner, self._stepper = model, params, runner, stepper
         self._agreement, self._buffers, self._notices = agreement, buffers, notices
         self._unfreeze, self._observe = unfreeze, observe
         self._device = params[0].device
-        self._has_streams = streams.runtime(self._device) is not None
+        self.has_streams = streams.runtime(self._device) is not None
         self._calls: list[nn.Module] = []  # The modules that are running, outermost first.
         self._scope = contextlib.ExitStack()  # What lasts for the outermost call.
         self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
         self._in_backward = False
+        self.counting: list[int] | None = None  # `Runner.missing`, while hooks may just count.
+        self._watching = False
         self._versions: list[int] = []
         self._hooked: set[Param] = set()  # Those with post-accumulate hooks of the program's own.
         self._never_seen: set[Param] = set()
@@ -73,11 +75,11 @@ class Passes:
 
     def attach(self) -> None:
         model = self._model
-        self._structure = Structure(model, self._params)
+        self._structure = Structure(model, self.params)
         attach.to_model(model, self.no_sync, functools.partial(self._stepper.zero_grad, None))
         self.hook_modules()
         alive = weakref.ref(self)  # The collector cannot follow these hooks: they must not hold us.
-        for param in self._params:
+        for param in self.params:
             parameter, wanted = param.parameter, param.parameter.requires_grad
             floating = param.dtype in FLOATS or param.dtype.is_complex
             if param.placement == "local" or not floating or parameter.is_inference():
@@ -95,13 +97,13 @@ class Passes:
 
     def hook_modules(self) -> None:
         """The root, and each module with sharded weights in it: the program may call that alone."""
-        freed = {id(param.parameter) for param in self._params if param.placement == "parameters"}
+        freed = {id(param.parameter) for param in self.params if param.placement == "parameters"}
         self._holders = [
             module
             for module in self._model.modules()
             if any(id(each) in freed for each in module.parameters())
         ]
-        self._freed = {param for param in self._params if param.placement == "parameters"}
+        self._freed = {param for param in self.params if param.placement == "parameters"}
         attach.unhook(self._model)
         attach.around_forward(self._model, self._before_forward, self._after_forward, root=True)
         for module in self._holders:
@@ -271,6 +273,7 @@ class Passes:
             self._runner.recorder.mark("turn")
 
     def _watch(self, below: bool) -> None:
+        self._watching = True
         for param in self._runner.averaged if self.overlapping else ():
             if param.gateable and param.placement != "parameters":
                 param.watched = True
@@ -280,7 +283,8 @@ class Passes:
 
     def _unwatch(self) -> set[Param]:
         """Returns those of which no use was seen."""
-        never_seen = {param for param in self._params if param.watched}
+        never_seen = {param for param in self.params if param.watched} if self._watching else set()
+        self._watching = False
         for param in never_seen:
             param.watched = False
             param.become(param.state)
@@ -303,18 +307,20 @@ class Passes:
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._never_seen = self._unwatch()
             self._stepper.begin_backward()
-            frozen = (p for p in self._params if not p.trainable and p.placement != "local")
+            frozen = (p for p in self.params if not p.trainable and p.placement != "local")
             if syncing and (thawed := [p for p in frozen if p.parameter.requires_grad]):
                 self._unfreeze(thawed)
-            for param in self._params:
+            for param in self.params:
                 param.fired = 0
             tensors = [param.parameter for param in runner.averaged]
             self._versions = list(map(_torch.version, tensors))
             hooks = zip(runner.averaged, map(_torch.accumulation_hooks, tensors))
-            self._hooked = {param for param, own in hooks if len(own or ()) > 1}
+            self._hooked = {param for param, own in hooks if own and len(own) > 1}
             self._in_backward = True
             _torch.call_after_backward(self._after_task)
             runner.begin_backward(syncing)
+        if not self._hooked and not torch.is_grad_enabled():  # That is on under create_graph.
+            self.counting = runner.missing
 
     def accumulated(self, param: Param) -> None:
         if not self._in_backward:
@@ -323,7 +329,7 @@ class Passes:
         runner = self._runner
         if not param.trainable:  # Unfrozen, but this backward is under no_sync.
             return
-        if self._has_streams:
+        if self.has_streams:
             param.stream = streams.current(self._device)
         with unguarded():
             if torch.is_grad_enabled() and runner.syncing and param.parameter.grad.requires_grad:  # type: ignore[union-attr]
@@ -347,7 +353,7 @@ class Passes:
 
             handle = outer.register_hook(once)
             return
-        runner = self._runner
+        runner, self.counting = self._runner, None
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._pinned = []
             if runner.syncing:
@@ -361,7 +367,7 @@ class Passes:
             try:
                 runner.end_backward(self._buffers.send_snapshot)
                 if runner.syncing:
-                    self._stepper.end_backward()
+                    self._stepper.end_backward(self._hooked)
             finally:
                 self._in_backward = bool(runner.sent)
             if runner.syncing:
@@ -389,10 +395,19 @@ class Passes:
             self._runner.fail(
                 "an error ended the last backward after it had sent part of the gradients"
             )
-        self._in_backward = False
+        self._in_backward, self.counting = False, None
         self._runner.abandon_backward()
 
 
 def _after_accumulation(alive: "weakref.ref[Passes]", index: int, _: torch.Tensor) -> None:
-    if (passes := alive()) is not None:
-        passes.accumulated(passes._params[index])
+    """It runs for every parameter in every step, so where it can, it only counts."""
+    if (passes := alive()) is None:
+        return
+    param = passes.params[index]
+    missing, position = passes.counting, param.counted_in
+    if missing is None or position < 0 or param.fired or missing[position] == 1:
+        return passes.accumulated(param)
+    missing[position] -= 1
+    param.fired = 1
+    if passes.has_streams:
+        param.stream = streams.current(param.device)

@@ -48,6 +48,7 @@ class Course:
     def follow(self, operations: Sequence[Gather | Reduce]) -> None:
         self.operations = operations
         self.next = 0
+        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
         self.gathers: dict[Param, list[int]] = {}
         self.reductions: dict[Param, list[int]] = {}
         for position, operation in enumerate(operations):
@@ -66,11 +67,12 @@ class Runner:
         self, replay: Replay, params: list[Param], options: Options, agreement: Agreement
     ) -> None:
         self.replay = replay
-        self.wholes = Wholes()
+        self.wholes = Wholes(params[0].device)
         self.joining = Joining(replay)
         self.recorder: Recorder | None = None
         self.early = False  # Whether whole parameters' gradients go before backward ends.
         self.syncing = False  # Whether this backward sends.
+        self.missing: list[int] = []  # For each of its operations, the gradients yet to come.
         self.sent: list[tuple[Reduce, int]] = []  # In this backward, with the round of each.
         self.current: Course | None = None
         self.trace = 0  # A checksum of the uses of sharded weights since the last backward.
@@ -131,6 +133,10 @@ class Runner:
         if plan is not None:
             self._limit = plan.memory_limit_bytes or sum(param.nbytes for param in self.freed)
         self._unplanned.clear()
+        for param in self._params:
+            positions = self._backward.reductions.get(param, ())
+            simple = self.early and not self.freed and len(positions) == param.firings == 1
+            param.counted_in = positions[0] if simple else -1
 
     def operation(self, gathers: bool, ranges: list[Range], extra: int = 0) -> Gather | Reduce:
         if gathers:
@@ -193,17 +199,23 @@ class Runner:
                 self.trace = (self.trace * 8191 + param.index + 1) & 0xFFFFFFFF
         if self.recorder is not None and course is self._forward:
             self.recorder.mark("use", *params)
-        with self._paused():
-            if any(param.state is not FETCHED for param in params):
-                self._fetch(course, params)
-            for param in params:
-                param.ready()
-        here, wholes = streams.current(params[0].device), []
+        if self.recorder is not None:
+            self.recorder.mark("pause")
         for param in params:
+            if param.state is not FETCHED:
+                self._fetch(course, params)
+        here = streams.current(params[0].device) if self.wholes.has_streams else None
+        wholes, arrival = [], None
+        for param in params:
+            if param.arrival is not arrival:  # Those of one layer mostly come together.
+                param.ready()
             assert param.whole is not None
+            arrival = param.arrival
             wholes.append(param.whole)
             param.users.add(here)
             course.uses[param] += 1
+        if self.recorder is not None:
+            self.recorder.mark("resume")
         self._spent = [p for p in params if not course.wants(p) and not self._stays(p, course)]
         return wholes
 
@@ -232,7 +244,7 @@ class Runner:
     def begin_backward(self, syncing: bool) -> None:
         self.syncing, self._open = syncing, False
         self.sent, self._late, self._taken = [], [], {}
-        self._missing = list(self._counts)
+        self.missing = list(self._counts)
         self._agreement.trace, self.trace = self.trace, 0
         if syncing or self.freed:
             self.joining.announce("a backward pass", syncing, always=True)
@@ -252,7 +264,8 @@ class Runner:
         """Backward has added to its gradient. Unless `final`, a hook may yet change that."""
         positions = self._backward.reductions.get(param)
         if param.placement == "parameters":
-            self._free_spent()
+            if self._spent:
+                self._free_spent()
             if final and (positions is None or param.fired >= param.firings):
                 self.wholes.free(param)
             if positions is None:
@@ -269,7 +282,7 @@ class Runner:
                     "that share a layer do this: pass use_reentrant=False."
                 )
         elif final and param.fired == param.firings:
-            missing, due = self._missing, bool(self.freed)
+            missing, due = self.missing, bool(self.freed)
             for position in positions:
                 missing[position] -= 1
                 due = due or not missing[position]
@@ -357,7 +370,7 @@ class Runner:
         return known
 
     def _begin(self, course: Course) -> None:
-        self.current, course.next = course, 0
+        self.current, course.next, course.short = course, 0, (-1, 0)
         course.uses.clear()
         self._complete.clear()
         if self.freed:
@@ -369,6 +382,9 @@ class Runner:
         while course is not None and (position := course.next) < len(course.operations):
             operation = course.operations[position]
             if isinstance(operation, Gather):
+                stuck, nbytes = course.short
+                if stuck == position > forced and self.wholes.nbytes + nbytes > self._limit:
+                    return
                 new = [
                     param
                     for param in operation.params
@@ -378,13 +394,14 @@ class Runner:
                 ]
                 nbytes = sum([param.nbytes for param in new])
                 if position > forced and nbytes and self.wholes.nbytes + nbytes > self._limit:
+                    course.short = position, nbytes
                     return
                 for param in new:
                     self.wholes.allocate(param)
                 ends = course.gathers
                 self._gather(operation, course.purpose, lambda p: ends[p][-1] == position)  # noqa: B023
             elif self.syncing:
-                if position > forced and (self._missing[position] or position >= self._held):
+                if position > forced and (self.missing[position] or position >= self._held):
                     return
                 self._send(operation, position)
             course.next += 1

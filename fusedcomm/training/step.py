@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,8 +80,8 @@ class Stepper:
             having = [p for p in self._runner.averaged if p.parameter.grad is not None]
             self._had_gradients = having if len(having) > 1 else []  # One has just been made.
 
-    def end_backward(self) -> None:
-        """Take over what the runner has sent."""
+    def end_backward(self, hooked: Collection[Param] = ()) -> None:
+        """Take over what the runner has sent. Hooks of the program's have seen some gradients."""
         sent, self._runner.sent = self._runner.sent, []
         self._held = next((operation for operation, _ in sent if operation.extra), None)
         self._flying = [operation for operation, _ in sent if not operation.scatters]
@@ -97,7 +97,7 @@ class Stepper:
             return self.synchronize()
         replicated = [param for param in self._runner.averaged if param.placement == "none"]
         kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
-        kept += [p for p in replicated if len(_torch.accumulation_hooks(p.parameter) or ()) > 1]
+        kept += [param for param in replicated if param in hooked] if hooked else []
         self.pending = self._left_pending = True
         for param in replicated:
             # A new backward must not add to a gradient whose average has yet to be written.
@@ -170,6 +170,8 @@ class Stepper:
         """Of an optimizer, or else of the model."""
         set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
         with self.lock:
+            if not self.pending and not self.sharded:
+                return original(*args, **kwargs)
             if optimizer in self.sharded and optimizer is not None:
                 self.sharded[optimizer].refresh()
                 with unguarded():
@@ -334,7 +336,7 @@ class Stepper:
                 try:
                     self._verify()
                     while self._received <= last:
-                        self._receive_some(last, stats)
+                        self._receive_some(stats)
                 except BaseException as error:
                     if self._applying:  # Part of a step has been taken, and must not be again.
                         self._runner.replay.session.fail(error)
@@ -344,13 +346,12 @@ class Stepper:
             if self._received == len(self._flying):
                 self._end_pending()
 
-    def _receive_some(self, last: int, stats: list[torch.Tensor] | None) -> None:
+    def _receive_some(self, stats: list[torch.Tensor] | None) -> None:
         """Whatever can be done without waiting is done first, while the link goes on."""
         flying, first = self._flying, self._received
         stop = first + 1
-        while stop < len(flying) and (
-            flying[stop].complete or (self._home is not None and stop < last)
-        ):
+        # On a GPU nothing waits, and the optimizer's temporaries are as large as what it steps.
+        while self._home is None and stop < len(flying) and flying[stop].complete:
             stop += 1
         settled = []
         for position in range(first, stop):

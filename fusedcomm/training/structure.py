@@ -1,6 +1,7 @@
 """Notices parameters that are replaced, added or swapped after fc.parallelize."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import nn
@@ -53,4 +54,4 @@ class Structure:
         ]
 
     def _ids(self) -> list[int]:
-        return [id(each) for view in self._views for each in view]
+        return list(map(id, chain.from_iterable(self._views)))

@@ -20,7 +20,8 @@ from .params import FILLING, FREED, Param
 
 
 class Wholes:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.has_streams = streams.runtime(device) is not None
         self.nbytes = 0
         self.peak_bytes = 0
         self.alive: dict[Param, object] = {}  # With the stream that allocated each.
@@ -28,7 +29,7 @@ class Wholes:
 
     def allocate(self, param: Param) -> None:
         param.whole, param.state = empty(param), FILLING
-        self.alive[param] = streams.current(param.device)
+        self.alive[param] = streams.current(param.device) if self.has_streams else None
         self.by_address[param.whole.data_ptr()] = param
         self.nbytes += param.nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)

@@ -24,12 +24,17 @@ def _steady_steps(rank, world, device, mode):
         before = standin.counters()
         run.train(model, optimizer, steps=range(COUNTED))
         after = standin.counters()
+        for _ in range(COUNTED):  # torch's pool of pinned memory grows with the host's lead.
+            torch.cuda.synchronize()
+            run.train(model, optimizer, steps=[0])
+        pinned = standin.counters()["host alloc"] - after["host alloc"]
         operations = len(fc.plan_of(model).operations)
         run.close()
     torch.cuda.synchronize()
     per_step = {name: (after[name] - before[name]) / COUNTED for name in after}
     return {
         **per_step,
+        "pinned": pinned,
         "shard": run.shard,
         "operations": operations,
         "contexts": standin.contexts(),
@@ -50,11 +55,8 @@ def test_no_device_memory_is_allocated(steps):
     assert [step["malloc"] for step in steps] == [0] * len(steps)
 
 
-def test_no_memory_is_pinned(steps):
-    pinned = [step["host alloc"] for step in steps]
-    if any(pinned) and steps[0]["shard"] != "none":
-        pytest.xfail("sharded steps upload addresses, so the pool grows as the host gets ahead")
-    assert pinned == [0] * len(steps)
+def test_no_memory_is_pinned_unless_the_host_gets_further_ahead(steps):
+    assert [step["pinned"] for step in steps] == [0] * len(steps)
 
 
 def test_an_operation_is_one_collective(steps):
