@@ -17,6 +17,11 @@ OURS = {
     "overlap": ({"overlap_forward": True}, 2),
     "optimizer, overlap": ({"shard": "optimizer", "overlap_forward": True}, 2.5),
     "parameters": ({"shard": "parameters"}, 8),
+    # This model fits the default window, and so is never regathered. Here it is.
+    "parameters, a limit of a quarter": (
+        {"shard": "parameters", "memory_limit_bytes": 10800},
+        None,
+    ),
 }
 
 
@@ -57,7 +62,11 @@ def test_time_per_tensor(benchmark, targets):
     for name, (_, most) in OURS.items():
         detail = f"{extra[name]:.1f} us; DDP {extra['DDP']:.1f} us"
         label = f"time per tensor above plain torch, over DDP's: {name}"
-        targets.at_most(label, most, extra[name] / extra["DDP"], detail=detail)
+        ratio = extra[name] / extra["DDP"]
+        if most is None:
+            targets.record(label, "", f"{ratio:.2f}x", detail=detail)
+        else:
+            targets.at_most(label, most, ratio, detail=detail)
 
 
 def stamp_share(steps=16):

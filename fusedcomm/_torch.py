@@ -6,6 +6,7 @@ here, and finds any that is used elsewhere.
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -96,6 +97,13 @@ def remove_forward_hooks(module: nn.Module, kind: type) -> None:
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+
+
+def calls_under_way(module: nn.Module) -> int:
+    """On this thread's stack. Ctrl-C ends a call without running even an `always_call` hook."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
+    return sum(frame.f_locals["self"] is module for frame in calls)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

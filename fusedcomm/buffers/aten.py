@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -113,7 +113,7 @@ class AtenCopier:
         checked: Checked | None,
     ) -> None:
         """`gaps` says whether any of the tensors is None."""
-        views, factor = self._views(flat, self._all_by_rows(checked, flat)), _Scale.of(scale)
+        views, factor = self._views(flat, self._left_by_rows(checked, flat)), _Scale.of(scale)
         stage = self._stage(views) if self._casts else None
         rest = self._move_rows(checked, flat, stage, pack=True)
         sources, targets = self._small_pairs(tensors, (stage or views).small, gaps, rest)
@@ -146,7 +146,10 @@ class AtenCopier:
         checked: Checked | None,
     ) -> None:
         factor = _Scale.of(scale)
-        views, stage = self._views(flat, not factor and self._all_by_rows(checked, flat)), None
+        views, stage = (
+            self._views(flat, None if factor else self._left_by_rows(checked, flat)),
+            None,
+        )
         if self._casts:
             stage = self._stage(views)
             for run, staged in zip(views.small_runs, stage.small_runs):
@@ -180,11 +183,14 @@ class AtenCopier:
         rows.move(checked.addresses, (stage.memory if stage else flat).data_ptr(), pack=pack)
         return rest
 
-    def _all_by_rows(self, checked: Checked | None, flat: torch.Tensor) -> bool:
-        """Whether no small segment needs a view. It matters only where none are kept."""
+    def _left_by_rows(self, checked: Checked | None, flat: torch.Tensor) -> list[int] | None:
+        """The small segments that need a view, if that is few of them and no views are kept."""
         if self._keep_views or self._casts or checked is None or checked.strides is None:
-            return False
-        return _by_address(flat) and not self._rows_for(checked.strides, False)[3]
+            return None
+        if not _by_address(flat):
+            return None
+        *_, rows, rest = self._rows_for(checked.strides, False)
+        return rest if len(rest) < len(rows.taken) else None
 
     def _rows_for(self, strides: Strides, staged: bool) -> tuple[Strides, bool, Rows, list[int]]:
         for known in self._rows:
@@ -240,23 +246,26 @@ class AtenCopier:
                 matches.append(place)
         return parts, matches
 
-    def _views(self, flat: torch.Tensor, without_small: bool) -> _Views:
+    def _views(self, flat: torch.Tensor, only: list[int] | None) -> _Views:
+        """Of the small segments, those not in `only` get the whole buffer as a placeholder."""
         kept, segments = self._kept, self._layout.segments
         if kept is not None and kept.flat is flat:
             return kept
-        pieces: Any
-        if without_small:
-            pieces = {at: flat.narrow(0, segments[at][3], segments[at][2]) for at in self._other}
-        else:
+        if only is None:
+            wanted: Sequence[int] = range(len(segments))
             pieces = list(flat.split_with_sizes([segment.length for segment in segments]))
-        for position in self._other if without_small else range(len(segments)):
-            index, _, length, _ = segments[position]
+        else:
+            wanted, pieces = [*self._other, *(self._small[n] for n in only)], [flat] * len(segments)
+        for position in wanted:
+            index, _, length, offset = segments[position]
+            if only is not None:
+                pieces[position] = flat[offset : offset + length]
             shape = (length,) if index == PADDING else self._shapes[index]
             if len(shape) != 1 and length == math.prod(shape):
                 pieces[position] = pieces[position].view(shape)
         views = _Views(
             flat,
-            [] if without_small else [pieces[position] for position in self._small],
+            [pieces[position] for position in self._small],
             [flat[start:stop] for start, stop in self._runs],
             [pieces[position] for position in self._other],
         )

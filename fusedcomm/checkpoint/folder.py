@@ -56,6 +56,7 @@ def save_checkpoint(
     folder = Path(parse_path(path, "path"))
     parallel = whole.settled(model)
     optimizers, peers = whole.own_optimizers(parallel, optimizer), parallel.session.peers
+    parallel.runner.joining.refuse("fc.save_checkpoint")
     parallel.replay.meet(f"fc.save_checkpoint with {_order_of(parallel, optimizers)}")
     flats = shard_files.Flats(peers, parallel.device)
     rest: dict[str, Any] = {"model": {}, "flat": {}, "optimizers": [], "extra": extra}
@@ -96,6 +97,7 @@ def load_checkpoint(
     folder = Path(parse_path(path, "path"))
     parallel = whole.settled(model)
     optimizers = whole.own_optimizers(parallel, optimizer)
+    parallel.runner.joining.refuse("fc.load_checkpoint")
     save = folder / _on_first(parallel, "starting a load", lambda: _current_save(folder))
     rest, peers = _read(save / _REST), parallel.session.peers
     if rest.get("local_world", peers.world) != peers.world:

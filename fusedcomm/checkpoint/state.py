@@ -24,6 +24,7 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
     parallel = settled(model)
     optimizers = own_optimizers(parallel, optimizer)
     if parallel.has_shards:
+        parallel.runner.joining.refuse("fc.state_dict of shards")
         parallel.replay.meet(f"fc.state_dict with {len(optimizers)} optimizers")
     weights = parallel.model.state_dict(keep_vars=True)
     copies: dict[int, Any] = {}  # Tied weights stay tied.

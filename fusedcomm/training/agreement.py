@@ -7,13 +7,14 @@ out of batches abstains with zeros. Every rank sees the same sums, so all draw t
 The sums are read once they have reached the host anyway: on a GPU, that is a step or so later.
 """
 
+import struct
+import threading
 import warnings
 import zlib
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..errors import MismatchError
@@ -27,8 +28,11 @@ if TYPE_CHECKING:
 _BITS = 16  # Of each field: a difference slips through one check in 65,536.
 _FIELDS = ("path", "steps", "passes", "settings")
 _HEAD = 2 * _BITS * len(_FIELDS)
-# Every fourth step has the digests of a few parameters: a quarter of them, or 16 if that is less.
-_STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 4, 4, 16
+_PAIRS = [
+    bytes((octet >> bit & 1) ^ flip for bit in range(8) for flip in (0, 1)) for octet in range(256)
+]
+# Every eighth step has the digests of a few parameters: half of them, or 16 if that is less.
+_STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 8, 2, 16
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
 
@@ -50,6 +54,7 @@ class Agreement:
         self.steps = 0  # Of the optimizers, each counted once after a backward.
         self.abstains = False
         self._replay, self._optimizers, self._drift = replay, optimizers, drift
+        self._lock = threading.Lock()
         self._stamps = 0
         self._turns: list[list[Param]] = []
         self._alike_at: dict[Param, int] = {}
@@ -73,11 +78,9 @@ class Agreement:
             rows.zero_()
             return
         fields = hash((self._replay.history, self.trace)), self.steps, self.passes, self._settings()
-        words = np.array([field & 0xFFFF for field in fields], dtype=np.uint16)
-        bits = np.unpackbits(words.view(np.uint8))
-        pairs = np.zeros((self.size // 2, 2), dtype=np.uint8)
-        pairs[: len(bits), 0], pairs[: len(bits), 1] = bits, 1 - bits
-        rows.copy_(streams.upload(torch.from_numpy(pairs.ravel()), rows.device))
+        octets = struct.pack(f"<{len(fields)}H", *[field & 0xFFFF for field in fields])
+        pairs = bytearray().join([_PAIRS[octet] for octet in octets]).ljust(self.size, b"\0")
+        rows.copy_(streams.upload(torch.frombuffer(pairs, dtype=torch.uint8), rows.device))
         if digested := self._due():
             sums = torch.stack([_checksum(param.parameter).long() for param in digested])
             places = torch.arange(64 - _BITS, 64, device=rows.device)
@@ -90,8 +93,8 @@ class Agreement:
 
     def check(self, wait: bool = False) -> None:
         """Of the stamps that have arrived; with `wait`, of all. It launches nothing."""
-        while self._sent and (wait or self._sent[0].ticket.complete):
-            ticket, size, step, digested = self._sent.popleft()
+        while (sent := self._next(wait)) is not None:
+            ticket, size, step, digested = sent
             sums = ticket.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
             split = [at // _BITS for at, pair in enumerate(zip(sums[::2], sums[1::2])) if all(pair)]
             self._judge({_FIELDS[at] for at in split if at < len(_FIELDS)}, step)
@@ -104,6 +107,11 @@ class Agreement:
                         "on some ranks only, or from a rank's own data?",
                     )
                 self._alike_at[param] = step - 1
+
+    def _next(self, wait: bool) -> _Sent | None:
+        with self._lock:  # Any thread that reads a weight may get here.
+            due = self._sent and (wait or self._sent[0].ticket.complete)
+            return self._sent.popleft() if due else None
 
     def _judge(self, differing: set[str], step: int) -> None:
         if "path" in differing:

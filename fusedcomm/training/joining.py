@@ -46,8 +46,13 @@ class Joining:
                 return tuple(answer.value)
         return None
 
-    def refuse(self, what: str) -> None:
-        """For what a rank that has run out could not follow."""
+    def refuse(self, what: str, ask: bool = True) -> None:
+        """For what a rank that has run out could not follow. All others call it alike.
+
+        Right after a backward there is no need to `ask` whether one has.
+        """
+        if ask:
+            self.announce(what, always=True)
         if self.active and self.someone:
             error = FusedCommError(
                 f"{what} is not supported inside fc.join once a rank has run out of batches"

@@ -17,6 +17,7 @@ from .. import _torch
 from ..buffers import checks
 from ..scheduler.replay import Replay
 from ..scheduler.ticket import Bare
+from ..transport import streams
 from ..transport.buckets import Bucket, Traits, plan_buckets, run_buckets
 from ..transport.collective import Collective
 from .joining import Joining
@@ -130,6 +131,8 @@ class BufferSync:
             return
         for bucket, own, received, ticket in pieces:
             ticket.wait()
+            for each in (own, received):  # Backward made them, perhaps on another stream.
+                streams.lend(each)
             bits = _BITS[bucket.dtype.itemsize]
             now = _packed(bucket, buffers).view(bits)
             merged = torch.where(now == own.view(bits), received.view(bits), now)

@@ -305,7 +305,7 @@ class Gather:
                 ticket = _Gathering(session, bucket, list(map(wholes.get, bucket.params)), purpose)
                 self._replay.put(ticket)
                 if session.engine.wire(bucket.device).on_stream:
-                    ticket.release()  # Its staging is the side stream's own, and so is reused.
+                    ticket.drop_buffers()
         return ticket
 
 
@@ -366,9 +366,14 @@ class _Gathering(Ticket):
         with unguarded():
             self._rows.drain(checked=self._checked)
 
+    def drop_buffers(self) -> None:
+        """Staging is the side stream's own. Through the bucket, we keep parameters and shards."""
+        self._wholes, self._rows = [], None
+
     def release(self) -> None:
         # The threads keep the last ticket, and the bucket would keep the whole model alive.
-        self._bucket, self._wholes, self._rows = None, [], None
+        self._bucket = None
+        self.drop_buffers()
 
 
 def _shard_spans(

@@ -104,6 +104,7 @@ class Parallel:
 
     def synchronize(self) -> None:
         """Finish what is pending, for the current stream. Launches nothing."""
+        self.passes.forget_failed()
         self.stepper.synchronize()
         with unguarded():
             self.runner.drop_wholes()

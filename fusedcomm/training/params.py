@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -218,4 +219,4 @@ def flaw(
 
 def tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     """In the order that numbers them in a state dict."""
-    return (each for group in optimizer.param_groups for each in group["params"])
+    return chain.from_iterable([group["params"] for group in optimizer.param_groups])

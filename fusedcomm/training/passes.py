@@ -6,6 +6,7 @@ a pass ends.
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -63,7 +64,9 @@ class Passes:
         self._calls: list[nn.Module] = []  # The modules that are running, outermost first.
         self._scope = contextlib.ExitStack()  # What lasts for the outermost call.
         self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
+        self._thread = 0  # The one that runs them.
         self._in_backward = False
+        self._task_failed = False  # Whether that backward has ended without telling us.
         self.counting: list[int] | None = None  # `Runner.missing`, while hooks may just count.
         self._watching = False
         self._versions: list[int] = []
@@ -111,6 +114,7 @@ class Passes:
                 attach.around_forward(module, self._before_forward, self._after_forward, root=False)
 
     def detach(self) -> None:
+        self.forget_failed()
         attach.detach(self._model)
         for handle in self._handles:
             handle.remove()
@@ -127,7 +131,18 @@ class Passes:
         if not _torch.in_backward():
             self._check_interrupted()
             self._unwatch()
-            self._calls.clear()  # Ctrl-C in a forward pass skips the hook that counts down.
+
+    def forget_failed(self, calling: int = 0) -> None:
+        """End a pass that an exception has left open. `calling` counts a call that just begins."""
+        stale = self._calls and self._thread == threading.get_ident()
+        stale = stale and _torch.calls_under_way(self._calls[0]) <= calling
+        if stale:
+            self._calls.clear()
+            self._scope.close()
+        if stale or (self._in_backward and self._task_failed and not self._runner.sent):
+            self._in_backward, self._pinned = False, []
+            with unguarded():
+                self._runner.abandon_pass()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -186,7 +201,8 @@ class Passes:
             return self._fetch([param])[0]
 
     def _fetch(self, params: list[Param]) -> list[torch.Tensor]:
-        if not self._calls and not self._in_backward and _torch.in_backward():
+        begun = self._in_backward and not self._task_failed
+        if not self._calls and not begun and _torch.in_backward():
             self._begin_backward()
         self._ever_used.update(params)
         return self._runner.use(params)
@@ -203,11 +219,18 @@ class Passes:
     # Forward.
 
     def _before_forward(self, module: nn.Module, compiling: bool) -> None:
+        if self._calls and self._calls[0] is module:
+            self.forget_failed(calling=1)
         if self._calls:
             return self._calls.append(module)
         if _torch.in_backward():  # A checkpoint is recomputing it.
             return
+        if torch.is_grad_enabled():
+            self._check_interrupted()
+        else:
+            self.forget_failed()
         self._calls.append(module)
+        self._thread = threading.get_ident()
         root = module is self._model
         if compiling:
             if self._holders:
@@ -216,13 +239,14 @@ class Passes:
         if compiling or not module.training:  # It may take paths that no first pass was seen to.
             self._stepper.synchronize()
         with unguarded(), _torch.outside_modes():
-            if torch.is_grad_enabled():
-                self._check_interrupted()
             if root:
                 self._begin_root()
             if self._holders:
                 self._runner.begin_forward(root)
-        if self._holders:
+        # If all weights stay whole for backward, tokens would save only autocast's copies.
+        if self._holders and (
+            self._runner.regathers or not root or torch.is_autocast_enabled(self._device.type)
+        ):
             self._scope.enter_context(self.saving())
         recorder = self._runner.recorder
         if root and recorder is not None:
@@ -299,6 +323,7 @@ class Passes:
     def _begin_backward(self) -> None:
         """At the first sign of one."""
         streams.refuse_capture("the backward pass of a parallelized model", NOT_IN_A_GRAPH)
+        self._check_interrupted()
         runner = self._runner
         # As in DDP, it is the forward pass that decides whether its backward sends.
         now = bool(vars(self._model)[attach.SYNC_FLAG])
@@ -316,14 +341,17 @@ class Passes:
             self._versions = list(map(_torch.version, tensors))
             hooks = zip(runner.averaged, map(_torch.accumulation_hooks, tensors))
             self._hooked = {param for param, own in hooks if own and len(own) > 1}
-            self._in_backward = True
-            _torch.call_after_backward(self._after_task)
+            self._in_backward, self._task_failed = True, False
+            ending = functools.partial(Passes._after_task, self)
+            # Only autograd holds it, so it dies with a backward that raises.
+            self._ending = weakref.ref(ending, self._lose_task)
+            _torch.call_after_backward(ending)
             runner.begin_backward(syncing)
         if not self._hooked and not torch.is_grad_enabled():  # That is on under create_graph.
             self.counting = runner.missing
 
     def accumulated(self, param: Param) -> None:
-        if not self._in_backward:
+        if not self._in_backward or self._task_failed:
             self._begin_backward()
         param.fired += 1
         runner = self._runner
@@ -344,13 +372,20 @@ class Passes:
                 self._read_unseen(param)
             runner.gradient_ready(param, param not in self._hooked)
 
+    def _lose_task(self, _: object) -> None:
+        self._task_failed, self.counting = True, None
+
     def _after_task(self) -> None:
         if (outer := _torch.running_node()) is not None:
             # Only a reentrant checkpoint's inner backward has ended. Ask again from the outer one.
+            ending = self._ending()
+            assert ending is not None
+
             def once(*_: object) -> None:
                 handle.remove()
-                _torch.call_after_backward(self._after_task)
+                _torch.call_after_backward(again.pop())
 
+            again = [ending]
             handle = outer.register_hook(once)
             return
         runner, self.counting = self._runner, None
@@ -389,14 +424,13 @@ class Passes:
                 )
 
     def _check_interrupted(self) -> None:
-        if not self._in_backward:
-            return
-        if self._runner.sent:
+        if self._in_backward and not _torch.in_backward():
+            self._lose_task(None)
+        if self._in_backward and self._task_failed and self._runner.sent:
             self._runner.fail(
                 "an error ended the last backward after it had sent part of the gradients"
             )
-        self._in_backward, self.counting = False, None
-        self._runner.abandon_backward()
+        self.forget_failed()
 
 
 def _after_accumulation(alive: "weakref.ref[Passes]", index: int, _: torch.Tensor) -> None:

@@ -17,6 +17,8 @@ from .params import Param
 from .recorder import Times
 
 Allowed = Mapping[str, Sequence[str]]
+# A smaller default would add operations to save less than the allocator rounds up to.
+_LEAST_WINDOW_BYTES = 1 << 20
 
 
 def collectives(placements: Iterable[str]) -> list[Kind]:
@@ -40,9 +42,11 @@ def choose_plan(
         profile = slowed_by_link(profile, speeds, placements, overlap)
     if options.shard != "auto":
         shard = placements if options.shard == "mixed" else options.shard
-        return profile, search(
-            profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit
-        )
+        plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
+        if limit is None and 0 < (plan.memory_limit_bytes or 0) < _LEAST_WINDOW_BYTES:
+            limit = _LEAST_WINDOW_BYTES
+            plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
+        return profile, plan
     budget = options.budget_bytes
     if budget is not None:
         # Set-up has accepted it, by layers that it could only guess.

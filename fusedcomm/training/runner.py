@@ -113,6 +113,12 @@ class Runner:
             if ranges[0].param.placement == "optimizer":
                 groups["step"].append(ranges)
 
+        if not self.early:  # These wait for the end, and must not hold up sharded weights.
+            entries = sorted(
+                zip(kinds, groups["backward"]),
+                key=lambda e: e[1][0].param.placement != "parameters",
+            )
+            kinds, groups["backward"] = [e[0] for e in entries], [e[1] for e in entries]
         first = next((p for p in (*planned, *self.averaged) if p.placement != "local"), None)
         reducing = [at for at, kind in enumerate(kinds) if kind != "regather"]
         with_first = (
@@ -129,6 +135,7 @@ class Runner:
         self._forward.follow([Gather(self.replay, ranges) for ranges in groups["forward"]])
         self._after_step = [Gather(self.replay, ranges) for ranges in groups["step"]]
         self.planned = plan is not None
+        self.regathers = not self.planned or bool(self._backward.gathers)
         self._limit = self._options.memory_limit_bytes or 0
         if plan is not None:
             self._limit = plan.memory_limit_bytes or sum(param.nbytes for param in self.freed)
@@ -212,6 +219,8 @@ class Runner:
             assert param.whole is not None
             arrival = param.arrival
             wholes.append(param.whole)
+            if here is not None and here != self.wholes.alive[param] and here not in param.users:
+                streams.lend(param.whole)  # A view of it may outlast `Wholes.free`.
             param.users.add(here)
             course.uses[param] += 1
         if self.recorder is not None:
@@ -310,9 +319,10 @@ class Runner:
             self._sweep(lambda _: False)
             self._check_unwritten()
 
-    def abandon_backward(self) -> None:
+    def abandon_pass(self) -> None:
         """It has raised, before any gradient was sent."""
-        self.current, self._spent = None, []
+        self.current, self._spent, self._open = None, [], False
+        self._sweep(lambda _: False)
 
     def reduce(self, operation: Reduce, gradients: list[torch.Tensor | None], turn: int) -> None:
         """Reductions of one `turn` are parts of one average, and those of the next add to it."""

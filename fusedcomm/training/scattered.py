@@ -106,7 +106,7 @@ class Scattered:
 
     def gradients_edited(self, how: str) -> None:
         self.squares = None
-        self._runner.joining.refuse(f"{how} on a sharded gradient, as by GradScaler,")
+        self._runner.joining.refuse(f"{how} on a sharded gradient, as by GradScaler,", ask=False)
 
     def share_non_finite(self, found: torch.Tensor) -> None:
         flag = Collective("all_reduce", found.view(-1), op="max")

@@ -180,6 +180,8 @@ def _set_numbers(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]
 def release(parallel: Parallel) -> None:
     """After a failure it needs no other rank, unless there are shards to gather."""
     session, failed = parallel.session, False
+    if parallel.runner.joining.active:
+        raise InputError("fc.release: expected a call after the block of fc.join, not inside it")
     try:
         parallel.synchronize()
         parallel.buffers.take_snapshot()

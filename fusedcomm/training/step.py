@@ -82,7 +82,11 @@ class Stepper:
 
     def end_backward(self, hooked: Collection[Param] = ()) -> None:
         """Take over what the runner has sent. Hooks of the program's have seen some gradients."""
-        sent, self._runner.sent = self._runner.sent, []
+        with self.lock:  # A reader must not settle what is only half marked.
+            self._take_over(self._runner.sent, hooked)
+        self._runner.sent = []  # Until now, an exception would have left it half received.
+
+    def _take_over(self, sent: list[tuple[Reduce, int]], hooked: Collection[Param]) -> None:
         self._held = next((operation for operation, _ in sent if operation.extra), None)
         self._flying = [operation for operation, _ in sent if not operation.scatters]
         self._received, self._home = 0, streams.current(self._device)
@@ -178,7 +182,9 @@ class Stepper:
                     self.scattered.zero(filter(None, self.sharded[optimizer].members), set_to_none)
             if optimizer is not None and getattr(original, "__func__", None) is Optimizer.zero_grad:
                 # torch's own loop would ask the gate twice for each parameter.
-                rest = [t for t in tensors_of(optimizer) if not self._zeroed(t, set_to_none)]
+                shards, zeroed = self._shards.ids, self._zeroed
+                whole = [each for each in tensors_of(optimizer) if id(each) not in shards]
+                rest = [each for each in whole if not zeroed(each, set_to_none)]
                 if not rest:
                     return
                 original = deferred.stand_in(
@@ -221,13 +227,12 @@ class Stepper:
                 param.parameter.grad = value
 
     def _zeroed(self, tensor: torch.Tensor, set_to_none: bool) -> bool:
-        """Note it for a pending parameter. True also for a shard, which is zeroed beforehand."""
+        """Note it if that is a pending parameter, and say whether it is."""
         param = self._by_id.get(id(tensor))
-        if param is None:
-            return id(tensor) in self._shards.ids
-        if param.state is REDUCING:
-            param.set_to_none = param.set_to_none or set_to_none
-        return param.state is REDUCING
+        if param is None or param.state is not REDUCING:
+            return False
+        param.set_to_none = param.set_to_none or set_to_none
+        return True
 
     def _step(
         self, optimizer: Optimizer, original: Callable[..., Any], args: Any, kwargs: Any
@@ -263,7 +268,7 @@ class Stepper:
         self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
     ) -> bool:
         """Note the step for what is pending, and take it for the rest. False if it cannot be."""
-        if not self._flying:
+        if not (self.pending or self._left_pending):
             return False
         if reason := deferred.why_whole(optimizer, original, has_arguments):
             self._notices.lose_overlap(reason)
@@ -399,11 +404,16 @@ class Stepper:
     def _abandon(self) -> None:
         """The ranks have stopped. What was pending never happens, and the rest can be read."""
         self._end_reducing([param for param in self._params if param.state is REDUCING], None)
-        self._received, self._applying = len(self._flying), False
+        self._applying = False
         self._end_pending()
 
     def _end_pending(self) -> None:
         self.pending = False
+        self._flying, self._received, self._held = (
+            [],
+            0,
+            None,
+        )  # An old plan's buffers go with these.
         while self._watched:
             deferred.release_state(self._watched.pop())
 

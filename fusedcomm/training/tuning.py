@@ -67,7 +67,7 @@ class Tuner:
         # A gradient that one rank lacks moves its launch past any other collective in backward,
         # such as SyncBatchNorm's, on that rank alone. NCCL would then mix the two up.
         unsafe = irregular and session.peers.uses_nccl(self._params[0].device)
-        runner.recorder, runner.early = None, "parameters" in plan.placements or not unsafe
+        runner.recorder, runner.early = None, not unsafe
         if not runner.early:
             _log.info("gradients are sent after backward, since which parameters get one varies")
         self.plan = plan

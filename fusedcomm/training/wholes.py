@@ -54,7 +54,8 @@ class Wholes:
         self, use: Callable[[Param], torch.Tensor], own: set[Param]
     ) -> torch.autograd.graph.saved_tensors_hooks:
         """See Note [Stand-ins]. `use` returns one of `own` whole."""
-        by_address = self.by_address
+        by_address, dtypes = self.by_address, {param.dtype for param in own}
+        only_dtype = dtypes if len(dtypes) == 1 else set()
 
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             if type(tensor) is not torch.Tensor:
@@ -67,6 +68,8 @@ class Wholes:
                     return lambda: tensor
             elif tensor.layout is torch.strided and not tensor.is_nested:
                 param = by_address.get(tensor.untyped_storage().data_ptr())
+                if param is None and tensor.dtype in only_dtype:  # No cast would lead to this.
+                    return _Kept(tensor.detach(), _torch.version(tensor))
                 if param is None or tensor.dtype != param.dtype:
                     param = _cast_from(tensor, own)
                 if param is not None and not tensor.is_conj():
@@ -103,7 +106,8 @@ class _Token:
 
     def __call__(self) -> torch.Tensor:
         with _torch.outside_modes():
-            whole = self.use(self.param).to(self.dtype)
+            whole = self.use(self.param)
+            whole = whole if self.dtype == self.param.dtype else whole.to(self.dtype)
             return whole.detach() if self.view is None else whole.as_strided(*self.view)
 
 

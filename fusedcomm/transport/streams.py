@@ -95,6 +95,12 @@ def _on(api: Any, device: torch.device, stream: object) -> Iterator[None]:
         yield
 
 
+def lend(tensor: torch.Tensor) -> None:
+    """Once it is freed, its memory is not reused until the current stream has caught up."""
+    if tensor.device.type == "cuda":
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the host, to be read once the current stream is known to have got this far."""
     if tensor.device.type != "cuda":
