@@ -27,7 +27,7 @@ from torch import nn
 
 from .. import _torch
 from ..errors import FusedCommError, InputError
-from ..scheduler.settings import parse_path
+from ..runtime.variables import parse_path
 from ..training.api import Optimizers
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import Param, tensors_of

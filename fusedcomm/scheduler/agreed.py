@@ -17,15 +17,15 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import DeadlineError, MismatchError
+from ..runtime import probe
+from ..runtime.engine import Transfer
+from ..runtime.order import Order
+from ..runtime.session import Session
 from ..transport import claims, streams
 from ..transport.control import Message
-from . import probe
 from .batch import Batch, Part
-from .engine import Transfer
 from .handle import Book, Job
 from .leader import Leader
-from .order import Order
-from .session import Session
 from .settings import Settings, Sizes, default_sizes
 from .tuner import Tuner, log_choice, starting_sizes
 

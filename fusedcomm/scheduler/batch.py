@@ -10,11 +10,11 @@ from ..buffers import layout
 from ..buffers.copier import Copier
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
+from ..runtime.engine import Transfer
 from ..transport import lines, streams
 from ..transport.collective import Collective, scales
 from ..transport.peers import Peers
 from ..transport.streams import Event
-from .engine import Transfer
 from .handle import Book, Job
 
 _COPIERS_KEPT = 256

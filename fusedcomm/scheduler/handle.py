@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ..errors import DeadlineError, FusedCommError, InputError
+from ..runtime.session import Session
+from ..runtime.timeline import profiled
 from ..transport import streams
 from ..transport.streams import Event
 from ..units import parse_seconds
 from .memory import Ranges, ranges_of
-from .session import Session
 from .spec import Spec
-from .timeline import profiled
 
 Callback = Callable[["Handle"], object]
 

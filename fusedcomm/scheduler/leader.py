@@ -5,10 +5,10 @@ from collections import deque
 from typing import Any
 
 from ..errors import DeadlineError
+from ..runtime.session import Session
 from ..transport.control import Message
 from ..transport.peers import first_difference, name_ranks
 from .agenda import Agenda, Load, Waiting, is_small
-from .session import Session
 from .settings import Settings, Sizes, default_sizes
 from .spec import parse_spec
 from .tuner import Tuner

@@ -6,10 +6,10 @@ import time
 from ..buffers.layout import shard_numel
 from ..errors import DeadlineError, FusedCommError, InputError
 from ..planning.plan import Operation, Plan
+from ..runtime.replay import Replay
+from ..runtime.session import Session
 from .batch import Batch, Part
 from .handle import Book, Job
-from .replay import Replay
-from .session import Session
 
 _COLLECTIVES = {"gather": "all_gather", "regather": "all_gather"}
 

@@ -15,18 +15,19 @@ from ..buffers.checks import Tensors
 from ..buffers.copier import precompile
 from ..errors import InputError
 from ..planning.plan import Plan
+from ..runtime.meeting import decline
+from ..runtime.session import Session
+from ..runtime.timeline import profiled
+from ..runtime.variables import parse_path, parse_plan, setting
 from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
 from ..transport.peers import Group, Peers
 from .agreed import AgreedOrder
 from .arguments import check_pairs, read_priority, read_weights
 from .handle import Book, Callback, Handle, Job
-from .meeting import decline
 from .planned import PlannedOrder
-from .session import Session
-from .settings import Settings, Size, parse_path, parse_plan, setting
+from .settings import Settings, Size
 from .spec import is_unnamed, spec_of
-from .timeline import profiled
 
 _NO_GRAPHS = "it launches on streams of its own; fc.all_reduce and fc.broadcast can be"
 

@@ -1,18 +1,14 @@
 """The scheduler's settings, from arguments and FUSEDCOMM_* variables."""
 
-import os
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from ..errors import InputError
-from ..planning.plan import Plan
+from ..runtime.variables import DEFAULT_TIMEOUT, setting
 from ..units import parse_bytes, parse_seconds
 
 Size: TypeAlias = int | float | str | None
-_T = TypeVar("_T")
 
 AUTO = "auto"
-DEFAULT_TIMEOUT = 600.0
 _PATTERNS = ("all_reduce", "parameter_server")
 
 
@@ -65,25 +61,6 @@ class Settings(NamedTuple):
             chosen = max(given.get("partition_bytes", 0), given.get("fusion_bytes", 0))
             sizes = sizes._replace(credit_bytes=max(sizes.credit_bytes, 2 * chosen))
         return sizes
-
-
-def setting(name: str, argument: object, parse: Callable[[object, str], _T]) -> _T | None:
-    """The argument if there is one, or else the variable. An error names the one at fault."""
-    if argument is not None:
-        return parse(argument, name)
-    variable = f"FUSEDCOMM_{name.upper()}"
-    text = os.environ.get(variable, "").strip()
-    return parse(text, variable) if text else None
-
-
-def parse_path(value: object, what: str) -> str:
-    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
-        raise InputError(f"{what}: expected a path, got {value!r}")
-    return os.path.abspath(os.path.expanduser(value))
-
-
-def parse_plan(value: object, what: str) -> Plan:
-    return value if isinstance(value, Plan) else Plan.load(parse_path(value, what))
 
 
 def _size(value: object, what: str) -> int | str:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..errors import MismatchError
-from ..scheduler.replay import IN_STEP, Replay
+from ..runtime.replay import IN_STEP, Replay
 from ..transport import streams
 from .params import Param
 

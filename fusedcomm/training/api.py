@@ -15,11 +15,11 @@ from ..errors import InputError
 from ..planning.placement import PLACEMENTS, mode_of, nearest
 from ..planning.plan import Plan
 from ..planning.profile import Profile
-from ..scheduler.meeting import decline
-from ..scheduler.replay import Replay
-from ..scheduler.session import Session
-from ..scheduler.settings import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
-from ..scheduler.ticket import Ticket
+from ..runtime.meeting import decline
+from ..runtime.replay import Replay
+from ..runtime.session import Session
+from ..runtime.ticket import Ticket
+from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_seconds
 from . import checks, scopes

@@ -9,7 +9,7 @@ the same transfers, with no gradients of its own, and steps its shards with thei
 from typing import Any
 
 from ..errors import FusedCommError
-from ..scheduler.replay import Replay
+from ..runtime.replay import Replay
 from .ops import Range
 
 

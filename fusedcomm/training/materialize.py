@@ -10,7 +10,7 @@ from torch import nn
 from .. import _torch
 from .._torch import unguarded
 from ..errors import InputError
-from ..scheduler.replay import Replay
+from ..runtime.replay import Replay
 from . import wholes
 from .model_buffers import broadcast
 from .params import Param

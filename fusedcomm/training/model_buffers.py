@@ -15,8 +15,8 @@ from torch import nn
 
 from .. import _torch
 from ..buffers import checks
-from ..scheduler.replay import Replay
-from ..scheduler.ticket import Bare
+from ..runtime.replay import Replay
+from ..runtime.ticket import Bare
 from ..transport import streams
 from ..transport.buckets import Bucket, Traits, plan_buckets, run_buckets
 from ..transport.collective import Collective

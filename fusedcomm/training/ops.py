@@ -18,9 +18,9 @@ from ..buffers.placement import LOW_ADDRESS
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
 from ..kernels.table import FLOATS, PADDING
-from ..scheduler.replay import Replay
-from ..scheduler.session import Session
-from ..scheduler.ticket import Bare, Ticket
+from ..runtime.replay import Replay
+from ..runtime.session import Session
+from ..runtime.ticket import Bare, Ticket
 from ..transport import lines, streams
 from ..transport.collective import Collective, scales
 from .params import Param

@@ -13,7 +13,7 @@ from .._torch import unguarded
 from ..buffers.layout import storage_order
 from ..errors import InputError
 from ..planning.plan import Plan
-from ..scheduler.replay import Replay
+from ..runtime.replay import Replay
 from . import attach, profiling, wholes
 from .agreement import Agreement
 from .materialize import Materializer, reset_module

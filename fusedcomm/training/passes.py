@@ -18,7 +18,7 @@ from .. import _torch
 from .._torch import unguarded
 from ..errors import FusedCommError, InputError
 from ..kernels.table import FLOATS
-from ..scheduler.replay import NOT_IN_A_GRAPH
+from ..runtime.replay import NOT_IN_A_GRAPH
 from ..transport import streams
 from . import attach, gates, wholes
 from .agreement import Agreement

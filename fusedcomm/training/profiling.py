@@ -10,7 +10,7 @@ import torch
 from ..planning.plan import Plan
 from ..planning.profile import Link, Parameter, Profile
 from ..planning.search import least_budget, search
-from ..scheduler.probe import Speed
+from ..runtime.probe import Speed
 from ..transport.collective import Kind
 from .options import Options
 from .params import Param

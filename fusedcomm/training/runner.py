@@ -21,8 +21,8 @@ import torch
 from .. import _torch
 from ..errors import FusedCommError, InputError
 from ..planning.plan import Plan
-from ..scheduler.replay import Replay
-from ..scheduler.ticket import Ticket
+from ..runtime.replay import Replay
+from ..runtime.ticket import Ticket
 from ..transport import streams
 from ..units import format_bytes
 from .agreement import Agreement

@@ -8,9 +8,9 @@ import torch
 
 from .._torch import unguarded
 from ..errors import FusedCommError, InputError
-from ..scheduler.replay import Replay
-from ..scheduler.session import Session
-from ..scheduler.ticket import Ticket
+from ..runtime.replay import Replay
+from ..runtime.session import Session
+from ..runtime.ticket import Ticket
 from . import wholes
 from .agreement import numbers_of
 from .clipping import clip

@@ -20,7 +20,7 @@ from .._torch import unguarded
 from ..buffers import layout
 from ..buffers.copier import Copier, precompile
 from ..errors import FusedCommError
-from ..scheduler.replay import Replay
+from ..runtime.replay import Replay
 from ..transport.collective import Collective
 from . import gates, wholes
 from .ops import Like, alignment

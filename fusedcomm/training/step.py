@@ -21,7 +21,7 @@ import torch
 from .. import _torch
 from .._torch import unguarded
 from ..errors import FusedCommError
-from ..scheduler.replay import NOT_IN_A_GRAPH
+from ..runtime.replay import NOT_IN_A_GRAPH
 from ..transport import streams
 from . import deferred
 from .agreement import Agreement, numbers_of

@@ -6,7 +6,7 @@ import torch
 
 from ..planning.plan import Plan
 from ..planning.profile import Profile
-from ..scheduler import probe
+from ..runtime import probe
 from . import profiling
 from .options import Options
 from .params import Param

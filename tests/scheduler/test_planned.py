@@ -7,8 +7,8 @@ import torch
 
 import fusedcomm as fc
 from fusedcomm.planning.profile import Link, Parameter
-from fusedcomm.scheduler import replay
-from fusedcomm.scheduler.ticket import Bare
+from fusedcomm.runtime import replay
+from fusedcomm.runtime.ticket import Bare
 from fusedcomm.transport.collective import Collective
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusedcomm.scheduler import probe
+from fusedcomm.runtime import probe
 from fusedcomm.transport import streams
 
 CPU = torch.device("cpu")

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.scheduler import engine, handle, probe
-from fusedcomm.scheduler.replay import Replay
-from fusedcomm.scheduler.session import Session
+from fusedcomm.runtime import engine, probe
+from fusedcomm.runtime.replay import Replay
+from fusedcomm.runtime.session import Session
+from fusedcomm.scheduler import handle
 from fusedcomm.transport import streams
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks

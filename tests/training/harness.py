@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from fusedcomm.scheduler import probe
+from fusedcomm.runtime import probe
 from fusedcomm.training import profiling
 from fusedcomm.training.api import parallel_of
 from tests.support.streams import maybe_simulated

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.scheduler import ticket
+from fusedcomm.runtime import ticket
 from fusedcomm.training import ops
 from fusedcomm.training.api import parallel_of
 from fusedcomm.transport import streams

@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 
 import fusedcomm as fc
-from fusedcomm.scheduler.ticket import Ticket
+from fusedcomm.runtime.ticket import Ticket
 from tests.support import ranks
 from tests.training.harness import MODES, STEPS, Run
 from tests.training.test_divergence import trained

@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from fusedcomm.scheduler import replay
+from fusedcomm.runtime import replay
 from fusedcomm.training import ops
 from fusedcomm.training.api import parallel_of
 from tests.support import ranks

@@ -73,7 +73,7 @@ def _without_set_device(rank, world, first, crossed):
     device = torch.device("cuda", 1 - rank if crossed else rank)
     if crossed:  # Only what the program has done can tell.
         dist.all_reduce(torch.ones(1, device=device))
-    with mock.patch("fusedcomm.scheduler.probe._LONG_ENOUGH", 0):
+    with mock.patch("fusedcomm.runtime.probe._LONG_ENOUGH", 0):
         USES[first](device)
         fc.barrier()
         _gather(device)

@@ -29,7 +29,7 @@ from ..transport.wires import wire_for
 from .engine import Engine, Transfer, WireError
 from .meeting import agree, open_timeline
 from .order import Order
-from .settings import DEFAULT_TIMEOUT
+from .variables import DEFAULT_TIMEOUT
 
 _log = logging.getLogger("fusedcomm")
 _ERRORS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
