@@ -34,6 +34,7 @@ on-standin: $(VENV)/.test
 	$(MAKE) --silent -j $(WORKERS) -C tests/standin PYTHON=$(abspath $(BIN))/python
 	$(PYTEST) -s $(PROGRAMS)
 	$(PYTEST) -n $(WORKERS) --dist worksteal -rfEx tests/standin/checks tests/gpu \
+		tests/test_torch_contract.py::test_cuda_and_nccl \
 		--ignore $(PROGRAMS) $(ARGS)
 
 lint: $(VENV)/.lint
@@ -59,7 +60,7 @@ gpu:
 	mkdir -p $(REPORTS)
 	set -o pipefail; export PYTHONUNBUFFERED=1; status=0; { \
 	$(PYTHON) -m fusedcomm check || status=1; \
-	$(PYTEST) tests/gpu || status=1; \
+	$(PYTEST) tests/gpu tests/test_torch_contract.py || status=1; \
 	$(PYTEST) bench || status=1; \
 	exit $$status; } 2>&1 | tee $(REPORTS)/gpu.txt
 

@@ -7,13 +7,16 @@ here, and finds any that is used elsewhere.
 import contextlib
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import _utils, nn
 from torch.optim import optimizer as _optimizer
 from torch.utils import _python_dispatch
 
@@ -29,6 +32,9 @@ identity: Callable[[Tensor], int] = attrgetter("_cdata")
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 PASSIVE_PROPERTIES = "_version _cdata _backward_hooks _post_accumulate_grad_hooks"
 
+flatten_dense: Callable[..., Tensor] = _utils._flatten_dense_tensors
+unflatten_dense: Callable[..., tuple[Tensor, ...]] = _utils._unflatten_dense_tensors
+chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
@@ -46,11 +52,31 @@ def has_alias(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
+def forbid_reads(tensor: Tensor, message: str) -> None:
+    """Free its memory. From now on, whatever asks for that raises a RuntimeError."""
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """torch.compile's test that as many others have these types, dtypes, shapes and strides."""
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+    except (AttributeError, TypeError):  # A torch without it is only slower.
+        return lambda *others: False
+    return guards.check
+
+
 # Dispatch.
 
 unguarded = torch._C.DisableTorchFunctionSubclass
 """A context in which no subclass's `__torch_function__` is called."""
 outside_transforms = torch._C._DisableFuncTorch
+without_version_counts = torch._C._AutoDispatchBelowADInplaceOrView
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 DispatchMode = _python_dispatch.TorchDispatchMode
 count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
@@ -58,6 +84,10 @@ count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 def outside_modes() -> AbstractContextManager[object]:
     """Hide a block from the program's dispatch modes, which may count or cache operators."""
     return _python_dispatch._disable_current_modes() if count_modes() else _NOTHING
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 # Autograd.
@@ -77,6 +107,10 @@ def in_backward() -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """When the innermost running backward ends well, on the stream that it was called on."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -116,6 +150,22 @@ def is_compiled(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return True
     return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+def private_reset(module: nn.Module) -> object:
+    """Attention and transformer modules have their `reset_parameters` under another name."""
+    return getattr(module, "_reset_parameters", None)
+
+
+def module_versions(state: dict[str, Any]) -> dict[str, Any]:
+    """What a module's state dict carries beside its entries, for loading older layouts."""
+    return dict(getattr(state, "_metadata", {}))
+
+
+def with_module_versions(entries: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = versions
+    return state
 
 
 def ignored_by_ddp(model: nn.Module) -> Sequence[str]:
@@ -161,3 +211,64 @@ def asked_by_torch_state_dict() -> bool:
     Both begin by asking whether an optimizer's state is empty.
     """
     return bool(sys._getframe(2).f_globals["__name__"] == "torch.distributed.checkpoint.state_dict")
+
+
+# CUDA. A build of torch without it lacks some of these names.
+
+
+def exchange_device(index: int) -> int:
+    """Make that GPU current, and return the one that was."""
+    return int(torch.cuda._exchange_device(index))
+
+
+def restore_device(index: int) -> None:
+    """Make it current again, without opening a context on it."""
+    torch.cuda._maybe_exchange_device(index)
+
+
+def raw_stream(index: int) -> int:
+    """The driver's handle of that GPU's current stream."""
+    return int(torch._C._cuda_getCurrentRawStream(index))
+
+
+def has_context(index: int) -> bool:
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+
+
+def hold_stream(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+# Process groups.
+
+
+def store_of(group: "dist.ProcessGroup") -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def abort_groups() -> None:
+    """Take every group down without waiting for a peer."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def coalescing() -> Any:
+    """Collectives in its block are launched together, and it yields what to wait for."""
+    return dist._coalescing_manager(async_ops=True)
+
+
+def has_communicator(group: "dist.ProcessGroup") -> bool:
+    return bool(getattr(_gpu_backend(group), "_is_initialized", lambda: True)())
+
+
+def gpu_timeout(group: "dist.ProcessGroup") -> timedelta:
+    """After which the watchdog ends the process over a collective."""
+    timeout: timedelta = _gpu_backend(group).options._timeout
+    return timeout
+
+
+def set_gpu_timeout(group: "dist.ProcessGroup", timeout: timedelta) -> None:
+    _gpu_backend(group)._set_default_timeout(timeout)
+
+
+def _gpu_backend(group: "dist.ProcessGroup") -> Any:
+    return group._get_backend(torch.device("cuda"))

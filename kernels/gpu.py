@@ -1,21 +1,23 @@
-"""The launcher's calls into the GPU runtime. Only a GPU can run them; tests use a stub."""
+"""The launcher's calls into the GPU runtime. Tests replace them with a stub."""
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from .. import _torch
+
 
 def select(device: torch.device) -> int:
     """Make `device` current, since Triton launches there. Returns what `restore` takes."""
-    return int(torch.cuda._exchange_device(device.index))
+    return _torch.exchange_device(device.index)
 
 
 def restore(previous: int) -> None:
-    torch.cuda._maybe_exchange_device(previous)
+    _torch.restore_device(previous)
 
 
 def stream_id(device: torch.device) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device.index))
+    return _torch.raw_stream(device.index)
 
 
 def capturing() -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from .. import _torch
 from ..errors import InputError
 from .overlap import overlapping_pairs, overlaps_itself, same_view
 
@@ -118,15 +119,7 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """As `matcher`, but a third quicker, for a caller that has compared the counts."""
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    try:
-        guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-        )
-    except (AttributeError, TypeError):  # A torch without this private class is only slower.
-        return lambda *others: False
-    return guards.check
+    return _torch.tensor_guard(tensors)
 
 
 class Signature:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.autograd.graph import increment_version
 
+from .. import _torch
 from ..errors import InputError
 from ..kernels import gpu
 from ..kernels.table import Geometry
@@ -193,7 +194,7 @@ def _unrecorded() -> Iterator[None]:
 
     Version counters are left to the caller, who bumps them all at once for less.
     """
-    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch.inference_mode(), _torch.without_version_counts():
         yield
 
 

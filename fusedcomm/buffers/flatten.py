@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .. import _torch
 from ..errors import InputError
 from ..kernels.table import FLOATS
 from . import checks, layout, path
@@ -46,7 +46,7 @@ def flatten(tensors: Tensors) -> torch.Tensor:
         known.copier.pack(items, flat, checked=Checked(known.strides, addresses))
         return flat
     try:
-        result: torch.Tensor = _flatten_dense_tensors(items)
+        result: torch.Tensor = _torch.flatten_dense(items)
     except (RuntimeError, TypeError):
         checks.check_each(items, keys, written=False)
         checks.check_one_device(items, keys, items[0].device)
@@ -67,7 +67,7 @@ def unflatten(flat: torch.Tensor, tensors: Tensors) -> tuple[torch.Tensor, ...]:
         raise
     if flat.numel() < sum(numels):
         raise InputError(f"flat: expected at least {sum(numels)} elements, got {flat.numel()}")
-    views = _unflatten_dense_tensors(flat, items)
+    views = _torch.unflatten_dense(flat, items)
     if 0 not in numels:
         return tuple(views)
     # torch gives an empty tensor the shape (0,), which then cannot be copied back into it.
@@ -80,10 +80,10 @@ def _kernel_may_run(items: list[torch.Tensor]) -> bool:
     first = items[0]
     if len(items) == 1 or not isinstance(first, torch.Tensor) or torch.compiler.is_compiling():
         return False
-    if not path.uses_triton(first.device) or torch._C._are_functorch_transforms_active():
+    if not path.uses_triton(first.device) or _torch.in_transform():
         return False
     # Whatever records torch's operators would miss the kernel.
-    if torch.autograd.forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
+    if _torch.in_forward_ad() or _torch.count_modes():
         return False
     if torch.jit.is_tracing():
         return False

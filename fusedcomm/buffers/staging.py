@@ -38,7 +38,7 @@ class Staging:
     def drain(self, scale: float = 1.0, checked: Checked | None = None) -> None:
         if self._direct:
             self._scale(scale)
-            increment_version(self._tensors)  # type: ignore[arg-type]
+            increment_version(self._tensors[0])  # type: ignore[arg-type]
         else:
             self._copier.unpack(self._tensors, self.flat, scale, checked=checked)
 

@@ -63,7 +63,7 @@ def save_checkpoint(
     local: dict[str, Any] = {"model": {}, "optimizers": []}
     params, own = {id(param.parameter): param for param in parallel.params}, _local_ids(parallel)
     weights = parallel.model.state_dict(keep_vars=True)
-    rest["metadata"] = dict(getattr(weights, "_metadata", {}))
+    rest["metadata"] = _torch.module_versions(weights)
     for name, value in weights.items():
         if id(value) in own or (param := params.get(id(value))) is None:
             (local if id(value) in own else rest)["model"][name] = whole.on_cpu(value)
@@ -117,9 +117,8 @@ def load_checkpoint(
     whole.check_optimizers(optimizers, saved)
 
     flats = shard_files.Flats(parallel.session.peers, parallel.device)
-    weights = _Weights(rest["model"])
+    weights = _torch.with_module_versions(rest["model"], rest["metadata"])
     shards: dict[Param, torch.Tensor] = {}
-    weights._metadata = rest["metadata"]
     current = parallel.model.state_dict(keep_vars=True)
     for name, (key, shape) in rest["flat"].items():
         param = whole.freed(current[name])
@@ -142,16 +141,9 @@ def load_checkpoint(
     return rest["extra"]
 
 
-class _Weights(dict[Any, Any]):
-    """A state dict, with the versions of its modules."""
-
-    _metadata: dict[str, Any]
-
-
 def _local_ids(parallel: Parallel) -> set[int]:
-    buffers = (_torch.own_buffers(module).get(name) for module, name in parallel.buffers.local)
-    local = (param.parameter for param in parallel.params if param.placement == "local")
-    return {id(each) for each in (*buffers, *local) if each is not None}
+    named = (*parallel.model.named_parameters(), *parallel.model.named_buffers())
+    return {id(tensor) for name, tensor in named if parallel.is_local(name)}
 
 
 def _order_of(parallel: Parallel, optimizers: list[Optimizer]) -> str:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
 from torch import nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _torch
 from ..buffers.path import path_name
 from ..training.api import parallelize, plan_of
 from ..transport.fused import all_reduce, broadcast
@@ -69,10 +69,10 @@ class _Run:
 
 def _idiom(model: nn.Module) -> None:
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    flat = _flatten_dense_tensors(gradients)
+    flat = _torch.flatten_dense(gradients)
     dist.all_reduce(flat)
     flat.div_(dist.get_world_size())
-    for gradient, averaged in zip(gradients, _unflatten_dense_tensors(flat, gradients)):
+    for gradient, averaged in zip(gradients, _torch.unflatten_dense(flat, gradients)):
         gradient.copy_(averaged)
 
 

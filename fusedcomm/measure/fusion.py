@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .. import _torch
 from ..planning.baselines import ddp_buckets
 from ..planning.profile import Parameter
 from ..scheduler.scheduler import Scheduler
@@ -130,7 +130,7 @@ def _contenders(
                     timeout=300,
                 )
                 found[method, size] = _scheduled(stack.enter_context(scheduler), tensors)
-        room = {dtype: _flatten_dense_tensors(lane) for dtype, lane in lanes.items()}
+        room = {dtype: _torch.flatten_dense(lane) for dtype, lane in lanes.items()}
         for size in settings:
             found[DDP, size] = _like_ddp(parameters, tensors, dict(room), size)
         yield found
@@ -142,14 +142,14 @@ def _per_tensor(tensors: Tensors) -> None:
 
 
 def _idiom(tensors: Tensors) -> None:
-    flat = _flatten_dense_tensors(tensors)
+    flat = _torch.flatten_dense(tensors)
     dist.all_reduce(flat)
-    for tensor, reduced in zip(tensors, _unflatten_dense_tensors(flat, tensors)):
+    for tensor, reduced in zip(tensors, _torch.unflatten_dense(flat, tensors)):
         tensor.copy_(reduced)
 
 
 def _coalesced(tensors: Tensors) -> None:
-    with dist._coalescing_manager(async_ops=True) as manager:
+    with _torch.coalescing() as manager:
         for tensor in tensors:
             dist.all_reduce(tensor)
     manager.wait()
@@ -183,11 +183,11 @@ def _like_ddp(
     def run() -> None:
         works = []
         for own, flat, views in buckets:
-            torch._foreach_copy_(views, own)
+            _torch.foreach_copy_(views, own)
             works.append(dist.all_reduce(flat, async_op=True))
         for (own, _, views), work in zip(buckets, works):
             work.wait()
-            torch._foreach_copy_(own, views)
+            _torch.foreach_copy_(own, views)
 
     return run
 
@@ -216,7 +216,7 @@ class _Known:
         reduce()
         pairs = zip(self._tensors, self._cut(self._sum))
         wrong = torch.stack([tensor.ne(expected).count_nonzero() for tensor, expected in pairs])
-        torch._foreach_zero_(self._tensors)
+        _torch.foreach_zero_(self._tensors)
         return int(wrong.sum())
 
     def _cut(self, values: torch.Tensor) -> Tensors:

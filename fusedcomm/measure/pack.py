@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .. import _torch
 from ..buffers.flatten import flatten
 from ..buffers.fused import FusedBuffer
 from ..errors import FusedCommError
@@ -61,21 +61,21 @@ def round_trip(tensors: Tensors) -> Job:
         return tensors
 
     def idiom() -> Tensors:
-        joined = _flatten_dense_tensors(tensors).div_(-1.0)
-        for tensor, view in zip(tensors, _unflatten_dense_tensors(joined, tensors)):
+        joined = _torch.flatten_dense(tensors).div_(-1.0)
+        for tensor, view in zip(tensors, _torch.unflatten_dense(joined, tensors)):
             tensor.copy_(view)
         return tensors
 
     def foreach() -> Tensors:
-        torch._foreach_copy_(views, tensors)
+        _torch.foreach_copy_(views, tensors)
         flat.mul_(-1.0)
-        torch._foreach_copy_(tensors, views)
+        _torch.foreach_copy_(tensors, views)
         return tensors
 
     return Job(
         {OURS: ours, IDIOM: idiom, FOREACH: foreach, COPY: lambda: [flat.copy_(other.copy_(flat))]},
         4 * flat.nbytes,
-        lambda: torch._foreach_copy_(tensors, original),
+        lambda: _torch.foreach_copy_(tensors, original),
     )
 
 
@@ -86,7 +86,7 @@ def pack(tensors: Tensors) -> Job:
     lines = [tensor.view(-1) for tensor in tensors if tensor.is_contiguous()]
 
     def foreach() -> Tensors:
-        torch._foreach_copy_(views, tensors)
+        _torch.foreach_copy_(views, tensors)
         return [flat]
 
     contenders = {OURS: lambda: [buffer.pack(tensors)], FOREACH: foreach}
@@ -108,7 +108,7 @@ def unpack(tensors: Tensors) -> Job:
         return targets
 
     def foreach() -> Tensors:
-        torch._foreach_copy_(targets, views)
+        _torch.foreach_copy_(targets, views)
         return targets
 
     def split_copy() -> Tensors:
@@ -119,7 +119,7 @@ def unpack(tensors: Tensors) -> Job:
     if len(lines) == len(targets):
         contenders["split_with_sizes_copy"] = split_copy
     ceiling = _copy(2 * flat.nbytes, flat.device)
-    return Job(contenders | ceiling, 2 * flat.nbytes, lambda: torch._foreach_zero_(targets))
+    return Job(contenders | ceiling, 2 * flat.nbytes, lambda: _torch.foreach_zero_(targets))
 
 
 def pack_shards(tensors: Tensors, shards: int = 8) -> Job:
@@ -155,7 +155,7 @@ def cast_scale_norm(tensors: Tensors, dtype: torch.dtype = torch.bfloat16) -> Jo
 
     contenders = {
         OURS: ours,
-        FOREACH: after(lambda: torch._foreach_copy_(views, tensors)),
+        FOREACH: after(lambda: _torch.foreach_copy_(views, tensors)),
         "chunk_cat": after(lambda: _chunk_cat(lines, 1, flat)),
     }
     moved = flat.nbytes + sum(tensor.nbytes for tensor in tensors)
@@ -167,7 +167,7 @@ def drop_in(tensors: Tensors) -> Job:
     moved = 2 * sum(tensor.nbytes for tensor in tensors)
     contenders = {
         OURS: lambda: [flatten(tensors)],
-        IDIOM: lambda: [_flatten_dense_tensors(tensors)],
+        IDIOM: lambda: [_torch.flatten_dense(tensors)],
     }
     return Job(contenders | _copy(moved, tensors[0].device), moved)
 
@@ -176,7 +176,7 @@ def _flat_and_views(
     tensors: Tensors, dtype: torch.dtype | None = None
 ) -> tuple[torch.Tensor, Tensors]:
     flat = tensors[0].new_zeros(sum(tensor.numel() for tensor in tensors), dtype=dtype)
-    return flat, list(_unflatten_dense_tensors(flat, tensors))
+    return flat, list(_torch.unflatten_dense(flat, tensors))
 
 
 def _copy(moved_bytes: int, device: torch.device) -> dict[str, Callable[[], Tensors]]:
@@ -187,7 +187,7 @@ def _copy(moved_bytes: int, device: torch.device) -> dict[str, Callable[[], Tens
 
 
 def _chunk_cat(lines: Tensors, chunks: int, flat: torch.Tensor) -> torch.Tensor:
-    torch._chunk_cat(lines, 0, chunks, out=flat.view(chunks, -1))
+    _torch.chunk_cat(lines, 0, chunks, out=flat.view(chunks, -1))
     return flat
 
 

@@ -8,6 +8,7 @@ from time import perf_counter
 
 import torch
 
+from .. import _torch
 from ..errors import InputError
 
 Contenders = Mapping[str, Callable[[], object]]
@@ -119,7 +120,7 @@ def _device_time(
     """Hold the stream back while the host queues the calls, which then run back to back."""
     with torch.cuda.device(device):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+        _torch.hold_stream(int(head_start * _CYCLES_PER_SECOND))
         begin.record()
         for _ in range(calls):
             call()

@@ -119,7 +119,7 @@ class Replay(Order):
         session = self.session
         while self._outbox:
             session.tell_leader(self._outbox.popleft())
-        first = session.engine.completed
+        first = self.count - len(self._queue) - session.engine.launched + session.engine.completed
         if first != self._suspected and session.peers.world > 1 and self._is_stuck():
             self._suspected = first  # See Note [Out of step].
             near = [each for each in list(self._latest) if abs(each[0] - first) <= _COMPARED]

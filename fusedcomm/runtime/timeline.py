@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from .. import _torch
 from ..errors import InputError
 
 _log = logging.getLogger("fusedcomm")
@@ -78,7 +79,7 @@ def path_for_rank(path: str, rank: int, shared: bool) -> str:
 
 def profiled(phase: str, subject: str) -> AbstractContextManager[object]:
     """A range in torch.profiler, if one is running."""
-    if not torch.autograd.profiler._is_profiler_enabled:
+    if not _torch.is_profiling():
         return _NO_RANGE
     # The profiler writes names into its JSON unescaped, and drops those that are not ASCII.
     safe = re.sub(r'["\\]|[^ -~]', "_", subject)

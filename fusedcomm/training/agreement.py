@@ -13,13 +13,14 @@ import warnings
 import zlib
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..errors import MismatchError
 from ..runtime.replay import IN_STEP, Replay
 from ..transport import streams
+from .elementwise import settings_of
 from .params import Param
 
 if TYPE_CHECKING:
@@ -62,11 +63,13 @@ class Agreement:
         self._said: set[str] = set()
 
     def cover(self, params: list[Param]) -> None:
-        """Sharded weights need no digest: every rank's copy comes from the same shards."""
-        self._local = {id(param.parameter) for param in params if param.placement == "local"}
+        """Weights that are only in shards need no digest: there is one of each."""
+        alike = [param for param in params if param.placement != "local"]
+        self.shared = {id(p.parameter if p.shard is None else p.shard) for p in alike}
+        """The ids of what optimizers hold of those."""
         self._sharded = any(param.shard is not None for param in params)
         wanted = self._drift != "off" and self._replay.session.peers.world > 1
-        copied = [p for p in params if wanted and p.shard is None and p.placement != "local"]
+        copied = [param for param in alike if wanted and param.placement != "parameters"]
         turns = max(-(-len(copied) // _MOST_AT_ONCE), _FEWEST_TURNS)
         self._turns = [copied[turn::turns] for turn in range(turns)]
         self.size = _HEAD + 2 * _BITS * len(self._turns[0])
@@ -155,25 +158,13 @@ class Agreement:
         return [] if between else self._turns[(turn - 1) % len(self._turns)]
 
     def _settings(self) -> int:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        shared = (g for g in groups if not all(id(each) in self._local for each in g["params"]))
-        return zlib.crc32(repr([numbers_of(group) for group in shared]).encode())
-
-
-def numbers_of(group: dict[str, Any], on_device: bool = False) -> dict[str, Any]:
-    """An optimizer's hyperparameters. Those on a GPU only if asked: reading them would wait."""
-    numbers: dict[str, Any] = {}
-    for key, value in group.items():
-        if key == "params":
-            continue
-        if isinstance(value, torch.Tensor):
-            if value.numel() == 1 and (on_device or value.is_cpu):
-                numbers[key] = value.item()
-        elif isinstance(value, (int, float)):
-            numbers[key] = float(value) if isinstance(value, float) else value
-        elif isinstance(value, (tuple, list)) and all(isinstance(v, (int, float)) for v in value):
-            numbers[key] = list(value)
-    return numbers
+        settings = [
+            settings_of(optimizer, group)
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            if not self.shared.isdisjoint(map(id, group["params"]))
+        ]
+        return zlib.crc32(repr(settings).encode())
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

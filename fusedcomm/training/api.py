@@ -92,7 +92,7 @@ def parallelize(
         given = None if plan is None else parse_plan(plan, "plan")
         optimizers, others = as_optimizers(optimizer), list(_parallels.values())
         checks.check_free(model, others)
-        params, local_buffers = collect(model, _as_mapping(shard, given), lean=auto and not given)
+        params, is_local = collect(model, _as_mapping(shard, given), lean=auto and not given)
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
         mode = "auto" if auto else mode_of([param.placement for param in params])
         options = Options(
@@ -119,13 +119,13 @@ def parallelize(
     shared = options._replace(plan=None, init=None)._asdict()
     shared |= {"plan": given and given.fingerprint, "timeout": seconds}
     terms = [(name, str(value)) for name, value in shared.items()]
-    terms += checks.describe(model, params, local_buffers, options.broadcast_buffers)
+    terms += checks.describe(model, params, is_local, options.broadcast_buffers)
     terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT)
     replay = Replay(session)
     session.start(replay)
     try:
-        parallel = Parallel(model, optimizers, params, local_buffers, options, replay)
+        parallel = Parallel(model, optimizers, params, is_local, options, replay)
         parallel.start(allowed)
     except BaseException as error:
         session.fail(error)

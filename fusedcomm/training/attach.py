@@ -16,6 +16,7 @@ from torch import nn
 
 from .. import _torch
 from ..transport.peers import Peers
+from .gates import tensors_in
 
 SYNC_FLAG = "require_backward_grad_sync"
 
@@ -58,9 +59,11 @@ def around_forward(
     if root:  # Only the root can be compiled with these hooks on it.
         before, after = torch.compiler.disable(before), torch.compiler.disable(after)
     # Through nn.Module, since a scripted module's own methods refuse.
-    hook = BeforeForward(before, warn_of_copy if root else None)
+    hook = BeforeForward(before, None)
     nn.Module.register_forward_pre_hook(module, hook, prepend=True)
-    nn.Module.register_forward_hook(module, Attached(after, None), always_call=True)
+    nn.Module.register_forward_hook(
+        module, Attached(after, watch_copy if root else None), always_call=True
+    )
 
 
 def unhook(model: nn.Module) -> None:
@@ -77,18 +80,24 @@ def detach(model: nn.Module) -> None:
                 vars(module).pop(name, None)
 
 
-def warn_of_copy(model: nn.Module, _: object) -> None:
+def watch_copy(model: nn.Module, _: object, output: object) -> None:
     """A copy may serve as a teacher, an average or inside DDP. Trained as it is, it drifts."""
     if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
         return
     if Peers.of(None).world == 1 or _torch.averaged_by_running_ddp():
         return
     if any(parameter.requires_grad for parameter in model.parameters()):
-        warnings.warn(
-            "fusedcomm: this model is a copy of a parallelized one, and its gradients are not "
-            "averaged. To train it, pass it to fc.parallelize.",
-            stacklevel=2,
-        )
+        for tensor in tensors_in([output]):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(_warn_of_copy)
+
+
+def _warn_of_copy(_: torch.Tensor) -> None:
+    warnings.warn(
+        "fusedcomm: this model is a copy of a parallelized one, and its gradients are not "
+        "averaged. To train it, pass it to fc.parallelize.",
+        stacklevel=2,
+    )
 
 
 def wrap_method(
@@ -106,7 +115,8 @@ def wrap_method(
         return route[0](*args, **kwargs)
 
     def unwrap() -> None:
-        route[0] = original  # Something else may have wrapped ours since, and goes on calling it.
+        # Something else may have wrapped ours since, and goes on calling it.
+        route[0] = vars(method)["released_to"] = original
         if vars(optimizer).get(name) is bound:
             del vars(optimizer)[name]
             vars(optimizer).update({name: original} if shadowed else {})

@@ -1,7 +1,7 @@
 """What fc.parallelize asks of a model and its optimizers, on this rank and among the ranks."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from .options import Options
 from .parallel import Parallel
 from .params import Param, tensors_of
 from .runner import check_limit
+from .shards import check_apart
 
 Optimizer = torch.optim.Optimizer
 _SHARDED = ("optimizer", "parameters")
@@ -41,7 +42,7 @@ def place_leanly(
     whole_only = set() if optimizers else {id(param.parameter) for param in params}
     for optimizer in optimizers:
         try:
-            elementwise.check(optimizer, lambda _: True)
+            elementwise.check(optimizer, {id(param.parameter) for param in params})
         except InputError:
             whole_only |= set(map(id, tensors_of(optimizer)))
     real = [param for param in params if not param.parameter.is_meta]
@@ -82,16 +83,9 @@ def check_placed(
         raise InputError(f"optimizer: expected one with shard={options.shard!r}, got none")
     placed = {id(param.parameter) for param in params if param.placement in _SHARDED}
     for optimizer in optimizers if options.shard != "auto" else ():
-        elementwise.check(optimizer, lambda each: id(each) in placed)
-    sharded = [p for p in params if p.placement in _SHARDED[0 if p.trainable else 1 :]]
-    real = [param for param in params if not param.parameter.is_meta]
-    for pair in overlapping_pairs([param.parameter for param in real]):
-        first, second = (real[index] for index in pair)
-        if first in sharded or second in sharded:
-            raise InputError(
-                f"parameters {first.name!r} and {second.name!r} share memory; to shard them, tie "
-                "them by assigning the same Parameter"
-            )
+        elementwise.check(optimizer, placed)
+    sharded = {p: None for p in params if p.placement in _SHARDED[0 if p.trainable else 1 :]}
+    check_apart(list(sharded), [param for param in params if param not in sharded])
     freed = (param for param in params if param.placement == "parameters")
     for _, layer in itertools.groupby(freed, key=lambda param: param.module):
         check_limit([max(layer, key=lambda param: param.nbytes)], options.memory_limit_bytes)
@@ -115,7 +109,7 @@ def check_budget(
 
 
 def describe(
-    model: nn.Module, params: list[Param], local_buffers: set[tuple[nn.Module, str]], buffers: bool
+    model: nn.Module, params: list[Param], is_local: Callable[[str], bool], buffers: bool
 ) -> list[tuple[str, str]]:
     """What must be the same on every rank."""
 
@@ -127,9 +121,8 @@ def describe(
     terms = [(f"parameter {param.name!r}", traits(param.parameter)) for param in shared]
     if len({param.placement for param in shared}) > 1:
         terms += [(f"the placement of {param.name!r}", param.placement) for param in shared]
-    local = {id(_torch.own_buffers(module)[name]) for module, name in local_buffers}
     for name, buffer in model.named_buffers() if buffers else ():
-        if id(buffer) not in local:
+        if not is_local(name):
             terms.append((f"buffer {name!r}", traits(buffer)))
     return terms
 

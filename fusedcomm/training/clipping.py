@@ -47,7 +47,8 @@ def clip(
             own = _norm(_gradients(local) + ([] if known else gradients), order, device)
             own = own if squares is None or not known else (own**2 + squares).sqrt()
             # A gather, since NCCL's max would drop a NaN.
-            everyone = parallel.shards.gather(own.view(1), "the norm of fc.clip_grad_norm_")
+            label = f"the norm of fc.clip_grad_norm_ to {max_norm} in the {order:g}-norm"
+            everyone = parallel.shards.gather(own.view(1), label)
             norms = torch.cat([everyone.view(-1), norm.to(device, torch.float64).view(1)])
             total = norms.max() if math.isinf(order) else (norms**order).sum() ** (1 / order)
             dtypes = {each.dtype for each in (*gradients, *_gradients(alike + local))}

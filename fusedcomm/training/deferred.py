@@ -34,7 +34,7 @@ def why_whole(
         return f"{kind.__name__} is not known to treat each parameter on its own"
     if has_arguments:
         return "step() was given a closure"
-    if getattr(original, "__func__", getattr(original, "__wrapped__", None)) is not kind.step:
+    if not _is_own_step(original, kind):
         return "optimizer.step has been replaced"
     if _torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks():
         return "the optimizer has step hooks"
@@ -43,6 +43,13 @@ def why_whole(
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
     return None
+
+
+def _is_own_step(step: Any, kind: type[Optimizer]) -> bool:
+    """An LR scheduler's wrapper is harmless, and so is one of ours that has been released."""
+    inner = getattr(step, "__func__", getattr(step, "__wrapped__", None))
+    released = getattr(inner, "released_to", None)
+    return inner is kind.step or (released is not None and _is_own_step(released, kind))
 
 
 def stand_in(
@@ -87,13 +94,20 @@ class StateHolders:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
+        self.reached = True  # Whether the program may have been at the state since the last look.
         self._note_loaded(optimizer)
         self.hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
 
     def any(self, optimizer: Optimizer) -> bool:
         """Call it with no step pending."""
         counts = _references(vars(optimizer), self._loaded)
-        return any(held > free for held, free in zip(counts, _UNHELD))
+        if any(held > free for held, free in zip(counts, _UNHELD)):
+            return True
+        if self.reached:  # Looking for aliases is too slow for every step.
+            owns = vars(optimizer)["state"].values()
+            tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
+            self.reached = any(id(v) not in self._loaded and _torch.has_alias(v) for v in tensors)
+        return self.reached
 
     def _note_loaded(self, optimizer: Optimizer) -> None:
         owns = (own for own in vars(optimizer)["state"].values() if isinstance(own, dict))

@@ -1,50 +1,74 @@
 """Tries whether an optimizer gives the same result on shards as on whole parameters.
 
 No trial can prove that it does. This one steps copies of it on tensors shaped like its own
-parameters, and on their halves, and compares the updates and the settings that it ends with. What
+parameters, and on their halves, and compares the updates. What
 slips through still shows if the settings come to differ among the ranks: see `agreement.py`.
 """
 
 import copy
 import math
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import InputError
 from . import deferred
-from .agreement import numbers_of
+from .params import numbers_of
 
 Optimizer = torch.optim.Optimizer
 _Cut = Callable[[torch.Tensor], torch.Tensor]
 
-_MOST_ELEMENTS = 1 << 17  # Above the sizes from which optimizers factor or quantize their state.
-_STEPS, _STEPS_IF_SMALL, _SMALL_ELEMENTS = 4, 120, 64  # Some change their ways after a warm-up.
+
+class _Trial(NamedTuple):
+    most_elements: int
+    steps: int
+    overflows: bool = False
 
 
-def check(optimizer: Optimizer, sharded: Callable[[torch.Tensor], bool]) -> None:
-    """Refuse it unless the parameters that are `sharded` come out the same on shards."""
+_COUPLED = "it is not elementwise: its update of one element depends on others, or on the shape"
+_TRIALS = (
+    _Trial(1 << 17, 4),  # Above the sizes from which optimizers factor or quantize their state.
+    _Trial(64, 120),  # Some change their ways after a warm-up.
+    _Trial(64, 2, overflows=True),  # Some skip a tensor that has an infinity.
+)
+# By optimizer, the keys of its groups that its step adds, and those that are only a record: they
+# came out differently on halves, though the weights did not.
+_keys: "weakref.WeakKeyDictionary[Optimizer, tuple[set[str], set[str]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def check(optimizer: Optimizer, sharded: Container[int]) -> None:
+    """Refuse it unless the parameters with these ids come out the same on shards."""
     kind = deferred.own_class(optimizer)
     if kind in deferred.ELEMENTWISE:
         return
-    start = f"{kind.__name__} cannot be sharded, since"
+    flaw = None
+    tables = [value for key, value in vars(optimizer).items() if key != "state"]
+    tables += [value for group in optimizer.param_groups for value in group.values()]
+    keys = (key for table in tables if isinstance(table, (dict, set, frozenset)) for key in table)
+    if any((key if type(key) is int else id(key)) in sharded for key in keys):
+        flaw = "it looks parameters up by their identity, which a shard does not have"
     try:
         for group in optimizer.param_groups:
-            examples = _examples(list(filter(sharded, group["params"])))
-            for most, steps in (_MOST_ELEMENTS, _STEPS), (_SMALL_ELEMENTS, _STEPS_IF_SMALL):
-                if examples and not _same_on_halves(optimizer, group, examples, most, steps):
-                    raise InputError(
-                        f"{start} it is not elementwise: its update of one element depends on "
-                        'others, or on the shape. Use shard="none".'
-                    )
-    except InputError:
-        raise
+            examples = _examples([each for each in group["params"] if id(each) in sharded])
+            for trial in _TRIALS if examples and not flaw else ():
+                if not _same_on_halves(optimizer, group, examples, trial):
+                    flaw = _COUPLED
+                    break
     except Exception as error:
-        raise InputError(
-            f"{start} a trial of whether it is elementwise raised {type(error).__name__}: {error}. "
-            'Use shard="none".'
-        ) from error
+        flaw = f"a trial of whether it is elementwise raised {type(error).__name__}: {error}"
+    if flaw:
+        raise InputError(f'{kind.__name__} cannot be sharded, since {flaw}. Use shard="none".')
+
+
+def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """The numbers in a group that steer its step, and so must be alike on all ranks."""
+    made, logged = _keys.get(optimizer, (set(), set()))
+    numbers = numbers_of(group).items()
+    return {k: v for k, v in numbers if (k in optimizer.defaults or k in made) and k not in logged}
 
 
 def _examples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -55,8 +79,9 @@ def _examples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _same_on_halves(
-    optimizer: Optimizer, group: dict[str, Any], examples: list[torch.Tensor], most: int, steps: int
+    optimizer: Optimizer, group: dict[str, Any], examples: list[torch.Tensor], trial: _Trial
 ) -> bool:
+    most, steps, overflows = trial
     device, generator = _device_of(examples[0]), torch.Generator().manual_seed(0)
     draws = []
     for example in examples:
@@ -68,6 +93,8 @@ def _same_on_halves(
         draws.append(
             (torch.randn(steps + 1, *shape, generator=generator, device="cpu") * scales).to(device)
         )
+        if overflows:
+            draws[-1][1].view(-1)[0] = math.inf
 
     def trained(cut: _Cut) -> tuple[list[torch.Tensor], dict[str, Any]]:
         runs = [(cut(draw[0]), [cut(each) for each in draw[1:]]) for draw in draws]
@@ -75,16 +102,28 @@ def _same_on_halves(
         return [each.detach().flatten() for each in stepped["params"]], numbers_of(stepped, True)
 
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-        wholes, settings = trained(lambda draw: draw)
+        try:
+            wholes, settings = trained(lambda draw: draw)
+        except Exception:
+            if overflows:  # To refuse an infinity is no coupling.
+                return True
+            raise
         lows, low_settings = trained(lambda draw: draw.flatten()[: draw.numel() // 2])
         highs, high_settings = trained(lambda draw: draw.flatten()[draw.numel() // 2 :])
     for draw, whole, low, high in zip(draws, wholes, lows, highs):
         start = draw[0].flatten()
         # Rounding may differ between a vector's lanes and its tail.
         allowed = 1e-4 * (whole - start).abs() + 1e-6 * steps**0.5 * (start.abs() + whole.abs())
-        if not ((torch.cat([low, high]) - whole).abs() <= allowed).all():
+        joined = torch.cat([low, high])
+        close = ((joined - whole).abs() <= allowed) & whole.isfinite()
+        if not (close | ~(joined.isfinite() | whole.isfinite())).all():
             return False
-    return settings == low_settings == high_settings
+    made, logged = _keys.setdefault(optimizer, (set(), set()))
+    made |= settings.keys() - group.keys()
+    logged |= {
+        k for k, v in settings.items() if not v == low_settings.get(k) == high_settings.get(k)
+    }
+    return True
 
 
 def _stepped(

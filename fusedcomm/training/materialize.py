@@ -18,7 +18,7 @@ from .shards import Shards
 
 
 def reset_module(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    reset = getattr(module, "reset_parameters", None) or _torch.private_reset(module)
     if callable(reset):
         reset()
 

@@ -8,6 +8,7 @@ not changed its own values in between.
 """
 
 import zlib
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -55,10 +56,9 @@ class BufferSync:
         replay: Replay,
         joining: Joining,
         options: Options,
-        local: set[tuple[nn.Module, str]],
+        is_local: Callable[[str], bool],
     ) -> None:
-        """`local` has the buffers that each rank keeps for itself, by module and name."""
-        self.local = local
+        self._is_local = is_local
         self._model, self._replay, self._joining = model, replay, joining
         self._rank = replay.session.peers.rank
         self._wanted = options.forward_sync_buffers and replay.session.peers.world > 1
@@ -73,7 +73,7 @@ class BufferSync:
 
     def start(self) -> None:
         """The ranks have compared their buffers, and all have memory."""
-        self._holders = [module for module in self._model.modules() if _torch.own_buffers(module)]
+        self._holders = _holders(self._model.named_modules())
         if self._options.broadcast_buffers:
             broadcast(self._replay, self.buffers())
         self._holders = self._holders if self._wanted else []
@@ -84,20 +84,20 @@ class BufferSync:
         """`statistics` are those of normalization layers, which training never reads."""
         found = {
             id(buffer): buffer
-            for module in self._holders
+            for prefix, module in self._holders
             if statistics or not isinstance(module, _torch.NormLayer)
             for name, buffer in _torch.own_buffers(module).items()
             if buffer is not None
-            and (module, name) not in self.local
+            and not self._is_local(prefix + name)
             and not checks.flaw(buffer, written=True)
         }
         return list(found.values())
 
-    def before_training(self, modules: list[nn.Module], syncing: bool) -> bool:
+    def before_training(self, modules: list[tuple[str, nn.Module]], syncing: bool) -> bool:
         """Returns whether rank 0 has edited buffers in a way that the others will not follow."""
         edited = self.never_synced = False
         if self._wanted:  # One may have been registered since.
-            self._holders = list(filter(_torch.own_buffers, modules))
+            self._holders = _holders(modules)
         if self._holders and self._due and (self._may_block or not self._covered):
             self._joining.announce("the buffers", always=True)
             self.share(self._joining.source if self._joining.active else 0)
@@ -174,6 +174,10 @@ class BufferSync:
             )
             self._traits = traits
         return buffers
+
+
+def _holders(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
+    return [(name and f"{name}.", each) for name, each in modules if _torch.own_buffers(each)]
 
 
 def _packed(bucket: Bucket, buffers: list[torch.Tensor]) -> torch.Tensor:

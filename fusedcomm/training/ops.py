@@ -344,8 +344,7 @@ class _Gathering(Ticket):
         bucket, session = self._bucket, self._session
         assert bucket is not None
         with unguarded():
-            # With gloo on a GPU, a view that we still held at the next step would be taken for
-            # the program's own alias.
+            # With gloo on a GPU, a view would be held until the next step, and seem an alias.
             copied = streams.runtime(self.device) is not None and not (
                 session.engine.wire(self.device).on_stream
             )
@@ -365,6 +364,7 @@ class _Gathering(Ticket):
         assert self._rows is not None
         with unguarded():
             self._rows.drain(checked=self._checked)
+        self._wholes.clear()  # Or the next step would take them for the program's own aliases.
 
     def drop_buffers(self) -> None:
         """Staging is the side stream's own. Through the bucket, we keep parameters and shards."""

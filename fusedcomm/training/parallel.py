@@ -39,17 +39,18 @@ class Parallel:
         model: nn.Module,
         optimizers: list[Optimizer],
         params: list[Param],
-        local_buffers: set[tuple[nn.Module, str]],
+        is_local: Callable[[str], bool],
         options: Options,
         replay: Replay,
     ) -> None:
         self.model, self.optimizers, self.params, self.options = model, optimizers, params, options
         self.replay, self.session, self.device = replay, replay.session, params[0].device
+        self.is_local = is_local
         self.notices = Notices(options.overlap_forward)
         self.agreement = Agreement(replay, optimizers, options.drift)
         self.shards = Shards(replay, self.device)
         self.runner = runner = Runner(replay, params, options, self.agreement)
-        self.buffers = BufferSync(model, replay, runner.joining, options, local_buffers)
+        self.buffers = BufferSync(model, replay, runner.joining, options, is_local)
         self.stepper = Stepper(
             runner, self.shards, self.agreement, params, optimizers, self.notices
         )
@@ -94,7 +95,7 @@ class Parallel:
             self.tuner = Tuner(self.runner, params, self.optimizers, self.options, allowed)
             self.tuner.restart()
             self.passes.overlapping = self.options.overlap_forward
-            self.passes.attach()
+            self.passes.attach(self.is_local)
             self.passes.check_compiled()
         weakref.finalize(self, self.session.request_close).atexit = False
 
@@ -173,6 +174,7 @@ class Parallel:
         for optimizer in self.optimizers if in_doubt else ():
             vars(optimizer)[_IN_DOUBT] = True
         for param in self.params:
+            param.show()
             param.become(READY)
 
     def _wrap(self, optimizer: Optimizer) -> None:
@@ -207,8 +209,11 @@ class Parallel:
             if param.shard is not None:
                 param.shard.requires_grad = True
         self.shards.add([param for param in params if param.placement == "optimizer"])
-        for sharded in self.stepper.sharded.values():
-            sharded.convert(tried=True)
+        try:
+            for sharded in self.stepper.sharded.values():
+                sharded.convert()
+        except InputError as error:
+            self.runner.fail(str(error))
         self.restart()
 
     def restart(self) -> None:

@@ -1,5 +1,6 @@
 """One object per parameter holds all that training knows of it. See docs/internals.md."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,13 @@ from .gates import KEY, Gated
 
 if TYPE_CHECKING:
     from .deferred import Step
+
+
+_UNREADABLE = (
+    "was read by a call that cannot wait for it, such as torch.tensor, torch.as_tensor, scripted "
+    "code or a torch.func transform. Give that `parameter.view_as(parameter)`, or call it after "
+    'fc.synchronize(model), or with shard="parameters" inside fc.gathered(module).'
+)
 
 
 class State(Enum):
@@ -90,6 +98,8 @@ class Param:
     arrival: Arrival | None = None
     watched: bool = False  # Gated in a first pass, until a use of it is seen.
     unseen: bool = False  # The program reads it past the gate, so it is never left pending.
+    hidden: torch.Tensor | None = None  # Its memory, while that has stale weights.
+    decoy: torch.Tensor | None = None
 
     shard: nn.Parameter | None = None
     scattered: bool = False  # Its gradient lies in shards.
@@ -122,8 +132,27 @@ class Param:
             parameter.__dict__[KEY] = self
             parameter.__class__ = Gated
         else:
-            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+            parameter.__class__ = nn.Parameter
             parameter.__dict__.pop(KEY, None)
+
+    def hollow(self) -> torch.Tensor:
+        """Its shape with no memory. A read that passes the gate by raises."""
+        if self.decoy is None:
+            with torch.inference_mode(False):
+                element = torch.empty((), dtype=self.dtype, device=self.device)
+                self.decoy = element.expand(self.shape)
+            _torch.forbid_reads(element, f"fusedcomm: {self.name!r} {_UNREADABLE}")
+        return self.decoy
+
+    def hide(self) -> torch.Tensor:
+        """Until `show`, only what this returns reaches its memory. Call both unguarded."""
+        self.hidden = hidden = self.parameter.detach()
+        self.parameter.data = self.hollow() if self.decoy is None else self.decoy
+        return hidden
+
+    def show(self) -> None:
+        if self.hidden is not None:
+            self.parameter.data, self.hidden = self.hidden, None
 
     def ready(self) -> None:
         """Return once the current stream may use its weights. It never launches a collective."""
@@ -133,30 +162,43 @@ class Param:
             if (arrival := self.arrival) is None:
                 return
             arrival.wait()
-            if self.state is ARRIVING and streams.current(self.device) == arrival.home:
+            if self.state is not ARRIVING:
+                return
+            at_home = streams.current(self.device) == arrival.home
+            with _torch.unguarded():
                 # With streams, the first use of each may yet come on another.
                 for param in arrival.params if arrival.home is None else [self]:
                     if param.arrival is arrival:
-                        param.arrival = None
-                        param.become(READY)
+                        param.show()
+                        if at_home:
+                            param.arrival = None
+                            param.become(READY)
 
 
 def collect(
     model: nn.Module, shard: Mapping[str, str], lean: bool
-) -> tuple[list[Param], set[tuple[nn.Module, str]]]:
-    """The parameters that have elements, in registration order, and the buffers that are local.
+) -> tuple[list[Param], Callable[[str], bool]]:
+    """The parameters that have elements, in registration order, and a test of a name for "local".
 
     With `lean`, the caller will go on to shard what it can.
     """
-    names: dict[int, list[str]] = {}
-    for name, tensor in (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ):
-        names.setdefault(id(tensor), []).append(name)
+    names: dict[object, list[str]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for own in (_torch.own_parameters(module), _torch.own_buffers(module)):
+            for key, tensor in own.items():
+                name = f"{prefix}.{key}" if prefix else key
+                names.setdefault(name if tensor is None else id(tensor), []).append(name)
     placements = dict(zip(names, resolve(shard, list(names.values()))))
     ignored = set(_torch.ignored_by_ddp(model))
     placements |= {key: "local" for key, own in names.items() if not ignored.isdisjoint(own)}
+    known = {name: placements[key] for key, own in names.items() for name in own}
+    rules = {"": "none", **shard, **dict.fromkeys(ignored, "local"), **known}
+
+    @functools.cache
+    def is_local(name: str) -> bool:
+        """Also for what the model gets later."""
+        return rules[name] == "local" if name in rules else is_local(name.rpartition(".")[0])
+
     meta_allowed = lean or "parameters" in placements.values()
 
     params: dict[int, Param] = {}
@@ -182,13 +224,7 @@ def collect(
                 f"parameter {param.name!r}: expected device {placed[0].device}, like "
                 f"{placed[0].name!r}, got {param.device}"
             )
-    local_buffers = {
-        (module, name)
-        for module in model.modules()
-        for name, buffer in _torch.own_buffers(module).items()
-        if placements.get(id(buffer)) == "local"
-    }
-    return found, local_buffers
+    return found, is_local
 
 
 def flaw(
@@ -220,3 +256,19 @@ def flaw(
 def tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     """In the order that numbers them in a state dict."""
     return chain.from_iterable([group["params"] for group in optimizer.param_groups])
+
+
+def numbers_of(group: dict[str, Any], on_device: bool = False) -> dict[str, Any]:
+    """An optimizer's hyperparameters. Those on a GPU only if asked: reading them would wait."""
+    numbers: dict[str, Any] = {}
+    for key, value in group.items():
+        if key == "params":
+            continue
+        if isinstance(value, torch.Tensor):
+            if value.numel() == 1 and (on_device or value.is_cpu):
+                numbers[key] = value.item()
+        elif isinstance(value, (int, float)):
+            numbers[key] = float(value) if isinstance(value, float) else value
+        elif isinstance(value, (tuple, list)) and all(isinstance(v, (int, float)) for v in value):
+            numbers[key] = list(value)
+    return numbers

@@ -76,9 +76,9 @@ class Passes:
         self._pinned: list[torch.Tensor] = []  # Held until the pass ends.
         self._handles: list[Any] = []
 
-    def attach(self) -> None:
+    def attach(self, is_local: Callable[[str], bool]) -> None:
         model = self._model
-        self._structure = Structure(model, self.params)
+        self._structure = Structure(model, self.params, is_local, self._runner.fail)
         attach.to_model(model, self.no_sync, functools.partial(self._stepper.zero_grad, None))
         self.hook_modules()
         alive = weakref.ref(self)  # The collector cannot follow these hooks: they must not hold us.
@@ -116,6 +116,7 @@ class Passes:
     def detach(self) -> None:
         self.forget_failed()
         attach.detach(self._model)
+        self._structure.close()
         for handle in self._handles:
             handle.remove()
         self._unwatch()
@@ -264,8 +265,7 @@ class Passes:
                     "a parallelized model was wrapped in DDP, which would average every gradient "
                     "again. Use one or the other; fc.release(model) undoes ours."
                 )
-            if problem := self._structure.flaw():
-                runner.fail(problem)
+            self._structure.check()
             self._asked[training] = syncing or (training and self._asked.get(True, False))
             self._agreement.passes += training and syncing
         if not (training and torch.is_grad_enabled()):
@@ -328,6 +328,7 @@ class Passes:
         # As in DDP, it is the forward pass that decides whether its backward sends.
         now = bool(vars(self._model)[attach.SYNC_FLAG])
         syncing = self._asked.get(True, self._asked.get(False, now))
+        self._called = bool(self._asked)  # Whether the model itself was, since the last backward.
         self._asked.clear()
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._never_seen = self._unwatch()
@@ -392,6 +393,8 @@ class Passes:
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._pinned = []
             if runner.syncing:
+                if not self._called:
+                    self._structure.check_gradients()
                 self._check_unstepped()
                 if runner.recorder is not None:
                     runner.recorder.mark("end")

@@ -141,7 +141,7 @@ class Runner:
             self._limit = plan.memory_limit_bytes or sum(param.nbytes for param in self.freed)
         self._unplanned.clear()
         for param in self._params:
-            positions = self._backward.reductions.get(param, ())
+            positions = self._backward.reductions.get(param, [])
             simple = self.early and not self.freed and len(positions) == param.firings == 1
             param.counted_in = positions[0] if simple else -1
 
@@ -348,10 +348,10 @@ class Runner:
 
     # After a step.
 
-    def gather_weights(self, stepped: set[Param]) -> None:
-        """Of those placed as "optimizer". They are ARRIVING afterwards."""
+    def gather_weights(self, stepped: set[Param], hiding: set[Param]) -> None:
+        """Of those placed as "optimizer". They are ARRIVING afterwards, and some hidden."""
         home = streams.current(self._params[0].device)
-        wholes = {param: param.parameter for param in stepped}
+        wholes = {p: p.hide() if p in hiding else p.parameter for p in stepped}
         for gather in self._after_step:
             if ticket := gather.send(wholes, "after a step", only=stepped):
                 # Gathers finish in order, so a parameter's last one is behind its others.

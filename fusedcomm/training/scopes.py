@@ -12,12 +12,12 @@ from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
 from . import wholes
-from .agreement import numbers_of
 from .clipping import clip
 from .model_buffers import broadcast
 from .ops import Gather, Range, Reduce, check_unchanged
 from .parallel import Parallel
-from .params import ARRIVING, HELD, Param
+from .params import ARRIVING, HELD, Param, numbers_of
+from .shards import check_apart
 
 _REUNION_SECONDS = 30.0  # After a failure, how long a rank with shards waits for the others.
 
@@ -47,6 +47,7 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
         with unguarded(), torch.no_grad():
             for param in params:
                 check_unchanged(param, param.parameter)
+            check_apart([param for param in params if param.shard is not None])
             parallel.replay.meet(f"the end of {subject}")
             broadcast(parallel.replay, [param.parameter for param in params])
             for param in freed:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,9 +29,35 @@ def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
 
 
 class _State(defaultdict[Any, Any]):
-    """`optimizer.state`, whose keys are shards."""
+    """`optimizer.state`, whose keys are shards. A parameter's may be replaced, but not read."""
 
     replaced: dict[int, Param]
+    cut: Callable[[Param, dict[str, Any]], dict[str, Any]]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(self._own(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        param = self.replaced.get(id(key))
+        super().__setitem__(self._own(key), value if param is None else self.cut(param, value))
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(self._own(key))
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(self._own(key), *default)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def _own(self, key: object) -> object:
+        param = self.replaced.get(id(key))
+        return key if param is None else param.shard
 
     def __missing__(self, key: Any) -> Any:
         if (param := self.replaced.get(id(key))) is not None:
@@ -85,7 +112,7 @@ class ShardedOptimizer:
         sharded = {id(p.parameter): p for p in self._params if p.shard is not None}
         by_shard = {id(param.shard): param for param in sharded.values()}
         if not tried:
-            elementwise.check(optimizer, lambda each: id(each) in sharded)
+            elementwise.check(optimizer, sharded.keys())
         seen = {by_shard.get(id(each)) for each in tensors_of(optimizer)}
         for added in filter(None, (sharded.get(id(each)) for each in tensors_of(optimizer))):
             if added in seen:
@@ -94,7 +121,7 @@ class ShardedOptimizer:
             for position, parameter in enumerate(group["params"]):
                 if (param := sharded.get(id(parameter))) is None or param.shard is None:
                     continue
-                if parameter in optimizer.state:
+                if id(parameter) not in self._replaced and parameter in optimizer.state:
                     state = self._cut_state(param, optimizer.state[parameter])
                     optimizer.state[param.shard] = state
                     del optimizer.state[parameter]
@@ -118,6 +145,7 @@ class ShardedOptimizer:
     def restore(self, param: Param) -> None:
         """Put the parameter back in place of its shard, with whole state. The ranks have met."""
         assert param.shard is not None
+        self._replaced.pop(id(param.parameter), None)
         for group in self.optimizer.param_groups:
             group["params"][:] = [
                 param.parameter if p is param.shard else p for p in group["params"]
@@ -165,7 +193,7 @@ class ShardedOptimizer:
         state = vars(self.optimizer)["state"]
         if self._replaced:
             state = state if type(state) is _State else _State(dict, state)
-            state.replaced = self._replaced
+            state.replaced, state.cut = self._replaced, self._cut_state
         elif type(state) is _State:
             state = state.copy()
         vars(self.optimizer)["state"] = state

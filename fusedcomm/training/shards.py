@@ -8,7 +8,7 @@ each step cuts the shards from it afresh, so edits to the weights are never lost
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from .. import _torch
 from .._torch import unguarded
 from ..buffers import layout
 from ..buffers.copier import Copier, precompile
-from ..errors import FusedCommError
+from ..buffers.overlap import overlapping_pairs
+from ..errors import FusedCommError, InputError
 from ..runtime.replay import Replay
 from ..transport.collective import Collective
 from . import gates, wholes
@@ -166,10 +167,25 @@ class Shards:
     def _refresh(self) -> None:
         for params, flat, cutter, like in self._blocks:
             tensors: list[torch.Tensor | None] = [param.parameter for param in params]
-            cutter.pack(tensors, flat, checked=like.check(tensors))
+            checked = like.check(tensors)
+            if checked is not None and len(set(checked.addresses)) < len(params):
+                check_apart(params)
+            cutter.pack(tensors, flat, checked=checked)
 
     def _seal(self) -> None:
         with unguarded():
             self._versions = list(map(_torch.version, self._copies))
         for shard in self._copies:
             shard.__class__ = Sealed
+
+
+def check_apart(sharded: list[Param], others: Sequence[Param] = ()) -> None:
+    """Each has shards of its own, so a tie by their memory alone would be lost."""
+    real = [param for param in (*sharded, *others) if not param.parameter.is_meta]
+    for pair in overlapping_pairs([param.parameter for param in real]):
+        first, second = (real[index] for index in pair)
+        if first in sharded or second in sharded:
+            raise InputError(
+                f"parameters {first.name!r} and {second.name!r} share memory; to shard them, tie "
+                "them by assigning the same Parameter"
+            )

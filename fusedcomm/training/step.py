@@ -24,11 +24,11 @@ from ..errors import FusedCommError
 from ..runtime.replay import NOT_IN_A_GRAPH
 from ..transport import streams
 from . import deferred
-from .agreement import Agreement, numbers_of
+from .agreement import Agreement
 from .gates import param_of
 from .ops import Reduce
 from .options import Notices
-from .params import ARRIVING, READY, REDUCING, Arrival, Param, tensors_of
+from .params import ARRIVING, READY, REDUCING, Arrival, Param, numbers_of, tensors_of
 from .runner import Runner
 from .scattered import Scattered
 from .shard_optimizer import ShardedOptimizer
@@ -60,6 +60,7 @@ class Stepper:
         self._flying: list[Reduce] = []  # The all-reduces of the last backward,
         self._received = 0  # and how many of them have been unpacked.
         self._held: Reduce | None = None
+        self._replicates = False  # Whether it had any.
         self.pending = False
         self._applying = False
         self._home: object = None  # The stream on which the program ran backward and `step`.
@@ -89,6 +90,7 @@ class Stepper:
     def _take_over(self, sent: list[tuple[Reduce, int]], hooked: Collection[Param]) -> None:
         self._held = next((operation for operation, _ in sent if operation.extra), None)
         self._flying = [operation for operation, _ in sent if not operation.scatters]
+        self._replicates = bool(self._flying)
         self._received, self._home = 0, streams.current(self._device)
         self._unstepped = set(self._optimizers)
         for position, operation in enumerate(self._flying):
@@ -160,7 +162,9 @@ class Stepper:
             self._step(optimizer, original, (), {})
         with self.lock, unguarded(), _torch.outside_modes():
             exposed = self._exposed(list(stepped)) if self.defers else []
-            self._runner.gather_weights(stepped)
+            self._runner.gather_weights(
+                stepped, stepped.difference(exposed) if self.defers else set()
+            )
         if exposed:
             self._notices.lose_overlap(_why_exposed(min(exposed, key=lambda param: param.index)))
         for param in exposed if self.defers else stepped:
@@ -238,6 +242,8 @@ class Stepper:
         self, optimizer: Optimizer, original: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         has_arguments = any(each is not None for each in (*args, *kwargs.values()))
+        if not has_arguments:
+            self._count_step(optimizer)
         with self.lock:
             deferring = self.defers and self._defer(optimizer, original, has_arguments)
             if not deferring:
@@ -251,24 +257,31 @@ class Stepper:
             with contextlib.nullcontext() if recorder is None else recorder.stepping():
                 result = original(*args, **kwargs)
         self._left_pending = False
-        if optimizer in self._unstepped:
-            self._unstepped.remove(optimizer)
-            self._agreement.steps += self._is_shared(optimizer)
+        self._count_step(optimizer)  # A closure has run its backward only now.
         return result
 
-    def _is_shared(self, optimizer: Optimizer) -> bool:
-        """Whether it steps anything that all ranks keep alike."""
-        for tensor in tensors_of(optimizer):
-            param = self._by_id.get(id(tensor))
-            if param.placement != "local" if param else id(tensor) in self._shards.ids:
-                return True
+    def _count_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._unstepped:
+            self._unstepped.remove(optimizer)
+            self._agreement.steps += self._steps_shared(optimizer)
+
+    def _steps_shared(self, optimizer: Optimizer) -> bool:
+        """Whether it has a gradient for anything that all ranks keep alike."""
+        with unguarded():
+            for tensor in tensors_of(optimizer):
+                param = self._by_id.get(id(tensor))
+                if param is not None and param.state is REDUCING:
+                    if param.set_to_none is not True:
+                        return True
+                elif id(tensor) in self._agreement.shared and tensor.grad is not None:
+                    return True
         return False
 
     def _defer(
         self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
     ) -> bool:
         """Note the step for what is pending, and take it for the rest. False if it cannot be."""
-        if not (self.pending or self._left_pending):
+        if not self._replicates:
             return False
         if reason := deferred.why_whole(optimizer, original, has_arguments):
             self._notices.lose_overlap(reason)
@@ -307,13 +320,19 @@ class Stepper:
             param.step, param.group = step, number
         self._home = streams.current(self._device)
         _torch.note_step(optimizer)
-        deferred.guard_state(optimizer, self.synchronize)
+        deferred.guard_state(optimizer, functools.partial(self._reach_state, optimizer))
         self._watched.add(optimizer)
         with unguarded():
             step.apply(now)
             exposed = self._exposed([param for param, _ in later])
+            for param in {param for param, _ in later}.difference(exposed):
+                param.hide()
         self._settle_early(exposed, _why_exposed)
         return True
+
+    def _reach_state(self, optimizer: Optimizer) -> None:
+        self.holders[optimizer].reached = True
+        self.synchronize()
 
     def _exposed(self, params: list[Param]) -> list[Param]:
         """Those that the program could read without the gate seeing it."""
@@ -375,6 +394,7 @@ class Stepper:
         steps: dict[deferred.Step, dict[int, list[torch.Tensor]]] = {}
         for param in params:
             if param.step is not None:
+                param.show()
                 steps.setdefault(param.step, {}).setdefault(param.group, []).append(param.parameter)
         for step, members in steps.items():
             step.apply(members)
@@ -403,7 +423,10 @@ class Stepper:
 
     def _abandon(self) -> None:
         """The ranks have stopped. What was pending never happens, and the rest can be read."""
-        self._end_reducing([param for param in self._params if param.state is REDUCING], None)
+        dropped = [param for param in self._params if param.state is REDUCING]
+        for param in dropped:
+            param.show()
+        self._end_reducing(dropped, None)
         self._applying = False
         self._end_pending()
 
@@ -423,11 +446,12 @@ def _target(param: Param, used: bool, view: torch.Tensor | None) -> torch.Tensor
     parameter = param.parameter
     if not used:
         return None
-    if param.set_to_none and view is not None and view.stride() == parameter.stride():
+    like = parameter if param.hidden is None else param.hidden
+    if param.set_to_none and view is not None and view.stride() == like.stride():
         parameter.grad = view
         return None
     if (gradient := parameter.grad) is None:
-        parameter.grad = gradient = torch.empty_like(parameter)
+        parameter.grad = gradient = torch.empty_like(like)
     return gradient
 
 

@@ -160,8 +160,5 @@ def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
 
 
 def empty_out(param: Param) -> None:
-    """Leave the parameter its shape and one element: NaN, should anything read it unseen."""
-    fill = float("nan") if param.dtype.is_floating_point else 0
-    hollow = torch.full((), fill, dtype=param.dtype, device=param.device).expand(param.shape)
-    set_data(param.parameter, hollow)
+    set_data(param.parameter, param.hollow())
     param.become(FREED)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from .. import _torch
 from ..errors import DeadlineError, FusedCommError
 from . import gloo
 from .peers import Peers, name_ranks
@@ -41,7 +42,7 @@ def meet(peers: Peers, value: object, timeout: float, what: str) -> tuple[list[A
 
 def _meet(peers: Peers, value: object, timeout: float, what: str) -> tuple[list[Any], Any]:
     assert peers.group is not None
-    shared = dist.distributed_c10d._get_process_group_store(peers.group)
+    shared = _torch.store_of(peers.group)
     number = shared.add(f"fusedcomm/meetings/{peers.rank}", 1)
     store = dist.PrefixStore(f"fusedcomm/{number}", shared)
     keys = [f"rank{rank}" for rank in range(peers.world)]

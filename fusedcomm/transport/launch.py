@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from .. import _torch
 from ..errors import FusedCommError
 from ..units import parse_seconds
 from . import claims, streams
@@ -96,4 +97,4 @@ def _leave(pid: int, device: torch.device, seconds: float) -> None:
     raised = not hasattr(sys, "ps1") and hasattr(sys, "last_value")
     if not raised and not claims.spoilt(peers):
         streams.Moment(device).wait(seconds)
-    dist.distributed_c10d._abort_process_group()
+    _torch.abort_groups()

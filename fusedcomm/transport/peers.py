@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 import torch.distributed as dist
 
+from .. import _torch
 from ..errors import InputError
 from .launchers import find_launch
 
@@ -61,8 +62,7 @@ class Peers(NamedTuple):
     def connected(self) -> bool:
         """Whether NCCL has a communicator: torch may leave that to the first collective."""
         assert self.group is not None
-        backend = self.group._get_backend(torch.device("cuda"))
-        return bool(getattr(backend, "_is_initialized", lambda: True)())
+        return _torch.has_communicator(self.group)
 
     def main_device(self) -> torch.device:
         """Where the group's own collectives run: this rank's GPU under NCCL, or else the CPU."""
@@ -100,11 +100,10 @@ def local_gpu() -> int:
 
 def _likely_gpu() -> int:
     """GPU 0 is current, which it also is if the program never chose: see what it has opened."""
-    is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
     local = local_gpu()
-    if is_open(local):
+    if _torch.has_context(local):
         return local
-    opened = filter(is_open, range(torch.cuda.device_count()))
+    opened = filter(_torch.has_context, range(torch.cuda.device_count()))
     return max(opened, key=torch.cuda.memory_reserved, default=local)
 
 

@@ -3,10 +3,8 @@
 import logging
 import warnings
 from datetime import timedelta
-from typing import Any
 
-import torch
-
+from .. import _torch
 from .peers import Peers
 
 _log = logging.getLogger("fusedcomm")
@@ -21,9 +19,8 @@ def allow(peers: Peers, seconds: float) -> None:
         return
     wanted = timedelta(seconds=seconds)
     try:
-        backend: Any = peers.group._get_backend(torch.device("cuda"))
-        if (limit := backend.options._timeout) < wanted:
-            backend._set_default_timeout(wanted + _MARGIN)
+        if (limit := _torch.gpu_timeout(peers.group)) < wanted:
+            _torch.set_gpu_timeout(peers.group, wanted + _MARGIN)
             _log.info("the %s group's timeout is raised from %s to %s", name, limit, wanted)
     except (AttributeError, RuntimeError) as error:
         warnings.warn(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.buffers import flatten, path
+from fusedcomm.buffers import path
 from tests.kernels.cases import (
     BF16,
     F32,
@@ -191,7 +191,7 @@ def test_more_than_2_to_31_elements(device, kind):
 
 
 def test_flatten_uses_the_kernel(device, monkeypatch):
-    monkeypatch.delattr(flatten, "_flatten_dense_tensors")
+    monkeypatch.delattr("fusedcomm._torch.flatten_dense")
     tensors = some_tensors(device)
     assert_same(fc.flatten(tensors), joined(tensors, F32))
 

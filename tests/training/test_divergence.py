@@ -34,6 +34,11 @@ def trained(rank, world, options, make=Net, optimizer=None, steps=6):
 # Parameters, buffers and state that change.
 
 
+def _add(model):
+    model.out.more = nn.Parameter(torch.ones(1))
+    model.out.register_forward_hook(lambda module, _, y: y * module.more)
+
+
 def _swap(model):
     torch.utils.swap_tensors(model.gain, nn.Parameter(torch.tensor(2.0)))
 
@@ -41,11 +46,11 @@ def _swap(model):
 CHANGES = {
     "assigned": (
         lambda m: m.load_state_dict(Net().state_dict(), assign=True),
-        "'gain' was replaced",
+        "'[\\w.]+' was replaced",
     ),
-    "a new module": (lambda m: setattr(m, "out", nn.Linear(13, 3)), r"'out\.weight' was replaced"),
+    "a new module": (lambda m: setattr(m, "out", nn.Linear(13, 3)), r"'out\.\w+' was replaced"),
     "added": (
-        lambda m: m.out.register_parameter("more", nn.Parameter(torch.ones(1))),
+        lambda m: _add(m),
         r"'out\.more'",
     ),
     "swapped": (_swap, "'gain' was swapped"),
@@ -72,10 +77,10 @@ def _recovered(run):
     run.train(net, optimizer, steps=range(5))
     if run.options is not None:
         fc.barrier()
-        net.spare = nn.Linear(1, 1)
+        out, net.out = net.out, nn.Linear(13, 3)
         with pytest.raises(fc.FusedCommError, match="was replaced or added"):
-            net(run.batch(0))
-        del net.spare
+            net(run.batch(0)).sum().backward()
+        net.out = out
         fc.release(net)
         run.wrap(net, optimizer)
     run.train(net, optimizer, steps=range(5, STEPS))
@@ -90,7 +95,8 @@ def _harmless(run):
     run.train(net, optimizer, steps=range(5))
     run.model[1] = nn.Sigmoid()
     run.model.register_module("teacher", nn.Identity())
-    run.model.teacher.frozen = nn.Parameter(torch.ones(2), requires_grad=False)
+    run.model.teacher.unused = nn.Parameter(torch.ones(2))
+    optimizer.param_groups[0]["loss"] = float(run.rank)
     run.train(net, optimizer, steps=range(5, STEPS))
 
 
@@ -112,18 +118,64 @@ def _kept_state(what, run):
     run.train(net, optimizer, steps=range(2))
     state = optimizer.state
     own = state[run.model.out.weight]
-    kept = {"state": state, "dict": own, "tensor": own["exp_avg"]}[what]
+    kept = {"state": state, "dict": own, "tensor": own["exp_avg"]}.get(what, own["exp_avg"].data)
     del state, own
     for step in range(2, STEPS):
         run.train(net, optimizer, steps=[step])
         own = kept[run.model.out.weight] if what == "state" else kept
-        (own if what == "tensor" else own["exp_avg"]).mul_(0.5)
+        (own if torch.is_tensor(own) else own["exp_avg"]).mul_(0.5)
         del own
 
 
-@pytest.mark.parametrize("what", ["state", "dict", "tensor"])
+@pytest.mark.parametrize("what", ["state", "dict", "tensor", "alias"])
 def test_optimizer_state_that_is_written_through_a_kept_reference(what):
     ranks.run(2, same_as_ddp, functools.partial(_kept_state, what), ["replicated, overlap"])
+
+
+def _reset_state(run):
+    net, optimizer = run.build()
+    for step in range(STEPS):
+        run.train(net, optimizer, steps=[step])
+        model = run.model
+        if step == 5 and model.gain in optimizer.state:
+            del optimizer.state[model.gain]
+            optimizer.state.pop(model.out.weight, None)
+            optimizer.state[model.first.bias] = {}
+
+
+def test_optimizer_state_that_is_reset_under_the_parameter_s_own_key():
+    ranks.run(2, same_as_ddp, _reset_state)
+
+
+def test_a_replaced_module_is_noticed_though_the_model_itself_is_never_called():
+    run, model, _ = trained(0, 1, {})
+    model.out = nn.Linear(13, 3)
+    with pytest.raises(fc.FusedCommError, match=r"'out\.weight' was replaced"):
+        model.forward(run.batch(0)).sum().backward()
+
+
+def _lent(run):
+    net, optimizer = run.build()
+    torch.manual_seed(5)
+    teacher = dict(Net().named_parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        target = torch.func.functional_call(run.model, teacher, run.batch(step))
+        (net(run.batch(step)) - target).square().mean().backward()
+        optimizer.step()
+
+
+def test_parameters_that_are_lent_for_one_call_are_no_replacement():
+    ranks.run(2, same_as_ddp, _lent, list(MODES)[:4])
+
+
+def test_shards_cannot_be_tied_by_their_memory_later():
+    run, model, optimizer = trained(
+        0, 1, MODES["optimizer"], lambda: nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    )
+    model[0].weight.data = model[1].weight.data
+    with pytest.raises(fc.InputError, match="share memory"):
+        run.train(model, optimizer)
 
 
 class Cached(nn.Linear):
@@ -197,6 +249,18 @@ def _peeking(rank, world):
 
 def test_a_read_below_the_gate_gets_the_current_weights():
     ranks.run(2, _peeking)
+
+
+@pytest.mark.parametrize("mode", [*OVERLAPPING, "parameters"])
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_one_that_the_first_passes_did_not_show_raises_and_gets_nothing_stale(mode):
+    run, model, optimizer = trained(0, 1, MODES[mode])
+    for read in READS.values():
+        with pytest.raises(RuntimeError, match=r"'out\.weight' was read by a call that cannot"):
+            read(model.out.weight, run.batch(0))
+    with fc.gathered(model):
+        assert torch.tensor(model.out.weight).equal(model.out.weight)
+    run.train(model, optimizer)
 
 
 class Selective(Net):
@@ -302,7 +366,8 @@ ALONE = {
 
 
 def _alone(rank, world, call):
-    run, model, optimizer = trained(rank, world, MODES["optimizer"])
+    run = Run(rank, world, MODES["optimizer"])
+    model, optimizer = run.build()  # With the probe, whose transfers are no part of the order.
     with pytest.raises(fc.MismatchError, match=f"out of step: .*{call}"):
         for step in range(3):
             model(run.batch(step)).sum().backward()
@@ -366,6 +431,7 @@ UPDATES = {
     "normalizes large ones": lambda p, _: p.grad / (p.grad.norm() if p.numel() > 4096 else 1),
     "normalizes after a warm-up": lambda p, g: p.grad / (p.grad.norm() if g["steps"] > 100 else 1),
     "has one step size": _one_step_size,
+    "skips overflows": lambda p, _: p.grad if p.grad.isfinite().all() else torch.zeros_like(p),
 }
 
 
@@ -374,6 +440,33 @@ def test_an_optimizer_that_only_looks_elementwise_is_refused(update):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(100, 100))
     with pytest.raises(fc.InputError, match="Custom cannot be sharded"):
         fc.parallelize(model, Custom(model.parameters(), UPDATES[update]), "optimizer")
+
+
+def test_so_is_one_that_knows_parameters_by_identity_or_gets_its_group_later():
+    model = Net()
+    optimizer = Lion(model.parameters(), 0.1)
+    optimizer.no_decay = {id(model.gain)}
+    with pytest.raises(fc.InputError, match="by their identity"):
+        fc.parallelize(model, optimizer, "optimizer")
+
+    model.out.requires_grad_(False)
+    optimizer = Custom([model.gain], lambda p, g: p.grad / (p.grad.norm() if "norm" in g else 1))
+    fc.parallelize(model, optimizer, "optimizer")
+    optimizer.add_param_group({"params": model.out.parameters(), "norm": True})
+    with pytest.raises(fc.FusedCommError, match="Custom cannot be sharded"):
+        model.requires_grad_(True)(torch.ones(6)).sum().backward()
+
+
+def _logging(run):
+    def update(p, group):
+        group["size"] = p.grad.norm().item()
+        return p.grad
+
+    run.train(*run.build(optimizer=lambda ps: Custom(ps, update)))
+
+
+def test_one_that_only_logs_a_norm_is_sharded():
+    ranks.run(2, same_as_ddp, _logging, ["optimizer", "parameters"])
 
 
 def _late_coupling(rank, world):
@@ -416,11 +509,10 @@ def _copies(rank, world):
     run, model, _ = trained(rank, world, MODES["replicated, overlap"])
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         with warnings.catch_warnings(action="error"):
-            with torch.no_grad():
-                twin(run.batch(0))
+            twin(run.batch(0))
             DistributedDataParallel(copy.deepcopy(twin))(run.batch(0)).sum().backward()
         with pytest.warns(match="fusedcomm: this model is a copy"):
-            twin(run.batch(0))
+            twin(run.batch(0)).sum().backward()
         with quick_plans(), warnings.catch_warnings(action="error"):
             fc.parallelize(twin, None)[0](run.batch(0)).sum().backward()
     with pytest.raises(fc.InputError, match="wrapped in DDP"):

@@ -162,6 +162,25 @@ def test_local_parameters_are_each_rank_s_own_in_training_clipping_and_checkpoin
         fc.load_checkpoint(tmp_path, model)
 
 
+def _late_buffer(rank, world):
+    def make():
+        model = Net()
+        model.register_buffer("cache", None)
+        return model
+
+    run = Run(rank, world, {"shard": {"cache": "local", "out": "local"}})
+    with quick_plans():
+        model, optimizer = run.build(make)
+    model.cache, model.out = torch.full((1 + rank,), rank), nn.Linear(13, 3)
+    model.out.register_buffer("count", torch.tensor(rank))
+    run.train(model, optimizer, steps=range(3))
+    assert model.cache.tolist() == [rank] * (1 + rank) and model.out.count == rank
+
+
+def test_what_comes_later_under_a_local_name_is_local_too():
+    ranks.run(2, _late_buffer)
+
+
 def _deep():
     return nn.Sequential(*(nn.Sequential(nn.Linear(48, 48), nn.Tanh()) for _ in range(12)))
 

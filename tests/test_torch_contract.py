@@ -1,0 +1,256 @@
+"""Each private name of torch does what `fusedcomm/_torch.py` says, and none is used elsewhere."""
+
+import ast
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as optimizers
+from torch.utils.checkpoint import checkpoint
+
+from fusedcomm import _torch
+from tests.support import ranks
+from tests.support.gpus import on_gpus
+
+SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
+OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
+
+
+def _is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_no_other_file_has_a_private_name_that_is_not_ours():
+    files = {*SOURCE.parent.rglob("*.py"), *(ranks.ROOT / "kernels").glob("*.py")} - {SOURCE}
+    nodes = [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    ours = OF_PYTHON | {n.name for _, n in nodes if isinstance(n, ast.FunctionDef)}
+    for _, node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+            ours.add(node.attr)
+    strays = []
+    for file, node in nodes:
+        if isinstance(node, ast.Attribute) and _is_private(node.attr) and node.attr not in ours:
+            strays.append(f"{file.name}:{node.lineno} {node.attr}")
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
+            names = [*node.module.split("."), *(each.name for each in node.names)]
+            strays += [f"{file.name}:{node.lineno} {name}" for name in names if _is_private(name)]
+    assert not strays
+
+
+def test_every_name_there_is_tested_here():
+    names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(|:| =|,)", SOURCE.read_text(), re.MULTILINE)
+    with open(__file__) as file:
+        tested = set(re.findall(r"_torch\.(\w+)", file.read()))
+    assert {name for name in names if hasattr(_torch, name)} - tested == {"Tensor"}
+
+
+def test_versions_bodies_and_aliases():
+    tensor = torch.ones(4)
+    assert not _torch.has_alias(tensor) and _torch.base(tensor) is None
+    view = tensor[1:]
+    assert _torch.has_alias(tensor) and _torch.base(view) is tensor
+    view.add_(1), tensor.data.add_(1)
+    with _torch.without_version_counts():
+        tensor.add_(1)
+    assert _torch.version(tensor) == 1
+    del view
+    body = _torch.identity(tensor)
+    tensor.data = torch.ones(2)
+    assert _torch.identity(tensor) == body
+    torch.utils.swap_tensors(tensor, torch.ones(3))
+    assert _torch.identity(tensor) != body
+    assert all(hasattr(tensor, name) for name in _torch.PASSIVE_PROPERTIES.split())
+
+
+def test_a_forbidden_tensor_has_views_but_no_values():
+    _torch.forbid_reads(tensor := torch.zeros(()), "not now")
+    view = tensor.expand(2, 3).t().detach()
+    for read in (view.sum, view.clone, view.zero_, view.data_ptr):
+        with pytest.raises(RuntimeError, match="not now"):
+            read()
+
+
+def test_operators_on_lists():
+    tensors = [torch.ones(2, 2), torch.ones(3)]
+    _torch.foreach_add_(tensors, tensors)
+    flat = _torch.flatten_dense(tensors)
+    assert flat.tolist() == [2] * 7
+    _torch.foreach_zero_(tensors)
+    assert not tensors[1].any()
+    _torch.foreach_copy_(tensors, _torch.unflatten_dense(flat, tensors))
+    assert _torch.chunk_cat([tensors[1]], 0, 2).tolist() == [[2, 2], [2, 0]]
+    _torch.unscale_([tensors[1].fill_(torch.inf)], found := torch.zeros(1), torch.ones(1))
+    assert found == 1
+    assert all(callable(each) for each in _torch.FOREACH_ELEMENTWISE)
+
+
+def test_the_guard_tells_tensors_apart():
+    matches = _torch.tensor_guard([torch.ones(2, 3)])
+    others = torch.ones(3, 2), torch.ones(3, 2).t(), torch.ones(2, 3).double()
+    assert matches(torch.zeros(2, 3)) and not any(map(matches, others))
+
+
+def test_modes_subclasses_and_transforms():
+    seen = []
+
+    class Counting(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    refusing = torch.ones(1).as_subclass(Refusing)
+    with Counting():
+        assert _torch.count_modes() == 1
+        with _torch.outside_modes(), _torch.unguarded():
+            refusing.add(1)
+        assert not seen
+        torch.ones(1)
+    assert seen and not _torch.count_modes()
+
+    def inside(x):
+        assert _torch.in_transform()
+        with _torch.outside_transforms():
+            assert not torch._C._functorch.is_gradtrackingtensor(torch.ones(1) + 1)
+        return x
+
+    torch.func.grad(inside)(torch.tensor(1.0))
+    assert not (_torch.in_transform() or _torch.in_forward_ad() or _torch.is_profiling())
+    with torch.autograd.forward_ad.dual_level(), torch.profiler.profile():
+        assert _torch.in_forward_ad() and _torch.is_profiling()
+
+
+def test_hooks_and_the_end_of_backward():
+    weight, events = nn.Parameter(torch.ones(1)), []
+
+    def accumulated(_):
+        events.append(_torch.in_backward())
+        _torch.call_after_backward(lambda: events.append(_torch.running_node() is None))
+
+    weight.register_hook(print).remove()
+    weight.register_post_accumulate_grad_hook(accumulated)
+    _torch.gradient_hooks(weight)["own"] = lambda _: events.append("before")
+    _torch.accumulation_hooks(weight)["own"] = lambda _: events.append("after")
+    weight.sum().backward()
+    assert events == ["before", True, "after", True] and not _torch.in_backward()
+    checkpoint(weight.mul, torch.ones(1, requires_grad=True), use_reentrant=True).backward()
+    assert events[-1] is False
+    assert not _torch.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert _torch.has_saved_tensor_hooks()
+
+
+def test_modules():
+    model, depths = nn.Sequential(norm := nn.BatchNorm1d(2)), []
+    assert isinstance(norm, _torch.NormLayer) and _torch.own_modules(model) == {"0": norm}
+    assert _torch.own_parameters(norm)["bias"] is norm.bias
+    assert _torch.own_buffers(norm)["running_var"] is norm.running_var
+
+    class Hook:
+        def __call__(self, *_):
+            depths.append(_torch.calls_under_way(model))
+
+    norm.register_forward_pre_hook(Hook()), norm.register_forward_hook(Hook(), always_call=True)
+    model(torch.randn(3, 2)), norm(torch.randn(3, 2))
+    _torch.remove_forward_hooks(norm, Hook)
+    model(torch.randn(3, 2))
+    assert depths == [1, 1, 0, 0]
+
+    versions = _torch.module_versions(model.state_dict())
+    assert versions["0"] == {"version": 2}
+    with pytest.raises(RuntimeError, match="num_batches_tracked"):  # Version 1 may lack it.
+        norm.load_state_dict(_torch.with_module_versions({}, {"": versions["0"]}))
+    assert callable(_torch.private_reset(nn.MultiheadAttention(2, 1)))
+
+    assert _torch.uncompiled(compiled := torch.compile(model)) is model
+    assert _torch.is_compiled(compiled) and not _torch.is_compiled(model)
+    model.compile()
+    assert _torch.is_compiled(model)
+
+
+@pytest.mark.filterwarnings("error")
+def test_optimizers():
+    optimizer = optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+    assert not (_torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks())
+    with (
+        optimizer.register_step_post_hook(print),
+        optimizers.register_optimizer_step_pre_hook(print),
+    ):
+        assert _torch.has_step_hooks(optimizer) and _torch.has_global_step_hooks()
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1)
+    _torch.keep_scheduler_mark(optimizer.step, replacement := lambda: None)
+    optimizer.step = replacement
+    _torch.note_step(optimizer)
+    scheduler.step()
+
+
+def test_torch_s_state_dict_asks_whether_the_state_is_empty():
+    class State(dict):
+        def __bool__(self):
+            asked.append(_torch.asked_by_torch_state_dict())
+            return True
+
+    model, asked = nn.Linear(1, 1), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    optimizer.state = State()
+    assert optimizer.state
+    get_state_dict(model, optimizer)
+    assert asked[:2] == [False, True]
+
+
+def _distributed(rank, world):
+    model, seen = nn.Linear(1, 1), []
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    assert _torch.ignored_by_ddp(model) == ["bias"]
+    model.register_forward_pre_hook(lambda *_: seen.extend(_torch.averaged_by_running_ddp()))
+    DistributedDataParallel(model)(torch.ones(1))
+    assert seen == [model.weight] and not _torch.averaged_by_running_ddp()
+    _torch.store_of(dist.group.WORLD).set(f"from {rank}", "here")
+    assert _torch.store_of(dist.group.WORLD).get(f"from {1 - rank}") == b"here"
+
+
+def test_ddp_and_the_store():
+    ranks.run(2, _distributed)
+
+
+def _on_a_gpu(rank, world, device):
+    class Own(nn.Parameter):
+        pass
+
+    choose = optimizers._default_to_fused_or_foreach
+    weights = [Own(torch.ones(1, device=device))]
+    assert not choose(weights, False)[1]
+    _torch.allow_foreach(Own)
+    assert choose(weights, False)[1]
+
+    assert _torch.has_context(device.index)
+    _torch.restore_device(before := _torch.exchange_device(device.index))
+    assert before == torch.cuda.current_device() == device.index
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert _torch.raw_stream(device.index) == stream.cuda_stream
+        _torch.hold_stream(2 * 10**9)
+    assert not stream.query()
+
+    group = dist.group.WORLD
+    _torch.set_gpu_timeout(group, timedelta(hours=2))
+    assert _torch.gpu_timeout(group) == timedelta(hours=2) and not _torch.has_communicator(group)
+    with _torch.coalescing() as launched:
+        dist.all_reduce(total := torch.ones(1, device=device))
+    launched.wait()
+    assert total.item() == world and _torch.has_communicator(group)
+    _torch.abort_groups()
+    assert not dist.is_initialized()
+
+
+@pytest.mark.gpu
+def test_cuda_and_nccl():
+    on_gpus("nccl", _on_a_gpu)
