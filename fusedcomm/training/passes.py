@@ -75,6 +75,7 @@ class Passes:
         self._ever_used: set[Param] = set()
         self._pinned: list[torch.Tensor] = []  # Held until the pass ends.
         self._handles: list[Any] = []
+        self._hooks: dict[Param, dict[Any, Any]] = {}  # Each one's post-accumulate hooks.
 
     def attach(self, is_local: Callable[[str], bool]) -> None:
         model = self._model
@@ -93,7 +94,7 @@ class Passes:
             ).remove()  # Makes the dict that `Stepper` puts its own in.
             hook = functools.partial(_after_accumulation, alive, param.index)
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
-            hooks = _torch.accumulation_hooks(parameter) or {}
+            hooks = self._hooks[param] = _torch.accumulation_hooks(parameter) or {}
             for key in list(hooks)[:-1]:  # Ours goes first, to see what the others do.
                 hooks[key] = hooks.pop(key)
             parameter.requires_grad = wanted
@@ -333,15 +334,14 @@ class Passes:
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._never_seen = self._unwatch()
             self._stepper.begin_backward()
-            frozen = (p for p in self.params if not p.trainable and p.placement != "local")
-            if syncing and (thawed := [p for p in frozen if p.parameter.requires_grad]):
+            if syncing and (thawed := [p for p in runner.frozen if p.parameter.requires_grad]):
                 self._unfreeze(thawed)
             for param in self.params:
                 param.fired = 0
-            tensors = [param.parameter for param in runner.averaged]
-            self._versions = list(map(_torch.version, tensors))
-            hooks = zip(runner.averaged, map(_torch.accumulation_hooks, tensors))
-            self._hooked = {param for param, own in hooks if own and len(own) > 1}
+            self._versions = list(map(_torch.version, runner.tensors))
+            self._hooked = set()
+            if max(map(len, self._hooks.values()), default=0) > 1:
+                self._hooked = {param for param, hooks in self._hooks.items() if len(hooks) > 1}
             self._in_backward, self._task_failed = True, False
             ending = functools.partial(Passes._after_task, self)
             # Only autograd holds it, so it dies with a backward that raises.
@@ -413,14 +413,12 @@ class Passes:
 
     def _check_unstepped(self) -> None:
         """A hook that steps a parameter inside backward does so with this rank's gradient."""
-        averaged = self._runner.averaged
-        versions = [_torch.version(param.parameter) for param in averaged]
-        for param, old, new in (
-            zip(averaged, self._versions, versions) if versions != self._versions else ()
-        ):
-            if old != new and (
-                param in self._hooked or (param.fired and param.parameter.grad is None)
-            ):
+        versions = list(map(_torch.version, self._runner.tensors))
+        if versions == self._versions:
+            return
+        for param, old, new in zip(self._runner.averaged, self._versions, versions):
+            zeroed = param.fired and param.parameter.grad is None
+            if old != new and (param in self._hooked or zeroed):
                 self._runner.fail(
                     f"a hook has stepped {param.name!r} inside backward, before its gradient was "
                     "averaged. Call optimizer.step() after backward instead."

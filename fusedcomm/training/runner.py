@@ -106,6 +106,8 @@ class Runner:
         planned = [named[p.name] for p in plan.parameters if p.trainable] if plan else []
         self.freed = [param for param in self._params if param.placement == "parameters"]
         self.averaged = [p for p in self._params if p.trainable and p.placement != "local"]
+        self.tensors = [param.parameter for param in self.averaged]
+        self.frozen = [p for p in self._params if not p.trainable and p.placement != "local"]
         rest = set(self.averaged) - set(planned) - set(() if plan else self.freed)
         for ranges in plain_buckets([param for param in self.averaged if param in rest]):
             groups["backward"].append(ranges)

@@ -117,17 +117,17 @@ class Shards:
             raise FusedCommError(_STALE)
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self, unsealed: bool) -> Iterator[None]:
         """Within it, the copies have the weights, and may be stepped."""
         with unguarded():
             self.check_unedited()
             self._refresh()
-        for shard in self._copies:
+        for shard in self._copies if unsealed else ():
             shard.__class__ = nn.Parameter
         try:
             yield
         finally:
-            self._seal()
+            self._seal(classes=unsealed)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's shard of any tensor, as a copy on our device."""
@@ -172,10 +172,10 @@ class Shards:
                 check_apart(params)
             cutter.pack(tensors, flat, checked=checked)
 
-    def _seal(self) -> None:
+    def _seal(self, classes: bool = True) -> None:
         with unguarded():
             self._versions = list(map(_torch.version, self._copies))
-        for shard in self._copies:
+        for shard in self._copies if classes else ():
             shard.__class__ = Sealed
 
 

@@ -57,6 +57,7 @@ class Stepper:
         self._params, self._device = params, params[0].device
         self._by_id = {id(param.parameter): param for param in params}
         self._notices = notices
+        self._overlaps = False  # Whether any parameter has ever been left ARRIVING.
         self._flying: list[Reduce] = []  # The all-reduces of the last backward,
         self._received = 0  # and how many of them have been unpacked.
         self._held: Reduce | None = None
@@ -93,18 +94,18 @@ class Stepper:
         self._replicates = bool(self._flying)
         self._received, self._home = 0, streams.current(self._device)
         self._unstepped = set(self._optimizers)
-        for position, operation in enumerate(self._flying):
-            for param in operation.params:
-                param.last = position
         if scattered := [each for each in sent if each[0].scatters]:
             self._verify()
             self.scattered.receive(scattered)
         if not (self.defers and self._flying):
             return self.synchronize()
+        for position, operation in enumerate(self._flying):
+            for param in operation.params:
+                param.last = position
         replicated = [param for param in self._runner.averaged if param.placement == "none"]
         kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
         kept += [param for param in replicated if param in hooked] if hooked else []
-        self.pending = self._left_pending = True
+        self.pending = self._left_pending = self._overlaps = True
         for param in replicated:
             # A new backward must not add to a gradient whose average has yet to be written.
             _torch.gradient_hooks(param.parameter)[_HOOK] = self._before_accumulation
@@ -118,10 +119,13 @@ class Stepper:
     def synchronize(self, stats: list[torch.Tensor] | None = None) -> None:
         """Finish what is pending, for the current stream."""
         self._settle_through(len(self._flying) - 1, stats)
-        for param in self._params:
+        self._await_arrivals()
+        self._agreement.check()
+
+    def _await_arrivals(self) -> None:
+        for param in self._params if self._overlaps else ():
             if param.state is ARRIVING:
                 param.ready()
-        self._agreement.check()
 
     def settle(self, params: Sequence[Param]) -> None:
         self._settle_through(max(param.last for param in params))
@@ -155,12 +159,17 @@ class Stepper:
             self._runner.joining.announce("a step", number, settings, always=True)
         stepped = {p for p in filter(None, sharded.members) if p.placement == "optimizer"}
         self._runner.drop_wholes()
-        for param in self._params:
-            if param.state is ARRIVING and param.shard is not None:
-                param.ready()
-        with self._shards.current(), self.scattered.plain():
+        self._await_arrivals()
+        # torch's own step can simply run past the shards' classes. For any other they are lifted.
+        bare = all(sharded.members) and not deferred.why_whole(optimizer, original, False)
+        with (
+            self._shards.current(unsealed=not bare),
+            unguarded() if bare else self.scattered.plain(),
+        ):
+            self.scattered.squares = None
             self._step(optimizer, original, (), {})
         with self.lock, unguarded(), _torch.outside_modes():
+            self._overlaps = True
             exposed = self._exposed(list(stepped)) if self.defers else []
             self._runner.gather_weights(
                 stepped, stepped.difference(exposed) if self.defers else set()
@@ -250,9 +259,7 @@ class Stepper:
                 self._settle_through(len(self._flying) - 1)
         result = None
         if not deferring:
-            for param in self._params:
-                if param.state is ARRIVING and param.shard is None:
-                    param.ready()
+            self._await_arrivals()
             recorder = self._runner.recorder
             with contextlib.nullcontext() if recorder is None else recorder.stepping():
                 result = original(*args, **kwargs)
@@ -380,7 +387,10 @@ class Stepper:
         settled = []
         for position in range(first, stop):
             operation = flying[position]
-            targets = list(map(_target, operation.params, operation.arrived(), operation.views))
+            used = operation.arrived()
+            targets = [] if self.pending else [param.parameter.grad for param in operation.params]
+            if not (targets and all(used) and set(map(type, targets)) == {torch.Tensor}):
+                targets = list(map(_target, operation.params, used, operation.views))
             if stats is not None:
                 stats.append(torch.empty(2, dtype=torch.float64, device=self._device))
             operation.unpack(targets, None if stats is None else stats[-1])
