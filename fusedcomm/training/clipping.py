@@ -14,17 +14,17 @@ def clip(
     parallel: Parallel, max_norm: float, order: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
     """Replicated gradients count once. Shards and local ones count on every rank."""
-    stepper, scattered, device = parallel.stepper, parallel.stepper.scattered, parallel.device
+    scattered, device = parallel.stepper.scattered, parallel.device
     spread = [p for p in parallel.params if p.shard is not None or p.placement == "local"]
     if spread and order <= 0:
         raise FusedCommError(f"norm_type: expected a positive number with shards, got {order}")
     if spread:
         parallel.runner.joining.announce("clipping", max_norm, order, always=True)
-    if stepper.pending:
+    if parallel.pending.any:
         parallel.notices.lose_overlap("clipping needs every gradient before the step")
     # Once a gradient is in the program's hands it can change unseen, through `.data`.
     stats: list[torch.Tensor] = []
-    stepper.synchronize(stats if order == 2 and stepper.untouched() else None)
+    parallel.pending.synchronize(stats if order == 2 and parallel.pending.untouched() else None)
 
     apart = {id(param.parameter) for param in spread}
     local = [param.parameter for param in spread if param.placement == "local"]

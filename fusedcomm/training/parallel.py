@@ -21,6 +21,7 @@ from .model_buffers import BufferSync, broadcast
 from .options import Notices, Options
 from .params import HELD, READY, Param, flaw, tensors_of
 from .passes import Passes
+from .pending import Pending
 from .runner import Runner
 from .shard_optimizer import ShardedOptimizer
 from .shards import Shards
@@ -51,12 +52,13 @@ class Parallel:
         self.shards = Shards(replay, self.device)
         self.runner = runner = Runner(replay, params, options, self.agreement)
         self.buffers = BufferSync(model, replay, runner.joining, options, is_local)
+        self.pending = pending = Pending(runner, self.agreement, params, optimizers, self.notices)
         self.stepper = Stepper(
-            runner, self.shards, self.agreement, params, optimizers, self.notices
+            runner, self.shards, pending, self.agreement, optimizers, self.notices
         )
         self.passes = Passes(
-            model, params, runner, self.stepper, self.agreement, self.buffers, self.notices,
-            self._unfreeze, self._observe,
+            model, params, runner, pending, self.stepper, self.agreement, self.buffers,
+            self.notices, self._unfreeze, self._observe,
         )  # fmt: skip
         self._unwrap: list[Callable[[], None]] = []
 
@@ -106,7 +108,7 @@ class Parallel:
     def synchronize(self) -> None:
         """Finish what is pending, for the current stream. Launches nothing."""
         self.passes.forget_failed()
-        self.stepper.synchronize()
+        self.pending.synchronize()
         with unguarded():
             self.runner.drop_wholes()
 
@@ -169,7 +171,7 @@ class Parallel:
             unwrap()
         for sharded in self.stepper.sharded.values():
             sharded.close()
-        for holders in self.stepper.holders.values():
+        for holders in self.pending.holders.values():
             holders.hook.remove()
         for optimizer in self.optimizers if in_doubt else ():
             vars(optimizer)[_IN_DOUBT] = True
@@ -217,7 +219,7 @@ class Parallel:
         self.restart()
 
     def restart(self) -> None:
-        self.stepper.defers = False
+        self.pending.defers = False
         self.tuner.restart()
 
     def _observe(self) -> None:
@@ -228,7 +230,7 @@ class Parallel:
             if (plan := self.tuner.observe(self.passes.overlapping)) is not None:
                 self._place(plan)
                 self.runner.follow(plan)
-                self.stepper.defers = self.passes.overlapping
+                self.pending.defers = self.passes.overlapping
         except Exception as error:
             self.session.fail(error)
             raise

@@ -25,6 +25,7 @@ from .agreement import Agreement
 from .model_buffers import BufferSync
 from .options import Notices
 from .params import HELD, Param
+from .pending import Pending
 from .runner import Runner
 from .step import Stepper
 from .structure import Structure
@@ -41,6 +42,7 @@ class Passes:
         model: nn.Module,
         params: list[Param],
         runner: Runner,
+        pending: Pending,
         stepper: Stepper,
         agreement: Agreement,
         buffers: BufferSync,
@@ -49,13 +51,14 @@ class Passes:
         observe: Callable[[], None],
     ) -> None:
         """`unfreeze` is called before a backward sends, and `observe` after it."""
-        self.lock = stepper.lock
+        self.lock = pending.lock
         self.settle, self.get_grad, self.set_grad = (
-            stepper.settle,
+            pending.settle,
             stepper.get_grad,
             stepper.set_grad,
         )
         self.overlapping = False
+        self._pending = pending
         self._model, self.params, self._runner, self._stepper = model, params, runner, stepper
         self._agreement, self._buffers, self._notices = agreement, buffers, notices
         self._unfreeze, self._observe = unfreeze, observe
@@ -91,7 +94,7 @@ class Passes:
             parameter.requires_grad = True  # A frozen one keeps its hooks for when it is unfrozen.
             parameter.register_hook(
                 print
-            ).remove()  # Makes the dict that `Stepper` puts its own in.
+            ).remove()  # Makes the dict that `Pending` puts its own in.
             hook = functools.partial(_after_accumulation, alive, param.index)
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
             hooks = self._hooks[param] = _torch.accumulation_hooks(parameter) or {}
@@ -239,7 +242,7 @@ class Passes:
                 raise InputError('shard="parameters" does not support compiled or scripted modules')
             self._stop_overlap()
         if compiling or not module.training:  # It may take paths that no first pass was seen to.
-            self._stepper.synchronize()
+            self._pending.synchronize()
         with unguarded(), _torch.outside_modes():
             if root:
                 self._begin_root()
@@ -316,7 +319,7 @@ class Passes:
         return never_seen
 
     def _stop_overlap(self) -> None:
-        self.overlapping = self._stepper.defers = False
+        self.overlapping = self._pending.defers = False
         self._notices.lose_overlap(_COMPILED)
 
     # Backward.
@@ -333,7 +336,7 @@ class Passes:
         self._asked.clear()
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._never_seen = self._unwatch()
-            self._stepper.begin_backward()
+            self._pending.begin_backward()
             if syncing and (thawed := [p for p in runner.frozen if p.parameter.requires_grad]):
                 self._unfreeze(thawed)
             for param in self.params:

@@ -26,38 +26,15 @@ from ..runtime.ticket import Ticket
 from ..transport import streams
 from ..units import format_bytes
 from .agreement import Agreement
+from .course import Course, sort
 from .joining import Joining
-from .ops import Gather, Range, Reduce, plain_buckets
+from .ops import Gather, Range, Reduce
 from .options import Options
 from .params import ARRIVING, FETCHED, FILLING, FREED, HELD, Arrival, Param
 from .recorder import Recorder
 from .wholes import Wholes
 
 _STAGED = 2  # Reduce-scatters whose packed input is alive: one travels while the next is packed.
-
-
-class Course:
-    """The operations of one pass, and how far it has got."""
-
-    def __init__(self, purpose: str) -> None:
-        self.purpose = purpose
-        self.most_uses: dict[Param, int] = defaultdict(int)  # In any observed pass.
-        self.uses: dict[Param, int] = defaultdict(int)
-        self.follow([])
-
-    def follow(self, operations: Sequence[Gather | Reduce]) -> None:
-        self.operations = operations
-        self.next = 0
-        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
-        self.gathers: dict[Param, list[int]] = {}
-        self.reductions: dict[Param, list[int]] = {}
-        for position, operation in enumerate(operations):
-            positions = self.gathers if isinstance(operation, Gather) else self.reductions
-            for param in operation.params:
-                positions.setdefault(param, []).append(position)
-
-    def wants(self, param: Param) -> bool:
-        return self.uses[param] < self.most_uses[param]
 
 
 class Runner:
@@ -90,52 +67,23 @@ class Runner:
         self._unplanned: dict[object, Gather | Reduce] = {}
 
     def follow(self, plan: Plan | None) -> None:
-        """Between passes. What the plan leaves out goes in plain buckets, after it."""
-        named = {param.name: param for param in self._params}
-        groups: dict[str, list[list[Range]]] = {"step": [], "forward": [], "backward": []}
-        kinds: list[str] = []
-        for kind, parts in plan.operations if plan else ():
-            assert plan is not None
-            ranges = [Range(named[plan.parameters[at].name], *span) for at, *span in parts]
-            if kind == "gather":
-                stepped = ranges[0].param.placement == "optimizer"
-                groups["step" if stepped else "forward"].append(ranges)
-            else:
-                groups["backward"].append(ranges)
-                kinds.append(kind)
-        planned = [named[p.name] for p in plan.parameters if p.trainable] if plan else []
-        self.freed = [param for param in self._params if param.placement == "parameters"]
-        self.averaged = [p for p in self._params if p.trainable and p.placement != "local"]
+        """Between passes."""
+        params = self._params
+        self.freed = [param for param in params if param.placement == "parameters"]
+        self.averaged = [p for p in params if p.trainable and p.placement != "local"]
         self.tensors = [param.parameter for param in self.averaged]
-        self.frozen = [p for p in self._params if not p.trainable and p.placement != "local"]
-        rest = set(self.averaged) - set(planned) - set(() if plan else self.freed)
-        for ranges in plain_buckets([param for param in self.averaged if param in rest]):
-            groups["backward"].append(ranges)
-            kinds.append("reduce")
-            if ranges[0].param.placement == "optimizer":
-                groups["step"].append(ranges)
-
-        if not self.early:  # These wait for the end, and must not hold up sharded weights.
-            entries = sorted(
-                zip(kinds, groups["backward"]),
-                key=lambda e: e[1][0].param.placement != "parameters",
-            )
-            kinds, groups["backward"] = [e[0] for e in entries], [e[1] for e in entries]
-        first = next((p for p in (*planned, *self.averaged) if p.placement != "local"), None)
-        reducing = [at for at, kind in enumerate(kinds) if kind != "regather"]
-        with_first = (
-            at for at in reducing if any(r.param is first for r in groups["backward"][at])
+        self.frozen = [p for p in params if not p.trainable and p.placement != "local"]
+        after_step, forward, backward, self._held = sort(plan, params, self.averaged, self.early)
+        self._agreement.cover(params)
+        self._after_step = [Gather(self.replay, ranges) for ranges in after_step]
+        self._forward.follow([Gather(self.replay, ranges) for ranges in forward])
+        self._backward.follow(
+            [
+                self.operation(gathers, ranges, self._agreement.size if at == self._held else 0)
+                for at, (gathers, ranges) in enumerate(backward)
+            ]
         )
-        self._held = next(with_first, reducing[-1] if reducing else len(kinds))  # See Note [Held].
-        self._agreement.cover(self._params)
-        backward: list[Gather | Reduce] = []
-        for position, (kind, ranges) in enumerate(zip(kinds, groups["backward"])):
-            extra = self._agreement.size if position == self._held else 0
-            backward.append(self.operation(kind == "regather", ranges, extra))
-        self._backward.follow(backward)
-        self._counts = [len(operation.params) for operation in backward]
-        self._forward.follow([Gather(self.replay, ranges) for ranges in groups["forward"]])
-        self._after_step = [Gather(self.replay, ranges) for ranges in groups["step"]]
+        self._counts = [len(operation.params) for operation in self._backward.operations]
         self.planned = plan is not None
         self.regathers = not self.planned or bool(self._backward.gathers)
         self._limit = self._options.memory_limit_bytes or 0

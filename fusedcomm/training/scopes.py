@@ -31,7 +31,7 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
         f"fc.gathered of {len(params)} parameters, from {params[0].name if params else ''!r} on"
     )
     parallel.runner.joining.refuse("fc.gathered")
-    parallel.stepper.synchronize()
+    parallel.pending.synchronize()
     with unguarded(), torch.no_grad():
         parallel.runner.drop_wholes(freed)
         parallel.replay.meet(subject)
@@ -43,7 +43,7 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
     try:
         with parallel.passes.saving() if freed else contextlib.nullcontext():
             yield
-        parallel.stepper.synchronize()
+        parallel.pending.synchronize()
         with unguarded(), torch.no_grad():
             for param in params:
                 check_unchanged(param, param.parameter)
@@ -94,7 +94,7 @@ def _follow(
     if action == "the buffers":
         parallel.buffers.share(runner.joining.source)
     elif action == "a backward pass":
-        stepper.synchronize()
+        parallel.pending.synchronize()
         for param in params:
             if param.shard is None and param.placement != "local":
                 param.parameter.grad = None
@@ -110,7 +110,7 @@ def _follow(
     elif action == "the end of backward":
         runner.free_staging(0)
         stepper.end_backward()
-        stepper.synchronize()
+        parallel.pending.synchronize()
     elif action == "clipping":
         clip(parallel, details[0], details[1], error_if_nonfinite=False)
     elif action == "a step":

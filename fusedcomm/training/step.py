@@ -1,19 +1,12 @@
-"""What happens to averaged gradients: receiving, clipping, stepping and zeroing them.
+"""The program's calls of `step` and `zero_grad`, and its reads of `.grad`, in every placement.
 
-Note [Pending]
-With `overlap_forward`, backward returns with all-reduces in flight, and their parameters REDUCING.
-`step` and `zero_grad` then only note what was asked. The first use of a parameter settles it: its
-gradient is unpacked, stepped and zeroed, in that order, along with all that arrived before it.
-Shards are always stepped at once. What overlaps for them is the gather of the new weights.
+Shards are always stepped at once. What overlaps for them is the gather of the new weights. For
+replicated parameters, see Note [Pending].
 """
 
 import contextlib
-import functools
-import sys
 import threading
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,21 +14,17 @@ import torch
 from .. import _torch
 from .._torch import unguarded
 from ..errors import FusedCommError
-from ..runtime.replay import NOT_IN_A_GRAPH
-from ..transport import streams
 from . import deferred
 from .agreement import Agreement
-from .gates import param_of
-from .ops import Reduce
 from .options import Notices
-from .params import ARRIVING, READY, REDUCING, Arrival, Param, numbers_of, tensors_of
+from .params import ARRIVING, Param, numbers_of, tensors_of
+from .pending import Pending, exposed_among, verify, why_exposed
 from .runner import Runner
 from .scattered import Scattered
 from .shard_optimizer import ShardedOptimizer
 from .shards import Shards
 
 Optimizer = torch.optim.Optimizer
-_HOOK = "fusedcomm"
 
 
 class Stepper:
@@ -43,99 +32,30 @@ class Stepper:
         self,
         runner: Runner,
         shards: Shards,
+        pending: Pending,
         agreement: Agreement,
-        params: list[Param],
         optimizers: list[Optimizer],
         notices: Notices,
     ) -> None:
-        self.lock = threading.RLock()
-        self.defers = False  # Whether work may be left pending. While steps are timed, none is.
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
-        self.holders = {optimizer: deferred.StateHolders(optimizer) for optimizer in optimizers}
         self.scattered = Scattered(runner)
-        self._runner, self._shards, self._agreement = runner, shards, agreement
-        self._params, self._device = params, params[0].device
-        self._by_id = {id(param.parameter): param for param in params}
-        self._notices = notices
-        self._overlaps = False  # Whether any parameter has ever been left ARRIVING.
-        self._flying: list[Reduce] = []  # The all-reduces of the last backward,
-        self._received = 0  # and how many of them have been unpacked.
-        self._held: Reduce | None = None
-        self._replicates = False  # Whether it had any.
-        self.pending = False
-        self._applying = False
-        self._home: object = None  # The stream on which the program ran backward and `step`.
-        self._had_gradients: list[Param] = []
+        self._runner, self._shards, self._pending = runner, shards, pending
+        self._agreement, self._optimizers, self._notices = agreement, optimizers, notices
         self._unstepped: set[Optimizer] = set()  # Since the last backward.
-        self._left_pending = False  # Whether that has left work for a step to come.
-        self._optimizers = optimizers
         self._zeroing: tuple[int, bool] | None = None  # The thread in `zero_grad`, and how.
-        self._watched: set[Optimizer] = set()
-        # The collector cannot follow autograd's hooks, so they must not hold us.
-        self._before_accumulation = functools.partial(_synchronize, weakref.ref(self))
-
-    # Backward. Call these unguarded.
-
-    def begin_backward(self) -> None:
-        self.synchronize()
-        if self.defers:
-            having = [p for p in self._runner.averaged if p.parameter.grad is not None]
-            self._had_gradients = having if len(having) > 1 else []  # One has just been made.
 
     def end_backward(self, hooked: Collection[Param] = ()) -> None:
         """Take over what the runner has sent. Hooks of the program's have seen some gradients."""
-        with self.lock:  # A reader must not settle what is only half marked.
-            self._take_over(self._runner.sent, hooked)
-        self._runner.sent = []  # Until now, an exception would have left it half received.
-
-    def _take_over(self, sent: list[tuple[Reduce, int]], hooked: Collection[Param]) -> None:
-        self._held = next((operation for operation, _ in sent if operation.extra), None)
-        self._flying = [operation for operation, _ in sent if not operation.scatters]
-        self._replicates = bool(self._flying)
-        self._received, self._home = 0, streams.current(self._device)
+        sent = self._runner.sent
+        held = next((operation for operation, _ in sent if operation.extra), None)
         self._unstepped = set(self._optimizers)
-        if scattered := [each for each in sent if each[0].scatters]:
-            self._verify()
-            self.scattered.receive(scattered)
-        if not (self.defers and self._flying):
-            return self.synchronize()
-        for position, operation in enumerate(self._flying):
-            for param in operation.params:
-                param.last = position
-        replicated = [param for param in self._runner.averaged if param.placement == "none"]
-        kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
-        kept += [param for param in replicated if param in hooked] if hooked else []
-        self.pending = self._left_pending = self._overlaps = True
-        for param in replicated:
-            # A new backward must not add to a gradient whose average has yet to be written.
-            _torch.gradient_hooks(param.parameter)[_HOOK] = self._before_accumulation
-            param.become(REDUCING)
-        self._settle_early(kept, lambda p: f"the program holds on to the gradient of {p.name!r}")
-        subclassed = [param for param in replicated if not param.gateable]
-        self._settle_early(subclassed, lambda p: f"{p.name!r} is of a subclass of Parameter")
-
-    # Waiting. None of these launches anything.
-
-    def synchronize(self, stats: list[torch.Tensor] | None = None) -> None:
-        """Finish what is pending, for the current stream."""
-        self._settle_through(len(self._flying) - 1, stats)
-        self._await_arrivals()
-        self._agreement.check()
-
-    def _await_arrivals(self) -> None:
-        for param in self._params if self._overlaps else ():
-            if param.state is ARRIVING:
-                param.ready()
-
-    def settle(self, params: Sequence[Param]) -> None:
-        self._settle_through(max(param.last for param in params))
-
-    def untouched(self) -> bool:
-        """Whether all replicated gradients are still in flight, as backward has left them."""
-        noted = (p.step is not None or p.set_to_none is not None for p in self._params)
-        return self.pending and not self._received and not any(noted)
-
-    # The program's calls.
+        with self._pending.lock:
+            if scattered := [each for each in sent if each[0].scatters]:
+                verify(held, self._agreement)
+                self.scattered.receive(scattered)
+            flying = [operation for operation, _ in sent if not operation.scatters]
+            self._pending.end_backward(flying, held, hooked)
+        self._runner.sent = []  # Until now, an exception would have left it half received.
 
     def step(
         self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
@@ -159,7 +79,7 @@ class Stepper:
             self._runner.joining.announce("a step", number, settings, always=True)
         stepped = {p for p in filter(None, sharded.members) if p.placement == "optimizer"}
         self._runner.drop_wholes()
-        self._await_arrivals()
+        self._pending.await_arrivals()
         # torch's own step can simply run past the shards' classes. For any other they are lifted.
         bare = all(sharded.members) and not deferred.why_whole(optimizer, original, False)
         with (
@@ -168,15 +88,15 @@ class Stepper:
         ):
             self.scattered.squares = None
             self._step(optimizer, original, (), {})
-        with self.lock, unguarded(), _torch.outside_modes():
-            self._overlaps = True
-            exposed = self._exposed(list(stepped)) if self.defers else []
+        with self._pending.lock, unguarded(), _torch.outside_modes():
+            self._pending.arrivals = True
+            exposed = exposed_among(list(stepped)) if self._pending.defers else []
             self._runner.gather_weights(
-                stepped, stepped.difference(exposed) if self.defers else set()
+                stepped, stepped.difference(exposed) if self._pending.defers else set()
             )
         if exposed:
-            self._notices.lose_overlap(_why_exposed(min(exposed, key=lambda param: param.index)))
-        for param in exposed if self.defers else stepped:
+            self._notices.lose_overlap(why_exposed(min(exposed, key=lambda param: param.index)))
+        for param in exposed if self._pending.defers else stepped:
             if param.state is ARRIVING:
                 param.ready()
         return loss
@@ -186,8 +106,8 @@ class Stepper:
     ) -> None:
         """Of an optimizer, or else of the model."""
         set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
-        with self.lock:
-            if not self.pending and not self.sharded:
+        with self._pending.lock:
+            if not self._pending.any and not self.sharded:
                 return original(*args, **kwargs)
             if optimizer in self.sharded and optimizer is not None:
                 self.sharded[optimizer].refresh()
@@ -195,7 +115,7 @@ class Stepper:
                     self.scattered.zero(filter(None, self.sharded[optimizer].members), set_to_none)
             if optimizer is not None and getattr(original, "__func__", None) is Optimizer.zero_grad:
                 # torch's own loop would ask the gate twice for each parameter.
-                shards, zeroed = self._shards.ids, self._zeroed
+                shards, zeroed = self._shards.ids, self._pending.note_zero
                 whole = [each for each in tensors_of(optimizer) if id(each) not in shards]
                 rest = [each for each in whole if not zeroed(each, set_to_none)]
                 if not rest:
@@ -217,7 +137,7 @@ class Stepper:
                 with unguarded():
                     self.scattered.zero([param], zeroing[1])
                 return None
-            if self._zeroed(param.parameter, zeroing[1]):
+            if self._pending.note_zero(param.parameter, zeroing[1]):
                 return None
         if param.scattered:
             return self.scattered.absent(param)
@@ -227,288 +147,36 @@ class Stepper:
             return param.parameter.grad
 
     def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
-        with self.lock, unguarded():
+        with self._pending.lock, unguarded():
             if param.scattered and value is not None:
                 raise FusedCommError(
                     f"the gradient of {param.name!r} is sharded, and cannot be set"
                 )
             if param.scattered:
                 self.scattered.zero([param], set_to_none=True)
-            elif value is not None or not self._zeroed(param.parameter, True):
+            elif value is not None or not self._pending.note_zero(param.parameter, True):
                 if param.placement == "none":
                     param.ready()
                 param.parameter.grad = value
-
-    def _zeroed(self, tensor: torch.Tensor, set_to_none: bool) -> bool:
-        """Note it if that is a pending parameter, and say whether it is."""
-        param = self._by_id.get(id(tensor))
-        if param is None or param.state is not REDUCING:
-            return False
-        param.set_to_none = param.set_to_none or set_to_none
-        return True
 
     def _step(
         self, optimizer: Optimizer, original: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         has_arguments = any(each is not None for each in (*args, *kwargs.values()))
-        if not has_arguments:
-            self._count_step(optimizer)
-        with self.lock:
-            deferring = self.defers and self._defer(optimizer, original, has_arguments)
-            if not deferring:
-                self._settle_through(len(self._flying) - 1)
-        result = None
-        if not deferring:
-            self._await_arrivals()
-            recorder = self._runner.recorder
+        with self._pending.lock:
+            noted = self._pending.defer(optimizer, original, has_arguments)
+        result, recorder = None, self._runner.recorder
+        if not noted:
             with contextlib.nullcontext() if recorder is None else recorder.stepping():
                 result = original(*args, **kwargs)
-        self._left_pending = False
-        self._count_step(optimizer)  # A closure has run its backward only now.
-        return result
-
-    def _count_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._unstepped:
+        if optimizer in self._unstepped:  # Only now, since a closure runs its own backward.
             self._unstepped.remove(optimizer)
             self._agreement.steps += self._steps_shared(optimizer)
+        return result
 
     def _steps_shared(self, optimizer: Optimizer) -> bool:
-        """Whether it has a gradient for anything that all ranks keep alike."""
+        """Whether it steps anything that all ranks keep alike: for a shard, with a gradient."""
+        shared, shards = self._agreement.shared, self._shards.ids
         with unguarded():
-            for tensor in tensors_of(optimizer):
-                param = self._by_id.get(id(tensor))
-                if param is not None and param.state is REDUCING:
-                    if param.set_to_none is not True:
-                        return True
-                elif id(tensor) in self._agreement.shared and tensor.grad is not None:
-                    return True
-        return False
-
-    def _defer(
-        self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
-    ) -> bool:
-        """Note the step for what is pending, and take it for the rest. False if it cannot be."""
-        if not self._replicates:
-            return False
-        if reason := deferred.why_whole(optimizer, original, has_arguments):
-            self._notices.lose_overlap(reason)
-            return False
-        now: dict[int, list[torch.Tensor]] = defaultdict(list)
-        later: list[tuple[Param, int]] = []
-        for number, group in enumerate(optimizer.param_groups):
-            for tensor in group["params"]:
-                param = self._by_id.get(id(tensor))
-                if param is None and param_of(tensor):
-                    self._notices.lose_overlap(
-                        "the optimizer also steps another parallelized model"
-                    )
-                    return False
-                if param is None or param.state is not REDUCING:
-                    now[number].append(tensor)
-                    if param is not None and param.state is ARRIVING:
-                        param.ready()
-                elif param.step is None and param.set_to_none is None:
-                    later.append((param, number))
-                else:  # It has been stepped or zeroed since backward.
-                    return False
-        if not later:
-            if self._left_pending and not self.pending and not self._notices.said:
-                self._notices.lose_overlap(
-                    "gradients or parameters are read between backward and step"
-                )
-            return False
-        if self.holders[optimizer].any(optimizer):
-            self._notices.lose_overlap(
-                "the program holds on to the optimizer's state, as by state_dict()"
-            )
-            return False
-        step = deferred.Step(optimizer)
-        for param, number in later:
-            param.step, param.group = step, number
-        self._home = streams.current(self._device)
-        _torch.note_step(optimizer)
-        deferred.guard_state(optimizer, functools.partial(self._reach_state, optimizer))
-        self._watched.add(optimizer)
-        with unguarded():
-            step.apply(now)
-            exposed = self._exposed([param for param, _ in later])
-            for param in {param for param, _ in later}.difference(exposed):
-                param.hide()
-        self._settle_early(exposed, _why_exposed)
-        return True
-
-    def _reach_state(self, optimizer: Optimizer) -> None:
-        self.holders[optimizer].reached = True
-        self.synchronize()
-
-    def _exposed(self, params: list[Param]) -> list[Param]:
-        """Those that the program could read without the gate seeing it."""
-        return [param for param in params if param.unseen or _torch.has_alias(param.parameter)]
-
-    def _settle_early(self, params: list[Param], why: Callable[[Param], str]) -> None:
-        if params:
-            self._notices.lose_overlap(why(params[0]))
-            for param in params:
-                param.ready()
-
-    def _verify(self) -> None:
-        """After this, every rank's backward has ended well. See Note [Held]."""
-        if self._held is not None and self._held.ticket is not None:
-            self._held.ticket.wait()
-            self._agreement.check()
-
-    def _settle_through(self, last: int, stats: list[torch.Tensor] | None = None) -> None:
-        """Through all-reduce number `last`. See Note [Pending]."""
-        with self.lock:
-            if self._received > last:
-                return
-            streams.refuse_capture("a step that is still pending", NOT_IN_A_GRAPH)
-            with neutral(self._device), streams.on(self._device, self._home):
-                try:
-                    self._verify()
-                    while self._received <= last:
-                        self._receive_some(stats)
-                except BaseException as error:
-                    if self._applying:  # Part of a step has been taken, and must not be again.
-                        self._runner.replay.session.fail(error)
-                    if self._applying or self._runner.replay.session.failure is not None:
-                        self._abandon()
-                    raise
-            if self._received == len(self._flying):
-                self._end_pending()
-
-    def _receive_some(self, stats: list[torch.Tensor] | None) -> None:
-        """Whatever can be done without waiting is done first, while the link goes on."""
-        flying, first = self._flying, self._received
-        stop = first + 1
-        # On a GPU nothing waits, and the optimizer's temporaries are as large as what it steps.
-        while self._home is None and stop < len(flying) and flying[stop].complete:
-            stop += 1
-        settled = []
-        for position in range(first, stop):
-            operation = flying[position]
-            used = operation.arrived()
-            targets = [] if self.pending else [param.parameter.grad for param in operation.params]
-            if not (targets and all(used) and set(map(type, targets)) == {torch.Tensor}):
-                targets = list(map(_target, operation.params, used, operation.views))
-            if stats is not None:
-                stats.append(torch.empty(2, dtype=torch.float64, device=self._device))
-            operation.unpack(targets, None if stats is None else stats[-1])
-            if self.pending:
-                settled += [param for param in operation.params if param.last == position]
-        self._applying = True
-        self._apply(settled)
-        self._received, self._applying = stop, False
-
-    def _apply(self, params: list[Param]) -> None:
-        steps: dict[deferred.Step, dict[int, list[torch.Tensor]]] = {}
-        for param in params:
-            if param.step is not None:
-                param.show()
-                steps.setdefault(param.step, {}).setdefault(param.group, []).append(param.parameter)
-        for step, members in steps.items():
-            step.apply(members)
-        zeroed = []
-        for param in params:
-            if param.set_to_none:
-                param.parameter.grad = None
-            elif param.set_to_none is not None and param.parameter.grad is not None:
-                zeroed.append(param.parameter.grad)
-        if zeroed:
-            _torch.foreach_zero_(zeroed)
-        arrival = None
-        if params and self._home is not None:  # Without streams, they are ready for anyone.
-            wait = functools.partial(
-                _wait_elsewhere, self._device, self._home, streams.record(self._device)
-            )
-            arrival = Arrival(wait, self._home, params)
-        self._end_reducing(params, arrival)
-
-    def _end_reducing(self, params: list[Param], arrival: Arrival | None) -> None:
-        for param in params:
-            param.step = param.set_to_none = None
-            param.arrival = arrival
-            _torch.gradient_hooks(param.parameter).pop(_HOOK, None)
-            param.become(READY if arrival is None else ARRIVING)
-
-    def _abandon(self) -> None:
-        """The ranks have stopped. What was pending never happens, and the rest can be read."""
-        dropped = [param for param in self._params if param.state is REDUCING]
-        for param in dropped:
-            param.show()
-        self._end_reducing(dropped, None)
-        self._applying = False
-        self._end_pending()
-
-    def _end_pending(self) -> None:
-        self.pending = False
-        self._flying, self._received, self._held = (
-            [],
-            0,
-            None,
-        )  # An old plan's buffers go with these.
-        while self._watched:
-            deferred.release_state(self._watched.pop())
-
-
-def _target(param: Param, used: bool, view: torch.Tensor | None) -> torch.Tensor | None:
-    """Where to unpack. A gradient that is dropped after the step is used where it lies."""
-    parameter = param.parameter
-    if not used:
-        return None
-    like = parameter if param.hidden is None else param.hidden
-    if param.set_to_none and view is not None and view.stride() == like.stride():
-        parameter.grad = view
-        return None
-    if (gradient := parameter.grad) is None:
-        parameter.grad = gradient = torch.empty_like(like)
-    return gradient
-
-
-def _why_exposed(param: Param) -> str:
-    if param.unseen:
-        return f"{param.name!r} is read unseen, as by torch.as_tensor, scripted code or torch.func"
-    return f"{param.name!r} has an alias, such as .data or a kept state_dict()"
-
-
-def _wait_elsewhere(device: torch.device, home: object, event: streams.Event | None) -> None:
-    if streams.current(device) != home:
-        streams.wait(device, [event])
-
-
-def _synchronize(alive: "weakref.ref[Stepper]", _: torch.Tensor) -> None:
-    if (stepper := alive()) is not None:
-        stepper.synchronize()
-
-
-def _references(parameter: torch.Tensor) -> int:
-    return sys.getrefcount(parameter.grad)
-
-
-def _count_unheld() -> int:
-    parameter = torch.zeros(1, device="cpu")
-    parameter.grad = torch.zeros(1, device="cpu")
-    return _references(parameter)
-
-
-_UNHELD = _count_unheld()
-
-
-def _grad_is_held(param: Param) -> bool:
-    if param.parameter.grad is None:
-        return False
-    return _references(param.parameter) > _UNHELD or _torch.has_alias(param.parameter.grad)
-
-
-@contextlib.contextmanager
-def neutral(device: torch.device) -> Iterator[None]:
-    """The first use of a parameter may come in any context, but the step was asked for in none."""
-    with (
-        unguarded(),
-        _torch.outside_modes(),
-        _torch.outside_transforms(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
-        yield
+            members = (each for each in tensors_of(optimizer) if id(each) in shared)
+            return any(id(each) not in shards or each.grad is not None for each in members)
