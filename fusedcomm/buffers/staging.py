@@ -40,7 +40,7 @@ class Staging:
             self._scale(scale)
             increment_version(self._tensors[0])  # type: ignore[arg-type]
         else:
-            self._copier.unpack(self._tensors, self.flat, scale, checked=checked)
+            self._copier.unpack(self._tensors, self.flat, scale, None, checked)
 
     def _scale(self, factor: float) -> None:
         if factor != 1.0:

@@ -329,11 +329,12 @@ def _fake_dist(gpu):
         gpu.nccl.wait_stream(gpu.current_stream())
         gpu.access(gpu.nccl, name, reads, writes)
         gpu.launches.append((name, max(tensor.nbytes for tensor in reads + writes)))
+        if not async_op:  # It is on the caller's own stream, even if a peer turns out to be lost.
+            gpu.current_stream().wait_stream(gpu.nccl)
         with _disable_current_modes():
             compute()
         done = gpu.nccl.record_event()
-        work = types.SimpleNamespace(wait=lambda: gpu.current_stream().wait_event(done))
-        return work if async_op else work.wait()
+        return types.SimpleNamespace(wait=lambda: gpu.current_stream().wait_event(done))
 
     def all_reduce(tensor, op, group, async_op):
         compute = functools.partial(dist.all_reduce, tensor, op, group)
