@@ -13,6 +13,8 @@ for _power, _prefix in enumerate("kmgt", start=1):
     # A bare letter is binary, as in nccl-tests, dd and the JVM.
     _BYTES.update(dict.fromkeys((_prefix, _prefix + "i", _prefix + "ib"), 1024**_power))
 _SECONDS = {"": 1.0, "s": 1.0, "us": 1e-6, "ms": 1e-3, "min": 60.0, "h": 3600.0}
+NO_LIMIT = 1e8
+"""Three years. Locks, gloo and NCCL can all wait that long, and overflow on much more."""
 
 
 def parse_bytes(value: object, what: str) -> int:
@@ -29,6 +31,15 @@ def parse_seconds(value: object, what: str) -> float:
     if not amount:
         raise InputError(f"{what}: expected a positive time such as 30, 30s or 5min, got {value!r}")
     return amount
+
+
+def parse_timeout(value: object, what: str) -> float:
+    """As `parse_seconds`. Infinity, and any time past NO_LIMIT, is NO_LIMIT."""
+    if isinstance(value, str) and value.strip().lower() in ("inf", "infinity"):
+        return NO_LIMIT
+    if isinstance(value, numbers.Real) and value >= NO_LIMIT:  # type: ignore[operator]
+        return NO_LIMIT
+    return min(parse_seconds(value, what), NO_LIMIT)
 
 
 def format_bytes(count: float) -> str:

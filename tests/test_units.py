@@ -4,7 +4,7 @@ import math
 import pytest
 
 from fusedcomm.errors import InputError
-from fusedcomm.units import format_bytes, parse_bytes, parse_seconds
+from fusedcomm.units import NO_LIMIT, format_bytes, parse_bytes, parse_seconds, parse_timeout
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,19 @@ def test_times(value, expected):
 def test_bad_times_name_the_argument(value):
     with pytest.raises(InputError, match="timeout: expected a positive time"):
         parse_seconds(value, "timeout")
+
+
+@pytest.mark.parametrize(
+    "value", [math.inf, "inf", " Infinity", 1e15, "1e15", "1e9h", 10**400, datetime.timedelta.max]
+)
+def test_a_huge_timeout_is_no_limit(value):
+    assert parse_timeout(value, "timeout") == NO_LIMIT
+
+
+@pytest.mark.parametrize("value", [0, -math.inf, math.nan, "never", True])
+def test_bad_timeouts_name_the_argument(value):
+    with pytest.raises(InputError, match="timeout: expected a positive time"):
+        parse_timeout(value, "timeout")
 
 
 def test_sizes_are_printed_as_they_can_be_read():

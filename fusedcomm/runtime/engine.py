@@ -196,7 +196,7 @@ class Engine:
         transfer.enqueued(flight.done)
 
     def _trace_collective(self, flight: _Flight, ended: float) -> None:
-        assert self._timeline
+        assert self._timeline is not None
         transfer = flight.transfer
         details = {"kind": flight.kind, "bytes": transfer.nbytes}
         self._timeline.span("collective", transfer.label, flight.started, ended, **details)

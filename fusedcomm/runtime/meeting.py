@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import FusedCommError, InputError, MismatchError
 from ..transport.control import meet
 from ..transport.peers import Peers, first_difference
-from .timeline import Timeline, path_for_rank
+from .timeline import Timeline, Window, path_for_rank
 
 # How long a rank with bad input waits to tell the others, before it raises.
 _DECLINE_SECONDS = 5.0
@@ -35,14 +35,18 @@ def decline(peers: Peers, error: Exception, what: str) -> None:
 
 
 def open_timeline(
-    peers: Peers, paths: list[str | None], timeout: float, what: str
+    peers: Peers, paths: list[str | None], window: Window, timeout: float, what: str
 ) -> Timeline | None:
     """This rank's timeline, given the path that each rank was asked to write."""
     if not any(paths):
         return None
     path, rank = paths[peers.rank], peers.global_ranks()[peers.rank]
     try:
-        own = Timeline(path_for_rank(path, rank, paths.count(path) > 1), rank) if path else None
+        own = (
+            Timeline(path_for_rank(path, rank, paths.count(path) > 1), rank, window)
+            if path
+            else None
+        )
     except InputError as error:
         decline(peers, error, what)
         raise

@@ -104,7 +104,9 @@ class Replay(Order):
         own = {"count": self.count, "subject": subject, "value": value, "flag": flag}
         self._outbox.append({"arrive": number, **own})
         session.wake()
-        if not session.wait_until(lambda: self._answer[0] == number, session.timeout + 1):
+        with session.meter.waiting():
+            answered = session.wait_until(lambda: self._answer[0] == number, session.timeout + 1)
+        if not answered:
             leader = session.ranks[0]
             session.fail(DeadlineError(f"timeout: rank {leader} did not answer about {subject}"))
             session.raise_if_stopped()

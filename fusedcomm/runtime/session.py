@@ -21,6 +21,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ..errors import DeadlineError, FusedCommError, MismatchError
 from ..transport import claims, gloo, watchdog
 from ..transport.control import Control, Message
@@ -28,7 +30,9 @@ from ..transport.peers import Peers, name_ranks
 from ..transport.wires import wire_for
 from .engine import Engine, Transfer, WireError
 from .meeting import agree, open_timeline
+from .meter import Meter
 from .order import Order
+from .timeline import Window
 from .variables import DEFAULT_TIMEOUT
 
 _log = logging.getLogger("fusedcomm")
@@ -50,6 +54,7 @@ class Session:
         terms: Sequence[tuple[str, str]],
         timeline: str | None = None,
         what: str = "create the scheduler",
+        window: Window | None = None,
     ) -> None:
         """`terms`, pairs of subject and value, must be the same on every rank."""
         self.peers = peers
@@ -63,6 +68,8 @@ class Session:
         self.heard = time.monotonic()
         self.messages_sent = 0
         self.order = Order()
+        self.step = 0  # The one under way.
+        self.meter = Meter()
         self._reported = False
         self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
         self._closing_since = 0.0
@@ -75,7 +82,7 @@ class Session:
         if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
             watchdog.allow(peers, timeout)
         self.traced = any(paths)
-        self.timeline = open_timeline(peers, paths, timeout, what)
+        self.timeline = open_timeline(peers, paths, window or Window(), timeout, what)
         self._data: Any = None
         self._control: Control | None = None
         self._gloo: gloo.GlooWire | None = None
@@ -100,6 +107,14 @@ class Session:
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         self._thread.start()
+
+    def end_step(self, device: torch.device | None = None) -> None:
+        """With a `device`, steps are timed on its current stream."""
+        self.step += 1
+        if device is not None:
+            self.meter.begin(self.step, device)
+        if self.timeline is not None:
+            self.timeline.begin_step(self.step)
 
     def in_own_thread(self) -> bool:
         return threading.current_thread() in (self._thread, self.engine.thread)
@@ -284,7 +299,7 @@ class Session:
         try:
             event = self._inbox.get(timeout=pause)
         except queue.Empty:
-            if self.timeline:
+            if self.timeline is not None:
                 self.timeline.flush()
             return
         events = [event, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
@@ -386,7 +401,7 @@ class Session:
             self._over = True
             self.changed.notify_all()
         self.order.abandon()
-        if self.timeline:
+        if self.timeline is not None:
             self.timeline.close()
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.

@@ -27,10 +27,13 @@ class Ticket(Transfer):
 
     def wait(self) -> None:
         """Return once the current stream may use the result."""
-        if not self.usable:
-            self._session.wait_until(lambda: self.usable)
-        if not self.complete:
-            streams.wait(self.device, [self._done])  # The consumer wait.
+        if self.complete:
+            return
+        with self._session.meter.waiting():
+            if not self.usable:
+                self._session.wait_until(lambda: self.usable)
+            if not self.complete:
+                streams.wait(self.device, [self._done])  # The consumer wait.
 
     def wait_complete(self) -> None:
         """Block the host until the device has finished it."""
@@ -38,7 +41,8 @@ class Ticket(Transfer):
             return
         self._session.engine.awaited.set()
         try:
-            self._session.wait_until(lambda: self.complete)
+            with self._session.meter.waiting():
+                self._session.wait_until(lambda: self.complete)
         finally:
             self._session.engine.awaited.clear()
 

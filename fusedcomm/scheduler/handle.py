@@ -10,9 +10,9 @@ from ..runtime.session import Session
 from ..runtime.timeline import profiled
 from ..transport import streams
 from ..transport.streams import Event
-from ..units import parse_seconds
+from ..units import parse_timeout
 from .memory import Ranges, ranges_of
-from .spec import Spec
+from .spec import Spec, is_unnamed
 
 Callback = Callable[["Handle"], object]
 
@@ -69,6 +69,7 @@ class Book:
         self.calling = 0  # Jobs whose callbacks are running.
         self.awaited: Job | None = None  # The last that a host began to wait for, without a limit.
         self._written, self._read = Ranges(), Ranges()
+        self._first_name: str | None = None  # A step ends when it comes round again.
 
     def open(self, job: Job) -> None:
         session = self.session
@@ -88,6 +89,10 @@ class Book:
             self._read.add(job.read)
             self.jobs[job.name] = job
             self.opened += 1
+            if job.name == self._first_name:
+                session.end_step()
+            elif self._first_name is None and not is_unnamed(job.name):
+                self._first_name = job.name
 
     def enqueued(self, parts: Iterable[tuple[Job, int]], done: Event | None) -> None:
         with self.lock:
@@ -184,7 +189,7 @@ class Handle:
         if not job.released and not self._usable():
             if session.in_own_thread():
                 raise FusedCommError(f"a callback cannot wait for {job.name!r}, which is not done")
-            limit = None if timeout is None else timeout and parse_seconds(timeout, "timeout")
+            limit = None if timeout is None else timeout and parse_timeout(timeout, "timeout")
             if limit is None and job.ready is not None:  # See Note [Ahead of the stream].
                 self._book.awaited = job
                 session.wake()

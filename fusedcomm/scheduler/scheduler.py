@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.meeting import decline
 from ..runtime.session import Session
-from ..runtime.timeline import profiled
+from ..runtime.timeline import Window, profiled
 from ..runtime.variables import parse_path, parse_plan, setting
 from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
@@ -46,6 +46,9 @@ class Scheduler:
         fusion_bytes: Small tensors that are ready travel together, up to this; 0 turns it off.
         timeout: Seconds that a name may wait for the other ranks, or a transfer may take.
         timeline: Where to write a trace for Perfetto.
+        timeline_steps: Trace only these, as in range(10, 20). A step ends when the first name that
+            was submitted comes round again.
+        timeline_bytes: The trace stops at this size.
         pattern: "all_reduce", or "parameter_server" to reduce each partition on an owner rank.
         plan: A plan, or its file, to replay in place of sizes and priorities. Each step submits
             each of its parameters by name, and the ranks exchange no control messages.
@@ -63,6 +66,8 @@ class Scheduler:
         fusion_bytes: Size = None,
         timeout: float | str | timedelta | None = None,
         timeline: str | os.PathLike[str] | None = None,
+        timeline_steps: range | str | None = None,
+        timeline_bytes: int | str | None = None,
         pattern: str | None = None,
         plan: Plan | str | os.PathLike[str] | None = None,
     ) -> None:
@@ -71,6 +76,7 @@ class Scheduler:
             streams.refuse_capture("fc.Scheduler", _NO_GRAPHS)
             settings = Settings.read(partition_bytes, credit_bytes, fusion_bytes, pattern, timeout)
             path = setting("timeline", timeline, parse_path)
+            window = Window.read(timeline_steps, timeline_bytes)
             plan = setting("plan", plan, parse_plan)
         except InputError as error:
             decline(peers, error, "create the scheduler")
@@ -80,7 +86,7 @@ class Scheduler:
             precompile([dtype], dtype, device)
         terms = [(name, str(value)) for name, value in settings._asdict().items()]
         terms.append(("the plan", plan.fingerprint if plan else "None"))
-        self._session = session = Session(peers, settings.timeout, terms, path)
+        self._session = session = Session(peers, settings.timeout, terms, path, window=window)
         self._book = Book(session)
         self._order: AgreedOrder | PlannedOrder = (
             PlannedOrder(session, self._book, plan)

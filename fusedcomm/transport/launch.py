@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from ..errors import FusedCommError
-from ..units import parse_seconds
+from ..units import parse_timeout
 from . import claims, streams
 from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
 from .peers import Peers, local_gpu
@@ -23,7 +23,7 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
     The backend is NCCL for GPU tensors and gloo for CPU tensors. Run alone, it makes no process
     group. If there is one already, it is left as it is. `timeout` bounds the group's collectives.
     """
-    limit = timedelta(seconds=parse_seconds(timeout, "timeout"))
+    limit = timedelta(seconds=parse_timeout(timeout, "timeout"))
     launch = find_launch(os.environ)
     joined = dist.is_available() and dist.is_initialized()
     device = _choose_device(launch, joined)

@@ -61,3 +61,42 @@ def test_ranges_reach_torch_profiler(tmp_path):
     events = json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
     phases = {event["name"].split()[0] for event in events if "fusedcomm." in event.get("name", "")}
     assert phases >= {f"fusedcomm.{each}" for each in ("submit", "pack", "collective", "unpack")}
+
+
+def _steps(path, count, **options):
+    with fc.Scheduler(timeline=path, **options) as s:
+        for step in range(count):
+            s.all_reduce(torch.ones(1), name="first").wait()
+            s.all_reduce(torch.ones(1), name=f"step {step}").wait()
+    return json.loads(path.read_text())
+
+
+def test_only_the_window_of_steps_is_recorded(tmp_path, monkeypatch):
+    def recorded(**options):
+        events = _steps(tmp_path / "t.json", 6, **options)
+        return {e["args"]["name"] for e in events if e["name"] == "queued" and e["ph"] == "b"}
+
+    assert recorded(timeline_steps=range(2, 4)) == {"first", "step 2", "step 3"}
+    monkeypatch.setenv("FUSEDCOMM_TIMELINE_STEPS", "5:90")
+    assert recorded() == {"first", "step 5"}
+
+
+def test_a_full_timeline_stops_whole_and_says_so(tmp_path, caplog):
+    events = _steps(tmp_path / "t.json", 20, timeline_bytes="4KiB")
+    assert 3500 < (tmp_path / "t.json").stat().st_size <= 4096
+    phases = Counter(event["ph"] for event in events)
+    assert phases["b"] == phases["e"] > 0
+    assert caplog.text.count("stops here: timeline_bytes is 4 KiB") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"timeline_steps": each} for each in (5, "5", "9:3", range(0), range(-1, 3), [1, 2])),
+        *({"timeline_bytes": each} for each in (0, 100, "lots")),
+    ],
+)
+def test_a_bad_window_is_refused_before_the_file_is_touched(tmp_path, options):
+    with pytest.raises(fc.InputError, match=f"{next(iter(options))}: expected"):
+        fc.Scheduler(timeline=tmp_path / "t.json", **options)
+    assert not list(tmp_path.iterdir())
