@@ -15,8 +15,8 @@ __all__ = [
     "DeadlineError", "FusedBuffer", "FusedCommError", "Handle", "InputError", "MismatchError",
     "Plan", "Profile", "Scheduler", "all_reduce", "average_gradients", "barrier", "broadcast",
     "clip_grad_norm_", "flatten", "gathered", "init", "join", "load_checkpoint", "load_state_dict",
-    "parallelize", "plan_of", "print_once", "profile_of", "ragged", "release", "save_checkpoint",
-    "state_dict", "synchronize", "unflatten",
+    "parallelize", "plan_of", "print_once", "profile_of", "ragged", "release", "report",
+    "save_checkpoint", "state_dict", "synchronize", "unflatten",
 ]  # fmt: skip
 
 _MODULES = {
@@ -37,6 +37,7 @@ _MODULES = {
         "release",
         "synchronize",
     ),
+    "training.report": ("report",),
     "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.state": ("load_state_dict", "state_dict"),
     "transport.fused": ("all_reduce", "average_gradients", "broadcast"),
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
         release,
         synchronize,
     )
+    from .training.report import report
     from .transport.fused import all_reduce, average_gradients, broadcast
     from .transport.launch import init
 else:

@@ -19,9 +19,10 @@ from ..runtime.meeting import decline
 from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
+from ..runtime.timeline import Window
 from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
-from ..units import parse_bytes, parse_seconds
+from ..units import parse_bytes, parse_timeout
 from . import checks, scopes
 from .clipping import clip
 from .options import Options
@@ -50,6 +51,8 @@ def parallelize(
     broadcast_buffers: bool = True,
     init: Callable[[nn.Module], object] | None = None,
     timeline: str | os.PathLike[str] | None = None,
+    timeline_steps: range | str | None = None,
+    timeline_bytes: int | str | None = None,
     budget_bytes: int | str | None = None,
     forward_sync_buffers: bool | None = None,
     drift: str = "warn",
@@ -70,6 +73,8 @@ def parallelize(
         broadcast_buffers: As in DDP.
         init: Fills one module of a model on the meta device. By default, its `reset_parameters`.
         timeline: Where to write a trace for Perfetto.
+        timeline_steps: Trace only these, as in range(10, 20). A step ends with its backward.
+        timeline_bytes: The trace stops at this size.
         budget_bytes: With shard="auto", the most for weights, gradients, state and our buffers.
         forward_sync_buffers: As in DDP: if given, buffers are broadcast at set-up in any case.
         drift: What to do if replicated weights come to differ: "warn", "error" or "off".
@@ -87,8 +92,9 @@ def parallelize(
         auto = shard == "auto"
         if budget_bytes is not None and not auto:
             raise InputError(f'budget_bytes: expected shard="auto" with it, got {shard!r}')
-        seconds = setting("timeout", timeout, parse_seconds) or DEFAULT_TIMEOUT
+        seconds = setting("timeout", timeout, parse_timeout) or DEFAULT_TIMEOUT
         path = setting("timeline", timeline, parse_path)
+        window = Window.read(timeline_steps, timeline_bytes)
         given = None if plan is None else parse_plan(plan, "plan")
         optimizers, others = as_optimizers(optimizer), list(_parallels.values())
         checks.check_free(model, others)
@@ -121,7 +127,7 @@ def parallelize(
     terms = [(name, str(value)) for name, value in shared.items()]
     terms += checks.describe(model, params, is_local, options.broadcast_buffers)
     terms.append(("the type of device", device.type))
-    session = Session(peers, seconds, terms, path, _WHAT)
+    session = Session(peers, seconds, terms, path, _WHAT, window)
     replay = Replay(session)
     session.start(replay)
     try:

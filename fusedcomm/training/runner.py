@@ -68,6 +68,7 @@ class Runner:
 
     def follow(self, plan: Plan | None) -> None:
         """Between passes."""
+        self.replay.session.meter.restart()
         params = self._params
         self.freed = [param for param in params if param.placement == "parameters"]
         self.averaged = [p for p in params if p.trainable and p.placement != "local"]
@@ -268,6 +269,10 @@ class Runner:
             self._learn(self._backward)
             self._sweep(lambda _: False)
             self._check_unwritten()
+
+    def end_step(self) -> None:
+        """Errors, timelines and fc.report count a step for each backward that sends."""
+        self.replay.session.end_step(self._params[0].device)
 
     def abandon_pass(self) -> None:
         """It has raised, before any gradient was sent."""

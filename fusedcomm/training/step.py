@@ -56,6 +56,7 @@ class Stepper:
             flying = [operation for operation, _ in sent if not operation.scatters]
             self._pending.end_backward(flying, held, hooked)
         self._runner.sent = []  # Until now, an exception would have left it half received.
+        self._runner.end_step()
 
     def step(
         self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
