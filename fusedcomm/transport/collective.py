@@ -9,7 +9,9 @@ import torch.distributed as dist
 from ..errors import InputError
 from ..kernels.table import FLOATS
 
-Kind: TypeAlias = Literal["all_reduce", "push_pull", "reduce_scatter", "all_gather", "broadcast"]
+Kind: TypeAlias = Literal[
+    "all_reduce", "push_pull", "reduce_scatter", "all_gather", "broadcast", "all_to_all"
+]
 Op: TypeAlias = "str | dist.ReduceOp | dist.ReduceOp.RedOpType"
 Finish: TypeAlias = Callable[[], None]
 
@@ -30,6 +32,9 @@ class Collective(NamedTuple):
     `rows` has one contiguous row per rank: the input of a reduce-scatter, the output of an
     all-gather. "push_pull" is an all-reduce by way of the rank `root`. Where the wire can tell, a
     collective pairs only with those of its size and `mark` on the other ranks.
+
+    An all-to-all sends the parts of `local` and fills those of `rows`, which is then 1-D. `splits`
+    has the elements that go to each rank, and those that come from each.
     """
 
     kind: Kind
@@ -38,10 +43,16 @@ class Collective(NamedTuple):
     op: str = "sum"  # Never "avg": see `scales`.
     root: int = 0
     mark: int = 0
+    splits: tuple[Sequence[int], Sequence[int]] = (), ()
 
     def plain(self) -> "Collective":
         """The same on types that backends know: bytes to move, real numbers to reduce."""
         dtype, op = self.local.dtype, self.op
+        if self.kind == "all_to_all":
+            assert self.rows is not None
+            sent, received = ([n * dtype.itemsize for n in each] for each in self.splits)
+            local, rows = self.local.view(torch.uint8), self.rows.view(torch.uint8)
+            return self._replace(local=local, rows=rows, splits=(sent, received))
         if self.kind in ("all_gather", "broadcast"):
             dtype = torch.uint8
         elif dtype == torch.bool:
@@ -50,8 +61,8 @@ class Collective(NamedTuple):
             dtype = dtype.to_real()
         if dtype == self.local.dtype:
             return self
-        rows = None if self.rows is None else self.rows.view(dtype)
-        return self._replace(local=self.local.view(dtype), rows=rows, op=op)
+        viewed = None if self.rows is None else self.rows.view(dtype)
+        return self._replace(local=self.local.view(dtype), rows=viewed, op=op)
 
 
 class Wire(Protocol):
@@ -70,7 +81,9 @@ class LoopWire:
 
     def start(self, collective: Collective) -> Finish:
         kind, local, rows, *_ = collective.plain()
-        if rows is not None:
+        if rows is not None and kind == "all_to_all":
+            rows.copy_(local)
+        elif rows is not None:
             target, source = (rows[0], local) if kind == "all_gather" else (local, rows[0])
             target.copy_(source)
         return lambda: None

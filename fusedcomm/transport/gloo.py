@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, get_args
 
@@ -26,6 +26,7 @@ _SWAP_BYTES = 8 << 20
 # A marked broadcast goes by sends while the root has no more than this to send in all.
 _FAN_OUT_BYTES = 32 << 20
 _KINDS = get_args(Kind)
+FILLS_ROWS = ("all_gather", "all_to_all")
 
 
 class GlooWire:
@@ -48,10 +49,11 @@ class GlooWire:
         return lambda: next(steps, None)
 
     def _on_host(self, collective: Collective) -> Iterator[None]:
-        kind, local, rows, op, root, mark = collective
+        kind, local, rows, op, root, mark, splits = collective
         # Ranks that are out of step get other tags, and time out. With one tag they would mix their
         # data, and gloo would abort the process over a message that is too long.
-        traits = next(self._numbers), _KINDS.index(kind), local.nbytes, mark
+        size = 0 if kind == "all_to_all" else local.nbytes
+        traits = next(self._numbers), _KINDS.index(kind), size, mark
         tag = _FIRST_TAG + 2 * (hash(traits) % (1 << 29))
         if kind == "broadcast" and mark and local.nbytes * len(self._others) <= _FAN_OUT_BYTES:
             if self._rank == root:
@@ -64,6 +66,9 @@ class GlooWire:
         if kind == "all_reduce":
             return self._all_reduce(local, op, tag)
         assert rows is not None
+        if kind == "all_to_all":
+            sent, received = local.split_with_sizes(splits[0]), rows.split_with_sizes(splits[1])
+            return self._all_to_all(sent, received, tag)
         if kind == "all_gather":
             return self._all_gather(local, rows.unbind(), tag)
         return self._reduce_scatter(local, rows.unbind(), op, tag)
@@ -73,14 +78,14 @@ class GlooWire:
         kind, local, rows, *_ = collective
         if rows is None:
             host = collective._replace(local=local.cpu())
-        elif kind == "all_gather":
+        elif kind in FILLS_ROWS:
             empty = torch.empty(rows.shape, dtype=rows.dtype, device="cpu")
             host = collective._replace(local=local.cpu(), rows=empty)
         else:
             empty = torch.empty(local.shape, dtype=local.dtype, device="cpu")
             host = collective._replace(local=empty, rows=rows.cpu())
         yield from self._on_host(host)
-        if kind == "all_gather":
+        if kind in FILLS_ROWS:
             assert rows is not None and host.rows is not None
             rows.copy_(host.rows)
         else:
@@ -114,6 +119,14 @@ class GlooWire:
         )
         if shards[self._rank].data_ptr() != own.data_ptr():
             shards[self._rank].copy_(own)
+        yield from self._wait(works)
+
+    def _all_to_all(
+        self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], tag: int
+    ) -> Iterator[None]:
+        others = self._others
+        works = self._post({p: received[p] for p in others}, {p: sent[p] for p in others}, tag)
+        received[self._rank].copy_(sent[self._rank])
         yield from self._wait(works)
 
     def _push_pull(self, local: torch.Tensor, op: str, owner: int, tag: int) -> Iterator[None]:

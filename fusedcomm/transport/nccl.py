@@ -21,7 +21,7 @@ class NcclWire:
         self._inline = inline
 
     def start(self, collective: Collective) -> Finish:
-        kind, local, rows, op, root, _ = collective = collective.plain()
+        kind, local, rows, op, root, _, splits = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
         common: dict[str, Any] = {"group": self._group, "async_op": not self._inline}
@@ -33,6 +33,9 @@ class NcclWire:
             if kind == "push_pull":
                 works.append(dist.reduce(local, op=reduction, group_dst=root, **common))
             works.append(dist.broadcast(local, group_src=root, **common))
+        elif kind == "all_to_all":
+            sent, received = map(list, splits)
+            works.append(dist.all_to_all_single(rows, local, received, sent, **common))
         elif kind == "all_gather":
             gather = _either("all_gather_single", "all_gather_into_tensor")
             works.append(gather(rows.view(-1), local, **common))

@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from fusedcomm import _torch
 from fusedcomm.transport import nccl, streams
-from fusedcomm.transport.gloo import GlooWire
+from fusedcomm.transport.gloo import FILLS_ROWS, GlooWire
 from fusedcomm.transport.peers import Peers
 
 NCCL_DTYPES = {
@@ -312,7 +312,7 @@ def _by_way_of_the_host(gpu):
         yield
         with _disable_current_modes():
             next(steps, None)
-        written = tensors[-1:] if collective.kind == "all_gather" else tensors[:1]
+        written = tensors[-1:] if collective.kind in FILLS_ROWS else tensors[:1]
         gpu.access(gpu.current_stream(), "copy from host", [], written)
         gpu.synchronize(gpu.current_stream())
 
