@@ -7,12 +7,13 @@ here, and finds any that is used elsewhere.
 import contextlib
 import sys
 import traceback
+import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from torch.utils import _python_dispatch
 
 Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Tensors.
 
@@ -86,6 +88,12 @@ def outside_modes() -> AbstractContextManager[object]:
     return _python_dispatch._disable_current_modes() if count_modes() else _NOTHING
 
 
+def without_mode(kind: type) -> AbstractContextManager[object]:
+    """Hide a block from the innermost dispatch mode, if that is of this kind."""
+    ours = isinstance(_python_dispatch._get_current_dispatch_mode(), kind)
+    return _python_dispatch._pop_mode_temporarily() if ours else _NOTHING
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -113,8 +121,13 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pair, which is the only one that autograd calls."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
 
 
 # Modules.
@@ -133,16 +146,41 @@ def remove_forward_hooks(module: nn.Module, kind: type) -> None:
             module._forward_hooks_always_called.pop(key, None)
 
 
+class PlacedHook(NamedTuple):
+    owner: int  # The id of its module.
+    hooks: "OrderedDict[int, Any]"
+    key: int
+    before: bool
+
+
+def forward_hooks(model: nn.Module, kind: type) -> list[PlacedHook]:
+    """Those that are instances of `kind`, in all its modules."""
+    return [
+        PlacedHook(id(module), hooks, key, hooks is module._forward_pre_hooks)  # type: ignore[arg-type]
+        for module in model.modules()
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if isinstance(hook, kind)
+    ]
+
+
+@contextlib.contextmanager
+def without_hooks(placed: Sequence[PlacedHook]) -> Iterator[None]:
+    """They come back outermost: before all other pre-hooks, and after all other hooks."""
+    taken = [(each, each.hooks.pop(each.key)) for each in placed if each.key in each.hooks]
+    try:
+        yield
+    finally:
+        for (_, hooks, key, before), hook in taken:
+            hooks[key] = hook
+            hooks.move_to_end(key, last=not before)
+
+
 def calls_under_way(module: nn.Module) -> int:
     """On this thread's stack. Ctrl-C ends a call without running even an `always_call` hook."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
     return sum(frame.f_locals["self"] is module for frame in calls)
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The module that `torch.compile` has wrapped, or else the one given."""
-    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -176,6 +214,74 @@ def averaged_by_running_ddp() -> Sequence[Tensor]:
     """The parameters of the DDP module whose forward pass is under way, if any is."""
     ddp = nn.parallel.DistributedDataParallel._active_ddp_module
     return () if ddp is None else ddp._module_parameters
+
+
+# torch.compile.
+
+diverted_call: Callable[[nn.Module], Callable[..., Any] | None] = attrgetter("_compiled_call_impl")
+"""What `Module.compile` has put in place of the call. Dynamo, copies and pickles ignore it."""
+plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+"""Its hooks and its `forward`."""
+
+
+def divert_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    vars(module)["_compiled_call_impl"] = call
+
+
+def ways_of_calling(modules: Sequence[nn.Module]) -> list[object]:
+    """Changes when one of them is compiled, be it by `Module.compile` or by a new `forward`."""
+    own = list(map(vars, modules))
+    return [each.get(name) for name in ("_compiled_call_impl", "forward") for each in own]
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` has made it. It registers that module as it is made."""
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else the one given."""
+    return model._orig_mod if is_wrapper(model) else model  # type: ignore[return-value]
+
+
+def has_compiled_forward(module: nn.Module) -> bool:
+    return is_wrapper(module) or hasattr(getattr(module, "forward", None), "get_compiler_config")
+
+
+@contextlib.contextmanager
+def splitting_graphs(piece_bytes: int) -> Iterator[None]:
+    """Graphs compiled in it are cut, each piece with parameters of that size or of 1 MiB.
+
+    Dynamo does so only while a DDP module runs, and asks no more of that than its bucket size.
+    """
+    ddp: Any = nn.parallel.DistributedDataParallel
+    cap = max(piece_bytes, dist._DEFAULT_FIRST_BUCKET_BYTES)
+    before = ddp._active_ddp_module
+    ours = types.SimpleNamespace(bucket_bytes_cap=cap, _module_parameters=())
+    ddp._active_ddp_module = before or ours
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = before
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For a hook that compiled code may set off. Unlike `torch.compiler.disable`, it is free."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def keep_out_of_graphs(kind: type[Tensor]) -> None:
+    """Dynamo then never looks into such a tensor, and leaves each use of one to eager code."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
+
+
+def seconds_compiling() -> float:
+    """In this process so far, on forward and backward graphs."""
+    spent = torch._dynamo.utils.cumulative_time_spent_ns
+    return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
 
 
 # Optimizers.

@@ -1,6 +1,7 @@
 """Each private name of torch does what `fusedcomm/_torch.py` says, and none is used elsewhere."""
 
 import ast
+import copy
 import re
 from datetime import timedelta
 
@@ -173,8 +174,87 @@ def test_modules():
 
     assert _torch.uncompiled(compiled := torch.compile(model)) is model
     assert _torch.is_compiled(compiled) and not _torch.is_compiled(model)
-    model.compile()
-    assert _torch.is_compiled(model)
+
+
+def test_hooks_and_modes_can_be_set_aside():
+    class Hook(str):
+        def __call__(self, *_):
+            calls.append(self)
+
+    model, calls = nn.Sequential(layer := nn.Identity()), []
+    for register in (layer.register_forward_pre_hook, layer.register_forward_hook):
+        register(lambda *_: calls.append("theirs")), register(Hook("ours"))
+    assert [each.owner for each in _torch.forward_hooks(model, Hook)] == [id(layer)] * 2
+    with _torch.without_hooks(_torch.forward_hooks(model, Hook)):
+        model(0)
+    model(0)
+    assert calls == ["theirs", "theirs", "ours", "theirs", "theirs", "ours"]
+
+    class Mode(_torch.DispatchMode):
+        pass
+
+    with Mode():
+        with _torch.without_mode(Mode):
+            assert not _torch.count_modes()
+        with _torch.without_mode(Hook):
+            assert _torch.count_modes() == 1
+    assert _torch.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(str, repr):
+        assert _torch.saved_tensor_hooks() == (str, repr)
+
+
+def test_the_ways_to_compile_a_module():
+    model, made = nn.Sequential(layer := nn.Linear(1, 1)), []
+    with nn.modules.module.register_module_module_registration_hook(
+        lambda parent, _, child: made.append((_torch.is_wrapper(parent), child))
+    ):
+        wrapper = torch.compile(model, backend="eager")
+    assert made == [(True, model)] and _torch.has_compiled_forward(wrapper)
+
+    ways = [_torch.ways_of_calling([layer])]
+    assert _torch.diverted_call(layer) is None and not _torch.has_compiled_forward(layer)
+    layer.compile(backend="eager")
+    ways.append(_torch.ways_of_calling([layer]))
+    layer.forward = torch.compile(layer.forward, backend="eager")
+    assert _torch.diverted_call(layer) is not None and _torch.has_compiled_forward(layer)
+    assert ways[0] != ways[1] != _torch.ways_of_calling([layer])
+
+    del layer.forward
+    _torch.divert_call(layer, lambda _: "diverted")
+    assert model(x := torch.ones(1)) == "diverted"
+    assert wrapper(x) == _torch.plain_call(layer)(x) == copy.deepcopy(layer)(x)
+
+
+def test_what_dynamo_compiles():
+    class Opaque(nn.Parameter):
+        @classmethod
+        @torch.compiler.disable
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            uses.append(func)
+            return torch.ones(1)
+
+    @_torch.never_compiled
+    def hook(_):
+        uses.append((lambda: torch.ones(1).is_cpu and torch.compiler.is_compiling())())
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, uses, began = [], [], _torch.seconds_compiling()
+    layers = [nn.Linear(512, 512) for _ in range(3)]
+    with _torch.splitting_graphs(1):
+        assert not _torch.averaged_by_running_ddp()
+        torch.compile(lambda x: layers[2](layers[1](layers[0](x))), backend=backend)(
+            torch.ones(512)
+        )
+    assert len(graphs) == 3 and _torch.seconds_compiling() > began
+
+    (leaf := torch.ones((), requires_grad=True)).register_hook(hook)
+    torch.compile(lambda: (leaf * 2).backward(), backend="eager")()
+    _torch.keep_out_of_graphs(Opaque)
+    torch.compile(lambda x, y: torch.mul(x + 1, y), backend="eager")(leaf, Opaque(torch.ones(1)))
+    assert uses == [False, torch.mul]
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,6 +10,7 @@ reaches one before the gate has seen it is marked `unseen`. So is one that gets 
 use seen at all, as from a C++ extension that takes its address.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -108,6 +109,8 @@ class Gated(nn.Parameter):
 _SIMPLE = frozenset((Gated, torch.Tensor, nn.Parameter, int, float, bool, type(None)))
 # A deferred step keeps the gate closed to other threads while it runs.
 _torch.allow_foreach(Gated)
+# Looking is a use, which would gather sharded weights on just the ranks that compile.
+_torch.keep_out_of_graphs(Gated)
 
 
 class Watch(_torch.DispatchMode):
@@ -132,6 +135,19 @@ class Watch(_torch.DispatchMode):
             return func(*args, **kwargs)
         with unguarded():
             return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def opened(params: list["Param"]) -> Iterator[None]:
+    """For one call of a graph, whatever their states. Their weights must be there."""
+    try:
+        for param in params:
+            param.parameter.__class__ = nn.Parameter
+        yield
+    finally:
+        for param in params:
+            if param.gated:
+                param.parameter.__class__ = Gated
 
 
 def param_of(tensor: object) -> "Param | None":

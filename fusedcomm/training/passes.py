@@ -22,6 +22,7 @@ from ..runtime.replay import NOT_IN_A_GRAPH
 from ..transport import streams
 from . import attach, gates, wholes
 from .agreement import Agreement
+from .compiled import Regions
 from .model_buffers import BufferSync
 from .options import Notices
 from .params import HELD, Param
@@ -30,7 +31,11 @@ from .runner import Runner
 from .step import Stepper
 from .structure import Structure
 
-_COMPILED = "the model is compiled or scripted, and such code reads parameters unseen"
+_SCRIPTED = "the model is scripted, and such code reads parameters unseen"
+_HOOKED = (
+    "fusedcomm has to wait for weights outside the graph. With fullgraph=True, compile the model "
+    "or its blocks, not code that calls the model, and parallelize what torch.compile returns."
+)
 _WATCHED_PASSES = 2  # `gates.Watch` is slow, so the later observed steps are timed without it.
 
 
@@ -66,6 +71,7 @@ class Passes:
         self.has_streams = streams.runtime(self._device) is not None
         self._calls: list[nn.Module] = []  # The modules that are running, outermost first.
         self._scope = contextlib.ExitStack()  # What lasts for the outermost call.
+        self._caught: tuple[int, contextlib.ExitStack] | None = None  # A region, and its depth.
         self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
         self._thread = 0  # The one that runs them.
         self._in_backward = False
@@ -83,7 +89,14 @@ class Passes:
     def attach(self, is_local: Callable[[str], bool]) -> None:
         model = self._model
         self._structure = Structure(model, self.params, is_local, self._runner.fail)
-        attach.to_model(model, self.no_sync, functools.partial(self._stepper.zero_grad, None))
+        # What the program sets on a wrapper from torch.compile goes to the module inside.
+        self._flags = vars(_torch.uncompiled(model))
+        for each in (_torch.uncompiled(model), model):
+            attach.to_model(each, self.no_sync, functools.partial(self._stepper.zero_grad, None))
+        if vars(model) is not self._flags:
+            del vars(model)[attach.SYNC_FLAG]
+        self._regions = Regions(model, self, self._runner)
+        self._regions.find(self._structure.unscripted)
         self.hook_modules()
         alive = weakref.ref(self)  # The collector cannot follow these hooks: they must not hold us.
         for param in self.params:
@@ -112,13 +125,13 @@ class Passes:
         ]
         self._freed = {param for param in self.params if param.placement == "parameters"}
         attach.unhook(self._model)
-        attach.around_forward(self._model, self._before_forward, self._after_forward, root=True)
-        for module in self._holders:
-            if module is not self._model:
-                attach.around_forward(module, self._before_forward, self._after_forward, root=False)
+        self._regions.forget()
+        for module in dict.fromkeys([self._model, *self._holders]):
+            attach.around_forward(module, self._hooked_call, self.end_call, module is self._model)
 
     def detach(self) -> None:
         self.forget_failed()
+        self._regions.close()
         attach.detach(self._model)
         self._structure.close()
         for handle in self._handles:
@@ -126,10 +139,12 @@ class Passes:
         self._unwatch()
 
     def check_compiled(self) -> None:
-        if any(map(_torch.is_compiled, self._holders)):
-            raise InputError('shard="parameters" does not support compiled or scripted modules')
-        if any(map(_torch.is_compiled, self._model.modules())):
-            self._stop_overlap()
+        """Scripted modules, that is. For torch.compile, see Note [Regions]."""
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._holders):
+            raise InputError('shard="parameters" does not support scripted modules')
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._model.modules()):
+            self.overlapping = self._pending.defers = False
+            self._notices.lose_overlap(_SCRIPTED)
 
     def before_step(self) -> None:
         self._runner.replay.session.raise_if_failed()
@@ -140,9 +155,12 @@ class Passes:
     def forget_failed(self, calling: int = 0) -> None:
         """End a pass that an exception has left open. `calling` counts a call that just begins."""
         stale = self._calls and self._thread == threading.get_ident()
-        stale = stale and _torch.calls_under_way(self._calls[0]) <= calling
+        if stale:
+            entered = self._regions.running.count(self._calls[0])
+            stale = entered + _torch.calls_under_way(self._calls[0]) <= calling
         if stale:
             self._calls.clear()
+            self._caught = None
             self._scope.close()
         if stale or (self._in_backward and self._task_failed and not self._runner.sent):
             self._in_backward, self._pinned = False, []
@@ -151,7 +169,7 @@ class Passes:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        flags = vars(self._model)
+        flags = self._flags
         before, flags[attach.SYNC_FLAG] = flags[attach.SYNC_FLAG], False
         try:
             yield
@@ -167,7 +185,8 @@ class Passes:
 
     # Uses.
 
-    def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
+    def await_whole(self, params: list[Param]) -> list[Param]:
+        """Returns the others, which have to be fetched."""
         freed = []
         for param in params:
             if param.placement == "parameters" and param.state is not HELD:
@@ -177,7 +196,14 @@ class Passes:
                 param.watched = False
                 param.become(param.state)
             param.ready()
-        if not freed:
+        return freed
+
+    def fetch(self, params: list[Param]) -> list[torch.Tensor]:
+        with unguarded(), _torch.outside_modes():
+            return self._fetch(params)
+
+    def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
+        if not (freed := self.await_whole(params)):
             return {}
         if func == gates.SET_DATA:
             raise FusedCommError(
@@ -223,7 +249,16 @@ class Passes:
 
     # Forward.
 
-    def _before_forward(self, module: nn.Module, compiling: bool) -> None:
+    @torch.compiler.disable(reason=_HOOKED)  # type: ignore[untyped-decorator]
+    def _hooked_call(self, module: nn.Module, compiling: bool) -> None:
+        """A graph that is entered here has passed every `Entry` by. See Note [Regions]."""
+        compiled = compiling or (module is self._model and _torch.has_compiled_forward(module))
+        self.begin_call(module, compiled)
+        if compiled and self._calls and self._caught is None:
+            self._caught = len(self._calls), self._scope.enter_context(contextlib.ExitStack())
+            self._caught[1].enter_context(self._regions.opened(module, hooked=True))
+
+    def begin_call(self, module: nn.Module, compiled: bool) -> None:
         if self._calls and self._calls[0] is module:
             self.forget_failed(calling=1)
         if self._calls:
@@ -237,11 +272,7 @@ class Passes:
         self._calls.append(module)
         self._thread = threading.get_ident()
         root = module is self._model
-        if compiling:
-            if self._holders:
-                raise InputError('shard="parameters" does not support compiled or scripted modules')
-            self._stop_overlap()
-        if compiling or not module.training:  # It may take paths that no first pass was seen to.
+        if not module.training:  # It may take paths that no first pass was seen to.
             self._pending.synchronize()
         with unguarded(), _torch.outside_modes():
             if root:
@@ -256,12 +287,12 @@ class Passes:
         recorder = self._runner.recorder
         if root and recorder is not None:
             if (self.overlapping or self._holders) and torch.is_grad_enabled():
-                self._watch(below=len(recorder.steps) < _WATCHED_PASSES and not compiling)
+                self._watch(below=len(recorder.steps) < _WATCHED_PASSES and not compiled)
             recorder.mark("forward")
 
     def _begin_root(self) -> None:
         model, buffers, runner = self._model, self._buffers, self._runner
-        training, syncing = model.training, bool(vars(model)[attach.SYNC_FLAG])
+        training, syncing = model.training, bool(self._flags[attach.SYNC_FLAG])
         if torch.is_grad_enabled():
             ddp = set(map(id, _torch.averaged_by_running_ddp()))
             if ddp and any(id(param.parameter) in ddp for param in runner.averaged):
@@ -272,6 +303,7 @@ class Passes:
             self._structure.check()
             self._asked[training] = syncing or (training and self._asked.get(True, False))
             self._agreement.passes += training and syncing
+        self._regions.find(self._structure.unscripted)
         if not (training and torch.is_grad_enabled()):
             buffers.take_snapshot()
             buffers.watch(training)
@@ -281,9 +313,13 @@ class Passes:
                 "rank keeps its own changes for one step, where DDP would take rank 0's."
             )
 
-    def _after_forward(self, module: nn.Module, *_: object) -> None:
+    @torch.compiler.disable(reason=_HOOKED)  # type: ignore[untyped-decorator]
+    def end_call(self, module: nn.Module, *_: object) -> None:
         if not self._calls or self._calls[-1] is not module:
             return
+        if self._caught is not None and self._caught[0] == len(self._calls):
+            (_, region), self._caught = self._caught, None
+            region.close()
         self._calls.pop()
         if self._calls:
             return
@@ -318,10 +354,6 @@ class Passes:
             param.become(param.state)
         return never_seen
 
-    def _stop_overlap(self) -> None:
-        self.overlapping = self._pending.defers = False
-        self._notices.lose_overlap(_COMPILED)
-
     # Backward.
 
     def _begin_backward(self) -> None:
@@ -330,7 +362,7 @@ class Passes:
         self._check_interrupted()
         runner = self._runner
         # As in DDP, it is the forward pass that decides whether its backward sends.
-        now = bool(vars(self._model)[attach.SYNC_FLAG])
+        now = bool(self._flags[attach.SYNC_FLAG])
         syncing = self._asked.get(True, self._asked.get(False, now))
         self._called = bool(self._asked)  # Whether the model itself was, since the last backward.
         self._asked.clear()
@@ -376,9 +408,11 @@ class Passes:
                 self._read_unseen(param)
             runner.gradient_ready(param, param not in self._hooked)
 
+    @_torch.never_compiled
     def _lose_task(self, _: object) -> None:
         self._task_failed, self.counting = True, None
 
+    @_torch.never_compiled
     def _after_task(self) -> None:
         if (outer := _torch.running_node()) is not None:
             # Only a reentrant checkpoint's inner backward has ended. Ask again from the outer one.
@@ -437,6 +471,7 @@ class Passes:
         self.forget_failed()
 
 
+@_torch.never_compiled
 def _after_accumulation(alive: "weakref.ref[Passes]", index: int, _: torch.Tensor) -> None:
     """It runs for every parameter in every step, so where it can, it only counts."""
     if (passes := alive()) is None:

@@ -4,15 +4,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
 
+from .. import _torch
 from ..errors import DeadlineError
 from ..planning.profile import Parameter
 from ..transport.streams import Moment
 from .params import Param
+
+_Mark = tuple[Moment, str, Param | None]
 
 
 class Times(NamedTuple):
@@ -23,16 +26,20 @@ class Times(NamedTuple):
 
 
 class Recorder:
-    """Marks are ("forward" | "turn" | "end", None), or ("use" | "ready", param)."""
+    """Marks are ("forward" | "turn" | "end", None), or ("use" | "enter" | "ready", param).
+
+    "enter" has all the parameters of a compiled module, which needs them at once.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.steps: list[list[tuple[Moment, str, Param | None]]] = []
+        self.steps: list[list[_Mark]] = []
         self._device = device
-        self._marks: list[tuple[Moment, str, Param | None]] = []
+        self._marks: list[_Mark] = []
+        self._compiling: dict[Moment, float] = {}  # The seconds spent on that, up to each.
         self._optimizer: dict[int, list[tuple[Moment, Moment]]] = defaultdict(list)
 
     def mark(self, kind: str, *params: Param) -> None:
-        moment = Moment(self._device)
+        moment = self._now()
         if kind == "forward":
             self._marks = []  # Of several passes in a step, the last is the one that sends.
         self._marks += [(moment, kind, param) for param in params or [None]]
@@ -49,9 +56,9 @@ class Recorder:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        began = Moment(self._device)
+        began = self._now()
         yield
-        self._optimizer[len(self.steps)].append((began, Moment(self._device)))
+        self._optimizer[len(self.steps)].append((began, self._now()))
 
     def wait(self, timeout: float) -> None:
         """Until the device has passed every mark."""
@@ -64,9 +71,14 @@ class Recorder:
             time.sleep(0.001)
 
     def times(self, params: list[Param]) -> Times:
-        """Those of the fastest step but the first: warming up and noise only ever add time."""
+        """Those of the fastest step but the first: warming up and noise only ever add time.
+
+        One that has compiled something counts only if all have, and then less the time for that.
+        """
+        steps = self.steps[1:] or self.steps
+        steady = [s for s in steps if self._compiling[s[0][0]] == self._compiling[s[-1][0]]]
         step = min(
-            map(_resolve, self.steps[1:] or self.steps),
+            map(self._resolve, steady or steps),
             key=lambda each: each.get(("forward", None), 0.0) + each["end", None],
         )
 
@@ -75,11 +87,12 @@ class Recorder:
 
         forward, backward = seen("forward", None, 0.0), step["end", None]
         ready = {param: min(seen("ready", param, backward), backward) for param in params}
-        layers = self._layers_used() or _layers_mirrored(self.steps[-1])
+        layers = _layers(self.steps[-1])
         order = sorted(params, key=lambda param: layers.get(param, (len(params), -1)))
         # Backward mirrors forward: a gradient is complete when its first use has been reached.
         mirrored = {s: forward * (1 - ready[s] / backward) if backward else 0.0 for s in layers}
-        needed = accumulate((seen("first", s, mirrored.get(s, forward)) for s in order), max)
+        firsts = (seen("first", s, seen("enter", s, mirrored.get(s, forward))) for s in order)
+        needed = accumulate(firsts, max)
         parameters = tuple(
             Parameter(
                 param.name,
@@ -95,46 +108,66 @@ class Recorder:
             for param, first in zip(order, needed)
         )
         spent = [
-            sum(end.seconds_since(began) for began, end in spans)
+            sum(self._between(began, end) for began, end in spans)
             for spans in self._optimizer.values()
         ]
         return Times(parameters, forward, backward, min(spent, default=0.0))
 
-    def _layers_used(self) -> dict[Param, tuple[int, int]]:
-        """Position and layer, where uses were seen: a layer is what one call used first."""
-        layers: dict[Param, tuple[int, int]] = {}
-        calls: dict[Moment, int] = {}
-        for moment, kind, param in self.steps[-1]:
-            if kind == "use" and param is not None and param not in layers:
-                layers[param] = len(layers), calls.setdefault(moment, len(calls))
-        return layers
+    def _now(self) -> Moment:
+        moment = Moment(self._device)
+        self._compiling[moment] = _torch.seconds_compiling()
+        return moment
+
+    def _between(self, began: Moment, end: Moment) -> float:
+        compiling = max(self._compiling[end] - self._compiling[began], 0.0)
+        return max(end.seconds_since(began) - compiling, 0.0)
+
+    def _resolve(self, step: list[_Mark]) -> dict[tuple[str, Param | None], float]:
+        """Seconds into its own pass for each mark."""
+        times: dict[tuple[str, Param | None], float] = {}
+        now, before = 0.0, step[0][0]
+        # Submodules that the program calls after the model, as for its loss, continue the pass.
+        turn = max((at for at, mark in enumerate(step) if mark[1] == "turn"), default=None)
+        for at, (moment, kind, param) in enumerate(step):
+            if kind != "resume":
+                now += self._between(before, moment)
+            before = moment
+            if at == turn:
+                times["forward", None], now = now, 0.0
+            elif kind == "use":
+                times["last" if ("first", param) in times else "first", param] = now
+            elif kind == "enter" and turn is not None and at < turn:
+                times.setdefault((kind, param), now)
+            elif kind in ("ready", "end"):
+                times[kind, param] = now
+        return times
 
 
-def _layers_mirrored(step: list[tuple[Moment, str, Param | None]]) -> dict[Param, tuple[int, int]]:
-    """Position and layer, from the order in which gradients were completed."""
-    layers: dict[Param, tuple[int, int]] = {}
-    layer, module = -1, None
-    for _, kind, param in reversed(step):
-        if kind == "ready" and param is not None and param not in layers:
-            layer, module = layer + (param.module != module), param.module
-            layers[param] = len(layers), layer
-    return layers
+def _layers(step: list[_Mark]) -> dict[Param, tuple[int, int]]:
+    """The position and the layer of each parameter.
 
-
-def _resolve(step: list[tuple[Moment, str, Param | None]]) -> dict[tuple[str, Param | None], float]:
-    """Seconds into its own pass for each mark."""
-    times: dict[tuple[str, Param | None], float] = {}
-    now, before = 0.0, step[0][0]
-    # Submodules that the program calls after the model, as for its loss, continue the pass.
-    turn = max((at for at, mark in enumerate(step) if mark[1] == "turn"), default=None)
-    for at, (moment, kind, param) in enumerate(step):
-        if kind != "resume":
-            now += max(moment.seconds_since(before), 0.0)
-        before = moment
-        if at == turn:
-            times["forward", None], now = now, 0.0
-        elif kind == "use":
-            times["last" if ("first", param) in times else "first", param] = now
-        elif kind in ("ready", "end"):
-            times[kind, param] = now
-    return times
+    Where uses were seen, a layer is what one call used first. Otherwise it is what one module
+    holds, and the order is that in which gradients were completed, reversed. A compiled module is
+    one layer either way, with that order inside it.
+    """
+    mirrored = dict.fromkeys(p for _, kind, p in reversed(step) if kind == "ready" and p)
+    places = {param: at for at, param in enumerate(mirrored)}
+    calls: dict[Param, Moment] = {}
+    regions: dict[Param, Moment] = {}
+    for moment, kind, param in step:
+        if param is not None and kind in ("use", "enter"):
+            calls.setdefault(param, moment)
+        if param is not None and kind == "enter":
+            regions.setdefault(param, moment)
+    used = any(kind == "use" for _, kind, _ in step)
+    seen = calls if used else [*places, *regions]
+    keys = {p: regions.get(p, calls[p] if used else p.module) for p in seen}
+    starts: dict[object, int] = {}
+    ranks = {
+        param: (starts.setdefault(key, at), places.get(param, at)) if param in regions else (at, 0)
+        for at, (param, key) in enumerate(keys.items())
+    }
+    order = sorted(ranks, key=ranks.__getitem__)
+    runs = enumerate(groupby(order, keys.get))
+    numbered = [(param, layer) for layer, (_, run) in runs for param in run]
+    return {param: (at, layer) for at, (param, layer) in enumerate(numbered)}

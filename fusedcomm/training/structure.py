@@ -74,6 +74,7 @@ class Structure:
         self.close()
         self.modules = list(self._model.named_modules())
         plain = [m for _, m in self.modules if not isinstance(m, torch.jit.ScriptModule)]
+        self.unscripted = plain
         parts = _torch.own_parameters, _torch.own_modules
         self._views: list[Iterable[object]] = [part(m).values() for m in plain for part in parts]
         self._kept = [each for view in self._views for each in view]  # Or an id could be reused.
@@ -90,6 +91,7 @@ class Structure:
         return list(map(id, chain.from_iterable(self._views)))
 
 
+@_torch.never_compiled
 def _trained(alive: "weakref.ref[Structure]", tensor: torch.Tensor) -> None:
     if (structure := alive()) is not None:
         with unguarded():

@@ -7,13 +7,15 @@ Freeing is only dropping our reference, so a view that the program keeps stays v
 saves of a stand-in is replaced by a token, and gathered again when backward asks for it.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import _torch
+from .._torch import unguarded
 from ..transport import streams
 from .gates import param_of
 from .params import FILLING, FREED, Param
@@ -57,6 +59,7 @@ class Wholes:
         by_address, dtypes = self.by_address, {param.dtype for param in own}
         only_dtype = dtypes if len(dtypes) == 1 else set()
 
+        @_torch.never_compiled
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             if type(tensor) is not torch.Tensor:
                 # A custom Function saves the parameter itself, and so does any inside fc.gathered.
@@ -77,7 +80,12 @@ class Wholes:
                     return _Token(use, param, view, tensor.dtype)
             return _Kept(tensor.detach(), _torch.version(tensor))
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())
+        return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+
+
+@_torch.never_compiled
+def _unpack(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return saved()
 
 
 def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
@@ -147,6 +155,35 @@ def stand_in(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     alias = parameter.view_as(parameter) if recorded else parameter.detach()
     alias.data = whole
     return alias
+
+
+@contextlib.contextmanager
+def lent(params: list[Param], wholes: list[torch.Tensor]) -> Iterator[None]:
+    """Within it, the parameters themselves have the gathered values: a graph takes no stand-ins.
+
+    They are hollow again by the time of backward, so what autograd saves of one is an alias.
+    """
+    ids = {id(param.parameter) for param in params}
+    pack, unpack = _torch.saved_tensor_hooks() or (_keep, _unpack)
+
+    @_torch.never_compiled
+    def pack_alias(tensor: torch.Tensor) -> Any:
+        return pack(tensor.detach() if id(tensor) in ids else tensor)
+
+    try:
+        with unguarded():
+            for param in reversed(params):  # From now on only the parameter holds its whole.
+                param.parameter.data = wholes.pop()
+        with torch.autograd.graph.saved_tensors_hooks(pack_alias, unpack):
+            yield
+    finally:
+        with unguarded():
+            for param in params:
+                param.parameter.data = param.hollow()
+
+
+def _keep(tensor: torch.Tensor) -> _Kept:
+    return _Kept(tensor.detach(), _torch.version(tensor))
 
 
 def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
