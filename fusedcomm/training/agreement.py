@@ -20,8 +20,8 @@ import torch
 from ..errors import MismatchError
 from ..runtime.replay import IN_STEP, Replay
 from ..transport import streams
-from .elementwise import settings_of
 from .params import Param
+from .trials import settings_of
 
 if TYPE_CHECKING:
     from .ops import Reduce, Reducing

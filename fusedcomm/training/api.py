@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -23,7 +23,7 @@ from ..runtime.timeline import Window
 from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
-from . import checks, scopes
+from . import checks, elementwise, scopes
 from .clipping import clip
 from .options import Options
 from .parallel import Optimizer, Parallel
@@ -56,6 +56,7 @@ def parallelize(
     budget_bytes: int | str | None = None,
     forward_sync_buffers: bool | None = None,
     drift: str = "warn",
+    declare: Mapping[Any, str] | None = None,
 ) -> tuple[_Model, _Optimizers]:
     """Train `model` on all ranks, with DDP's result. Returns the objects that it was given.
 
@@ -78,6 +79,7 @@ def parallelize(
         budget_bytes: With shard="auto", the most for weights, gradients, state and our buffers.
         forward_sync_buffers: As in DDP: if given, buffers are broadcast at set-up in any case.
         drift: What to do if replicated weights come to differ: "warn", "error" or "off".
+        declare: By optimizer or by its class, that it is "elementwise" or "per-parameter".
     """
     peers = Peers.of(group)
     try:
@@ -98,6 +100,7 @@ def parallelize(
         given = None if plan is None else parse_plan(plan, "plan")
         optimizers, others = as_optimizers(optimizer), list(_parallels.values())
         checks.check_free(model, others)
+        elementwise.declare(optimizers, declare, [o for each in others for o in each.optimizers])
         params, is_local = collect(model, _as_mapping(shard, given), lean=auto and not given)
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
         mode = "auto" if auto else mode_of([param.placement for param in params])
@@ -126,6 +129,7 @@ def parallelize(
     shared |= {"plan": given and given.fingerprint, "timeout": seconds}
     terms = [(name, str(value)) for name, value in shared.items()]
     terms += checks.describe(model, params, is_local, options.broadcast_buffers)
+    terms += elementwise.describe(optimizers)
     terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT, window)
     replay = Replay(session)

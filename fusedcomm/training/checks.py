@@ -77,6 +77,9 @@ def check_placed(
             )
     if options.plan is not None:
         _check_plan(options.plan, params, options)
+    if options.overlap_forward or not placements.isdisjoint(_SHARDED):
+        for optimizer in optimizers:
+            elementwise.check_parts(optimizer, {id(param.parameter) for param in params})
     if placements.isdisjoint(_SHARDED):
         return
     if not optimizers:

@@ -1,9 +1,11 @@
 """Runs one step of the user's optimizer in parts, each at some later time."""
 
+import contextlib
 import functools
 import sys
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +20,9 @@ ELEMENTWISE = frozenset(
     for name in "SGD ASGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop".split()  # noqa: SIM905
 )
 """Those that update each element from its own gradient and state. Subclasses may not."""
-_INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon}
+INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon}
+declared: "weakref.WeakKeyDictionary[Optimizer, str | None]" = weakref.WeakKeyDictionary()
+"""Others that the program says are, with what a trial has against a step in parts, if anything."""
 _READS_STATE = frozenset(
     ("state", "state_dict", "load_state_dict", "add_param_group", "__reduce_ex__", "__getstate__")
 )
@@ -29,19 +33,31 @@ def why_whole(
     optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
 ) -> str | None:
     """Why this step cannot be taken in parts; None if it can. `original` is its `step`."""
-    kind = own_class(optimizer)
-    if kind not in _INDEPENDENT:
-        return f"{kind.__name__} is not known to treat each parameter on its own"
+    if reason := why_undivided(optimizer, original):
+        return reason
     if has_arguments:
         return "step() was given a closure"
-    if not _is_own_step(original, kind):
-        return "optimizer.step has been replaced"
     if _torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks():
         return "the optimizer has step hooks"
     if hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):
         return "GradScaler needs every gradient before the step"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
+    return None
+
+
+def why_undivided(optimizer: Optimizer, original: Callable[..., Any]) -> str | None:
+    """Those reasons of `why_whole` that hold for every step, and on every rank."""
+    kind = own_class(optimizer)
+    if kind not in INDEPENDENT and optimizer not in declared:
+        return (
+            f"{kind.__name__} is not known to treat each parameter on its own. If it does, pass "
+            f'declare={{{kind.__name__}: "per-parameter"}}'
+        )
+    if flaw := declared.get(optimizer):
+        return f"{kind.__name__} cannot be stepped in parts: {flaw}"
+    if not _is_own_step(original, kind):
+        return "optimizer.step has been replaced"
     return None
 
 
@@ -67,23 +83,50 @@ def stand_in(
     return other
 
 
-class Step:
-    """A call of `step()`, with the hyperparameters as they were then."""
+@contextlib.contextmanager
+def without(optimizer: Optimizer, ids: Container[int] | None) -> Iterator[None]:
+    """Within it, its groups lack the tensors with these ids, or all."""
+    kept = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+    for tensors, every in kept:
+        tensors[:] = () if ids is None else [each for each in every if id(each) not in ids]
+    try:
+        yield
+    finally:
+        for tensors, every in kept:
+            tensors[:] = every
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self._state = vars(optimizer)["state"]  # The program may replace it before we step.
-        # An LR scheduler changes a tensor learning rate in place.
-        self._groups = [
-            {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
-            for group in optimizer.param_groups
-        ]
+
+class Step:
+    """A call of `step()`, with the hyperparameters as they were then.
+
+    Some optimizers count their steps in their groups or attributes. Each part starts from a copy
+    of those, and with `counts` the real ones advance at once, by a step over no parameters.
+    """
+
+    def __init__(self, optimizer: Optimizer, counts: bool = True) -> None:
+        # The program may replace the state before we step, and a scheduler edits a tensor rate.
+        groups = [_settings(group) for group in optimizer.param_groups]
+        self._then = stand_in(optimizer, groups, vars(optimizer)["state"])
+        self._foreign = type(self._then) not in INDEPENDENT
+        if counts and self._foreign:
+            with without(optimizer, None):
+                type(self._then).step(optimizer)
 
     def apply(self, members: Mapping[int, list[torch.Tensor]]) -> None:
         """Step these parameters, given by the number of their group. Call it unguarded."""
-        if members:
-            groups = [{**self._groups[group], "params": each} for group, each in members.items()]
-            stand_in(self.optimizer, groups, self._state).step()
+        if not members:
+            return
+        then = self._then
+        if self._foreign:  # It may know a group by its number.
+            every = enumerate(then.param_groups)
+            groups = [{**_settings(own), "params": members.get(at, [])} for at, own in every]
+        else:
+            groups = [{**then.param_groups[at], "params": each} for at, each in members.items()]
+        stand_in(then, groups, then.state).step()
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
 
 
 class StateHolders:
@@ -106,7 +149,9 @@ class StateHolders:
         if self.reached:  # Looking for aliases is too slow for every step.
             owns = vars(optimizer)["state"].values()
             tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
-            self.reached = any(id(v) not in self._loaded and _torch.has_alias(v) for v in tensors)
+            # A view always has an alias, and some optimizers keep views of their temporaries.
+            bases = (v for v in tensors if id(v) not in self._loaded and _torch.base(v) is None)
+            self.reached = any(map(_torch.has_alias, bases))
         return self.reached
 
     def _note_loaded(self, optimizer: Optimizer) -> None:

@@ -1,154 +1,146 @@
-"""Tries whether an optimizer gives the same result on shards as on whole parameters.
+"""Decides how an optimizer's work may be divided: by elements, by parameters, or not at all.
 
-No trial can prove that it does. This one steps copies of it on tensors shaped like its own
-parameters, and on their halves, and compares the updates. What
-slips through still shows if the settings come to differ among the ranks: see `agreement.py`.
+One that is known or declared to be elementwise steps flat shards. Any other gets whole parameters,
+by `owners.py`. Only if owners cannot serve it does one that merely looks elementwise get shards.
 """
 
-import copy
-import math
+import inspect
 import weakref
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping
+from typing import Any, NoReturn
 
 import torch
 
 from ..errors import InputError
+from ..planning.placement import nearest
 from . import deferred
-from .params import numbers_of
+from .trials import Flaw, Trial
 
 Optimizer = torch.optim.Optimizer
-_Cut = Callable[[torch.Tensor], torch.Tensor]
+
+_WAYS = ("elementwise", "per-parameter")
+_SLACK = 0.02  # For a declared one, which may round otherwise when it batches other matrices.
+_declared: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
+owned: "weakref.WeakKeyDictionary[Optimizer, bool]" = weakref.WeakKeyDictionary()
+"""Whether it has owners. Decided for its first sharded parameters, and kept for later ones."""
 
 
-class _Trial(NamedTuple):
-    most_elements: int
-    steps: int
-    overflows: bool = False
+def declare(
+    optimizers: list[Optimizer], given: Mapping[Any, str] | None, taken: Container[Optimizer]
+) -> None:
+    """Forget what was known of them, unless they are `taken` by another model, and note `given`."""
+    if not isinstance(given := {} if given is None else given, Mapping):
+        raise InputError(f"declare: expected a dict by optimizer or by class, got {given!r}")
+    keys = {each: (each, deferred.own_class(each)) for each in optimizers}
+    for key, way in given.items():
+        if not any(key in own for own in keys.values()):
+            name = getattr(key, "__name__", type(key).__name__)
+            raise InputError(f"declare: expected one of the optimizers or its class, got {name}")
+        if way not in _WAYS:
+            raise InputError(
+                f'declare: expected "elementwise" or "per-parameter", got {way!r}'
+                + nearest(way, _WAYS)
+            )
+    for optimizer, own in keys.items():
+        if optimizer not in taken:
+            for table in (_declared, owned, deferred.declared):
+                table.pop(optimizer, None)
+        if ways := [given[key] for key in own if key in given]:
+            _declared[optimizer] = ways[0]
 
 
-_COUPLED = "it is not elementwise: its update of one element depends on others, or on the shape"
-_TRIALS = (
-    _Trial(1 << 17, 4),  # Above the sizes from which optimizers factor or quantize their state.
-    _Trial(64, 120),  # Some change their ways after a warm-up.
-    _Trial(64, 2, overflows=True),  # Some skip a tensor that has an infinity.
-)
-# By optimizer, the keys of its groups that its step adds, and those that are only a record: they
-# came out differently on halves, though the weights did not.
-_keys: "weakref.WeakKeyDictionary[Optimizer, tuple[set[str], set[str]]]" = (
-    weakref.WeakKeyDictionary()
-)
+def check_parts(optimizer: Optimizer, ids: Container[int]) -> None:
+    """If it is declared, find out whether its step may be taken in parts."""
+    if optimizer not in _declared or deferred.own_class(optimizer) in deferred.INDEPENDENT:
+        return
+    trial = Trial(optimizer, ids)
+    flaw = trial.in_parts() if trial.examples else None
+    if flaw and flaw.shown and (coupled := trial.apart(_SLACK)) and coupled.shown:
+        flaw = coupled
+    deferred.declared[optimizer] = flaw.why if flaw and flaw.shown else None
 
 
 def check(optimizer: Optimizer, sharded: Container[int]) -> None:
-    """Refuse it unless the parameters with these ids come out the same on shards."""
-    kind = deferred.own_class(optimizer)
-    if kind in deferred.ELEMENTWISE:
+    """Refuse it unless the parameters with these ids can be sharded. `owned` then says how."""
+    kind, way = deferred.own_class(optimizer), _declared.get(optimizer)
+    if not (trial := Trial(optimizer, sharded)).examples:
         return
-    flaw = None
+    if kind in deferred.ELEMENTWISE or (kind in deferred.INDEPENDENT and way != "elementwise"):
+        owned.setdefault(optimizer, way == "per-parameter" or kind not in deferred.ELEMENTWISE)
+        return
     tables = [value for key, value in vars(optimizer).items() if key != "state"]
     tables += [value for group in optimizer.param_groups for value in group.values()]
     keys = (key for table in tables if isinstance(table, (dict, set, frozenset)) for key in table)
     if any((key if type(key) is int else id(key)) in sharded for key in keys):
-        flaw = "it looks parameters up by their identity, which a shard does not have"
-    try:
-        for group in optimizer.param_groups:
-            examples = _examples([each for each in group["params"] if id(each) in sharded])
-            for trial in _TRIALS if examples and not flaw else ():
-                if not _same_on_halves(optimizer, group, examples, trial):
-                    flaw = _COUPLED
-                    break
-    except Exception as error:
-        flaw = f"a trial of whether it is elementwise raised {type(error).__name__}: {error}"
-    if flaw:
-        raise InputError(f'{kind.__name__} cannot be sharded, since {flaw}. Use shard="none".')
+        _refuse(optimizer, Flaw("it looks parameters up by identity, which shards lack", True))
+
+    has_owners = owned.get(optimizer, way != "elementwise")
+    flaw = _why_no_owners(optimizer, trial) if has_owners else trial.on_halves()
+    if flaw and way is None and optimizer not in owned and not trial.on_halves():
+        flaw, has_owners = None, False
+    if flaw and (flaw.shown or way is None):
+        _refuse(optimizer, flaw)
+    owned[optimizer] = has_owners
 
 
-def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """The numbers in a group that steer its step, and so must be alike on all ranks."""
-    made, logged = _keys.get(optimizer, (set(), set()))
-    numbers = numbers_of(group).items()
-    return {k: v for k, v in numbers if (k in optimizer.defaults or k in made) and k not in logged}
+def check_flat(optimizer: Optimizer, parameters: Mapping[int, torch.Tensor]) -> None:
+    """Before it leaves its owners for a state in flat shards. The keys are the shards' ids."""
+    groups = [
+        {**group, "params": [parameters[id(e)] for e in group["params"] if id(e) in parameters]}
+        for group in optimizer.param_groups
+    ]
+    whole = deferred.stand_in(optimizer, groups, None)
+    if flaw := Trial(whole, set(map(id, parameters.values()))).on_halves():
+        raise InputError(f"this optimizer state is in flat shards, but {flaw.why}")
 
 
-def _examples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The smallest and the largest for each number of dimensions."""
-    by_size = sorted(parameters, key=torch.Tensor.numel)
-    ends = ({each.dim(): each for each in order} for order in (by_size, reversed(by_size)))
-    return list({id(each): each for end in ends for each in end.values()}.values())
+def describe(optimizers: list[Optimizer]) -> list[tuple[str, str]]:
+    """What must be the same on every rank, since it decides which transfers a step makes."""
+    ways = [
+        deferred.own_class(each).__name__ + ", declared" * (each in _declared)
+        for each in optimizers
+        if owned.get(each)
+    ]
+    return [("the optimizers with owners", str(ways))]
 
 
-def _same_on_halves(
-    optimizer: Optimizer, group: dict[str, Any], examples: list[torch.Tensor], trial: _Trial
-) -> bool:
-    most, steps, overflows = trial
-    device, generator = _device_of(examples[0]), torch.Generator().manual_seed(0)
-    draws = []
-    for example in examples:
-        shape = [max(size, 2) for size in example.shape] or [2]
-        while math.prod(shape) > most and max(shape) > 2:
-            shape[shape.index(max(shape))] = -(-max(shape) // 2)
-        # Scales that differ widely bring out any norm or clipping.
-        scales = torch.logspace(-2, 2, math.prod(shape), device="cpu").view(shape)
-        draws.append(
-            (torch.randn(steps + 1, *shape, generator=generator, device="cpu") * scales).to(device)
-        )
-        if overflows:
-            draws[-1][1].view(-1)[0] = math.inf
+def _why_no_owners(optimizer: Optimizer, trial: Trial) -> Flaw | None:
+    attributes = vars(optimizer)
+    for inner in (each for each in attributes.values() if isinstance(each, Optimizer)):
+        if vars(inner).get("state") is not attributes["state"]:
+            return Flaw("it is not elementwise, and wraps an optimizer with its own state", True)
+    if flaw := trial.apart(_SLACK if optimizer in _declared else 0.0):
+        return flaw
+    if method := _outside_step(deferred.own_class(optimizer)):
+        return Flaw(f"its {method}() may need whole parameters and state outside step()", False)
+    return None
 
-    def trained(cut: _Cut) -> tuple[list[torch.Tensor], dict[str, Any]]:
-        runs = [(cut(draw[0]), [cut(each) for each in draw[1:]]) for draw in draws]
-        (stepped,) = _stepped(optimizer, group, runs, examples).param_groups
-        return [each.detach().flatten() for each in stepped["params"]], numbers_of(stepped, True)
 
-    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-        try:
-            wholes, settings = trained(lambda draw: draw)
-        except Exception:
-            if overflows:  # To refuse an infinity is no coupling.
-                return True
-            raise
-        lows, low_settings = trained(lambda draw: draw.flatten()[: draw.numel() // 2])
-        highs, high_settings = trained(lambda draw: draw.flatten()[draw.numel() // 2 :])
-    for draw, whole, low, high in zip(draws, wholes, lows, highs):
-        start = draw[0].flatten()
-        # Rounding may differ between a vector's lanes and its tail.
-        allowed = 1e-4 * (whole - start).abs() + 1e-6 * steps**0.5 * (start.abs() + whole.abs())
-        joined = torch.cat([low, high])
-        close = ((joined - whole).abs() <= allowed) & whole.isfinite()
-        if not (close | ~(joined.isfinite() | whole.isfinite())).all():
-            return False
-    made, logged = _keys.setdefault(optimizer, (set(), set()))
-    made |= settings.keys() - group.keys()
-    logged |= {
-        k for k, v in settings.items() if not v == low_settings.get(k) == high_settings.get(k)
+def _outside_step(kind: type[Optimizer]) -> str | None:
+    """A method for the program to call that walks the state, as a schedule-free `eval` does."""
+    methods = inspect.getmembers(kind, inspect.isfunction)
+    names = {
+        name: set(inspect.unwrap(method).__code__.co_names)
+        for name, method in methods
+        if inspect.isfunction(inspect.unwrap(method))
     }
-    return True
+    inner = set(dir(Optimizer)).union(*names.values())
+    entries = (name for name in names if name not in inner and not name.startswith("_"))
+    for entry in entries:
+        reached = names[entry].union(*(names.get(callee, ()) for callee in names[entry]))
+        if {"state", "param_groups"} <= reached:
+            return entry
+    return None
 
 
-def _stepped(
-    optimizer: Optimizer,
-    group: dict[str, Any],
-    runs: list[tuple[torch.Tensor, list[torch.Tensor]]],
-    examples: list[torch.Tensor],
-) -> Optimizer:
-    """A copy of it that has taken each of these weights through its gradients."""
-    parameters = [torch.nn.Parameter(start.clone()) for start, _ in runs]
-    for parameter, example in zip(parameters, examples):
-        vars(parameter).update(vars(example))
-    trial = deferred.stand_in(optimizer, [], None)
-    own = {key: value for key, value in vars(trial).items() if "hooks" not in key}
-    vars(trial).update({key: {} for key in vars(trial)}, **copy.deepcopy(own))
-    settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
-    # A warm-up may start from a rate of zero, which would hide everything.
-    settings |= {"lr": 0.1} if isinstance(settings.get("lr"), (int, float)) else {}
-    trial.param_groups = [{**settings, "params": parameters}]
-    for gradients in zip(*(gradients for _, gradients in runs)):
-        for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient.clone()
-        trial.step()
-    return trial
-
-
-def _device_of(parameter: torch.Tensor) -> torch.device:
-    return torch.device("cpu") if parameter.is_meta else parameter.device
+def _refuse(optimizer: Optimizer, flaw: Flaw) -> NoReturn:
+    name, way = deferred.own_class(optimizer).__name__, _declared.get(optimizer)
+    advice = 'Use shard="none" for its parameters.'
+    if way == "elementwise":
+        advice = 'It was declared "elementwise": leave that out, and it may get whole parameters.'
+    elif not flaw.shown:
+        advice += (
+            " If it does treat each on its own, and only in step(), pass "
+            f'declare={{{name}: "per-parameter"}}.'
+        )
+    raise InputError(f"{name} cannot be sharded, since {flaw.why}. {advice}")

@@ -1,7 +1,6 @@
 """Builds the parts that train a model, moves parameters between placements, and takes all down."""
 
 import functools
-import io
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +24,7 @@ from .pending import Pending
 from .runner import Runner
 from .shard_optimizer import ShardedOptimizer
 from .shards import Shards
+from .sharing import share
 from .step import Stepper
 from .tuning import Tuner
 
@@ -146,20 +146,10 @@ class Parallel:
             ((param.index, state, tensor) for state, tensor, param in named if param),
             key=lambda m: m[0],
         )
-        file, own = io.BytesIO(), self.session.peers.rank == source
-        if own:
-            torch.save([state.get(tensor) for _, state, tensor in members], file)
-        size = self.replay.meet("sharing the optimizer's state", file.tell() if own else None).value
-        data = bytearray(file.getvalue() if own else size)
-        on_device = torch.frombuffer(data, dtype=torch.uint8).to(self.device)
-        broadcast(self.replay, [on_device], source)
-        if own:
+        own = [state.get(tensor) for _, state, tensor in members]
+        received = share(self.replay, self.device, own, source, "the optimizer's state")
+        if received is own:
             return
-
-        def place(storage: Any, location: str) -> Any:
-            return storage if location == "cpu" else storage.to(device=self.device)
-
-        received = torch.load(io.BytesIO(on_device.cpu().numpy().data), place, weights_only=True)
         for (_, state, tensor), value in zip(members, received):
             state.pop(tensor, None)
             state.update({} if value is None else {tensor: value})

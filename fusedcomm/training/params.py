@@ -90,6 +90,9 @@ class Param:
     placement: str  # "none", "optimizer", "parameters" or "local".
     trainable: bool  # Whether its gradient is averaged, or would be. Never goes back to False.
     gateable: bool  # Whether its class may be swapped, which is not so for a subclass.
+    master_dtype: (
+        torch.dtype
+    )  # Of its shard. With `param_dtype`, `dtype` and `nbytes` are narrower.
     keeper: Keeper = field(init=False)
     order: Order | None = None  # In which all ranks count its elements in an all-reduce.
 
@@ -212,7 +215,7 @@ def collect(
                 params[id(each)] = Param(
                     name, each, len(params), number, each.shape, each.numel(), each.nbytes,
                     each.dtype, each.device, strides, placement, each.requires_grad,
-                    gateable=type(each) is nn.Parameter,
+                    gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
                 )  # fmt: skip
     found = list(params.values())
     if not any(param.trainable for param in found):

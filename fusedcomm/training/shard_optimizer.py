@@ -1,5 +1,6 @@
 """Points the user's optimizer at shards, and converts its state between shards and wholes."""
 
+import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,14 +10,17 @@ import torch
 
 from .. import _torch
 from ..errors import FusedCommError, InputError
-from . import elementwise
+from . import elementwise, wholes
+from .owners import Owners, deal
 from .params import Param, tensors_of
+from .recorder import Recorder
 from .shards import Shards
+from .sharing import share
 
 Optimizer = torch.optim.Optimizer
 # State of torch's optimizers that is one number per parameter, whatever the parameter's shape.
 _SCALARS = ("step", "eta", "mu", "mu_product")
-_MARK = "fusedcomm_shard"
+_MARK, _OWNERS = "fusedcomm_shard", "fusedcomm_owners"
 
 
 def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
@@ -95,6 +99,10 @@ class ShardedOptimizer:
         self.optimizer = optimizer
         self.members: list[Param | None] = []
         """By the numbers in a state dict. None stands for a parameter that is not sharded."""
+        self.owners: dict[Param, int] = {}
+        """Which rank has each member's state, whole. Empty if the state is in flat shards."""
+        self._stepping: Owners | None = None
+        self._loading: dict[Param, int] | None = None  # The owners of a state that is being loaded.
         self._params, self._shards, self._place = params, shards, place
         self._replaced: dict[int, Param] = {}
         self._known: list[int] = []
@@ -102,7 +110,7 @@ class ShardedOptimizer:
         self._hooks = [
             optimizer.register_state_dict_post_hook(self._mark),
             optimizer.register_load_state_dict_pre_hook(self._accept),
-            optimizer.register_load_state_dict_post_hook(lambda _: self._watch_state()),
+            optimizer.register_load_state_dict_post_hook(self._loaded),
         ]
         self.convert(tried=True)
 
@@ -117,19 +125,34 @@ class ShardedOptimizer:
         for added in filter(None, (sharded.get(id(each)) for each in tensors_of(optimizer))):
             if added in seen:
                 raise InputError(f"{added.name!r} is in more than one parameter group")
+        if elementwise.owned.get(optimizer):
+            found = (by_shard.get(id(e)) or sharded.get(id(e)) for e in tensors_of(optimizer))
+            self.owners = deal(list(filter(None, found)), self._place[1], self.owners)
         for group in optimizer.param_groups:
             for position, parameter in enumerate(group["params"]):
                 if (param := sharded.get(id(parameter))) is None or param.shard is None:
                     continue
                 if id(parameter) not in self._replaced and parameter in optimizer.state:
-                    state = self._cut_state(param, optimizer.state[parameter])
-                    optimizer.state[param.shard] = state
+                    if state := self.own_part(param, optimizer.state[parameter]):
+                        optimizer.state[param.shard] = state
                     del optimizer.state[parameter]
                 group["params"][position] = param.shard
         self.members = [by_shard.get(id(each)) for each in tensors_of(optimizer)]
         self._known = list(map(id, tensors_of(optimizer)))
         self._replaced = {id(param.parameter): param for param in filter(None, self.members)}
+        self._stepping = None
         self._watch_state()
+
+    def stepping(
+        self, original: Callable[..., Any], recorder: Recorder | None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around each step of the optimizer."""
+        if not self.owners:
+            return contextlib.nullcontext()
+        if self._stepping is None:
+            with _torch.unguarded():
+                self._stepping = Owners(self.optimizer, self._shards.replay, self.owners)
+        return self._stepping.stepping(original, recorder)
 
     def refresh(self) -> None:
         """The program may have edited the groups by hand, or replaced the state."""
@@ -139,23 +162,30 @@ class ShardedOptimizer:
         elif type(state) is not _State and self._replaced:
             for param in filter(None, self.members):
                 if param.parameter in state:
-                    state[param.shard] = self._cut_state(param, state.pop(param.parameter))
+                    state[param.shard] = self.own_part(param, state.pop(param.parameter))
             self._watch_state()
 
     def restore(self, param: Param) -> None:
         """Put the parameter back in place of its shard, with whole state. The ranks have met."""
         assert param.shard is not None
+        state = self.optimizer.state
+        whole = self.whole_state(param, state.get(param.shard, {}))
         self._replaced.pop(id(param.parameter), None)
+        self.owners.pop(param, None)
         for group in self.optimizer.param_groups:
             group["params"][:] = [
                 param.parameter if p is param.shard else p for p in group["params"]
             ]
-        if param.shard in (state := self.optimizer.state):
-            state[param.parameter] = self.whole_state(param, state[param.shard])
-            del state[param.shard]
+        state.pop(param.shard, None)
+        if whole:
+            state[param.parameter] = whole
 
     def whole_state(self, param: Param, own: dict[str, Any]) -> dict[str, Any]:
+        """All ranks call it, each with its own part."""
         assert param.shard is not None
+        if param in self.owners:
+            what = f"the optimizer's state for {param.name!r}"
+            return dict(share(self._shards.replay, param.device, own, self.owners[param], what))
         shape = param.shard.shape
         joined = {
             key: self._shards.join(param, own[key])
@@ -193,21 +223,24 @@ class ShardedOptimizer:
         state = vars(self.optimizer)["state"]
         if self._replaced:
             state = state if type(state) is _State else _State(dict, state)
-            state.replaced, state.cut = self._replaced, self._cut_state
+            state.replaced, state.cut = self._replaced, self.own_part
         elif type(state) is _State:
             state = state.copy()
         vars(self.optimizer)["state"] = state
 
     def own_state_dict(self) -> dict[str, Any]:
+        """A member whose state is with another owner has an empty entry."""
         self.refresh()
         self._asking = True
         try:
-            return self.optimizer.state_dict()
+            saved = self.optimizer.state_dict()
         finally:
             self._asking = False
+        return {**saved, "state": {number: {} for number in self._numbered()} | saved["state"]}
 
-    def _cut_state(self, param: Param, state: dict[str, Any]) -> dict[str, Any]:
-        cut = {}
+    def own_part(self, param: Param, state: dict[str, Any]) -> dict[str, Any]:
+        """What this rank keeps of a parameter's whole state."""
+        cut, owner = {}, self.owners.get(param)
         for key, value in state.items():
             if is_per_element(key, value, param.shape):
                 if value.is_meta:
@@ -215,18 +248,25 @@ class ShardedOptimizer:
                         f"the optimizer made its state for {param.name!r} on the meta device; use "
                         "one that makes its state in the first step"
                     )
-                value = self._shards.cut(value)
-            elif isinstance(value, torch.Tensor) and value.dim():
+                if owner is None:
+                    value = self._shards.cut(value)
+                elif owner == self._place[0] and value.stride() != param.strides:
+                    value = wholes.empty(param, value.dtype).copy_(value)  # For a fused step.
+            elif isinstance(value, torch.Tensor) and value.dim() and owner is None:
                 raise InputError(
                     f"state {key!r} of {param.name!r}: expected shape {tuple(param.shape)}, "
                     f"got {tuple(value.shape)}"
                 )
             cut[key] = value
-        return cut
+        return cut if owner in (None, self._place[0]) else {}
+
+    def _numbered(self) -> dict[int, int]:
+        """The owners, by the numbers in a state dict."""
+        return {at: self.owners[p] for at, p in enumerate(self.members) if p and p in self.owners}
 
     def _mark(self, _: Optimizer, state: dict[str, Any]) -> None:
         if self._replaced and not self._asking:
-            state[_MARK] = self._place
+            state.update(self.as_own(state))
             warnings.warn(
                 "fusedcomm: optimizer.state_dict() has only this rank's shards. Save it on every "
                 "rank, or use fc.state_dict or fc.save_checkpoint.",
@@ -236,23 +276,43 @@ class ShardedOptimizer:
     def _accept(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Whole state is cut. Another rank's shards have the right shapes, and must be refused."""
         self.refresh()
-        if _MARK in saved:
-            if list(saved[_MARK]) != self._place:
-                raise InputError(
-                    "this optimizer state has the shards of rank {} of {}, but here is rank {} of "
-                    "{}. Save with fc.state_dict or fc.save_checkpoint.".format(
-                        *saved[_MARK], *self._place
-                    )
-                )
-            return saved
         numbers = (number for group in saved["param_groups"] for number in group["params"])
-        params = dict(zip(numbers, self.members))
-        state = {
-            number: own if (param := params.get(number)) is None else self._cut_state(param, own)
-            for number, own in saved["state"].items()
-        }
+        params = {number: param for number, param in zip(numbers, self.members) if param}
+        self._loading = owners = self._owners_of(saved, params) if _MARK in saved else None
+        whole, state = owners is None or (owners and owners == self.owners), {}
+        for number, own in saved["state"].items():
+            param = params.get(number)
+            if param is not None and whole:
+                own = self.own_part(param, own)
+            if own or param is None:
+                state[number] = own
         return {**saved, "state": state}
 
+    def _owners_of(self, saved: dict[str, Any], params: dict[int, Param]) -> dict[Param, int]:
+        """Every rank loads its own part, so all go over to the owners that those were saved by."""
+        if list(saved[_MARK]) != self._place:
+            raise InputError(
+                "this optimizer state has the shards of rank {} of {}, but here is rank {} of "
+                "{}. Save with fc.state_dict or fc.save_checkpoint.".format(
+                    *saved[_MARK], *self._place
+                )
+            )
+        owners = saved.get(_OWNERS, {})
+        if owners and owners.keys() != params.keys():
+            raise InputError(
+                "this optimizer state is from a model with other sharded parameters. Save with "
+                "fc.state_dict or fc.save_checkpoint."
+            )
+        if self.owners and not owners:
+            elementwise.check_flat(self.optimizer, {id(p.shard): p.parameter for p in self.owners})
+        return {params[number]: owner for number, owner in owners.items()}
+
+    def _loaded(self, _: Optimizer) -> None:
+        if self._loading is not None and self._loading != self.owners:
+            self.owners, self._stepping = self._loading, None
+            elementwise.owned[self.optimizer] = bool(self.owners)
+        self._watch_state()
+
     def as_own(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Mark a state dict as having this rank's shards."""
-        return {**state, _MARK: self._place}
+        """Mark a state dict as having this rank's shards, or the state of what it owns."""
+        return {**state, _MARK: self._place} | ({_OWNERS: self._numbered()} if self.owners else {})

@@ -83,6 +83,7 @@ class Stepper:
         self._pending.await_arrivals()
         # torch's own step can simply run past the shards' classes. For any other they are lifted.
         bare = all(sharded.members) and not deferred.why_whole(optimizer, original, False)
+        bare = bare and optimizer not in deferred.declared
         with (
             self._shards.current(unsealed=not bare),
             unguarded() if bare else self.scattered.plain(),
@@ -164,12 +165,13 @@ class Stepper:
         self, optimizer: Optimizer, original: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         has_arguments = any(each is not None for each in (*args, *kwargs.values()))
-        with self._pending.lock:
-            noted = self._pending.defer(optimizer, original, has_arguments)
-        result, recorder = None, self._runner.recorder
-        if not noted:
-            with contextlib.nullcontext() if recorder is None else recorder.stepping():
-                result = original(*args, **kwargs)
+        result, recorder, sharded = None, self._runner.recorder, self.sharded.get(optimizer)
+        with contextlib.nullcontext() if sharded is None else sharded.stepping(original, recorder):
+            with self._pending.lock:
+                noted = self._pending.defer(optimizer, original, has_arguments)
+            if not noted:
+                with contextlib.nullcontext() if recorder is None else recorder.stepping():
+                    result = original(*args, **kwargs)
         if optimizer in self._unstepped:  # Only now, since a closure runs its own backward.
             self._unstepped.remove(optimizer)
             self._agreement.steps += self._steps_shared(optimizer)

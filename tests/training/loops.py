@@ -52,6 +52,22 @@ class Lion(optim.Optimizer):
                 momentum.lerp_(p.grad, 0.01)
 
 
+class Lamb(optim.Optimizer):
+    """It needs whole parameters, and counts its steps in its groups."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            for p in (each for each in group["params"] if each.grad is not None):
+                momentum = self.state[p].setdefault("momentum", torch.zeros_like(p))
+                update = momentum.lerp_(p.grad, 0.1) / (1 - 0.9 ** group["step"])
+                p.sub_(update * (p.norm() + 0.1) / (update.norm() + 0.1), alpha=group["lr"])
+
+
 def _loss(run, model, step, *shape):
     return model(run.batch(step, *shape)).square().mean()
 
@@ -84,7 +100,7 @@ def fused_adamw(run):
     run.train(*run.build(optimizer=lambda ps: optim.AdamW(ps, 0.01, fused=True)))
 
 
-@loop(REPLICATED)
+@loop()
 def adafactor(run):
     run.train(*run.build(optimizer=lambda ps: optim.Adafactor(ps, 0.01)))
 

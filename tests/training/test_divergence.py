@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedcomm as fc
+from fusedcomm.training.api import parallel_of
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 from tests.training.harness import MODES, STEPS, Net, Run, assert_same, outcome, quick_plans
@@ -436,22 +437,29 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("update", UPDATES)
-def test_an_optimizer_that_only_looks_elementwise_is_refused(update):
+def test_an_optimizer_that_only_looks_elementwise_gets_no_flat_shards(update):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(100, 100))
+    optimizer = Custom(model.parameters(), UPDATES[update])
     with pytest.raises(fc.InputError, match="Custom cannot be sharded"):
-        fc.parallelize(model, Custom(model.parameters(), UPDATES[update]), "optimizer")
+        fc.parallelize(model, optimizer, "optimizer", declare={Custom: "elementwise"})
+    if update == "has one step size":
+        with pytest.raises(fc.InputError, match="one parameter depends on others"):
+            fc.parallelize(model, optimizer, "optimizer")
+    else:
+        fc.parallelize(model, optimizer, "optimizer")
+        assert parallel_of(model).stepper.sharded[optimizer].owners
 
 
-def test_so_is_one_that_knows_parameters_by_identity_or_gets_its_group_later():
+def test_one_that_knows_parameters_by_identity_is_refused_and_a_later_group_is_tried():
     model = Net()
     optimizer = Lion(model.parameters(), 0.1)
     optimizer.no_decay = {id(model.gain)}
-    with pytest.raises(fc.InputError, match="by their identity"):
+    with pytest.raises(fc.InputError, match="by identity"):
         fc.parallelize(model, optimizer, "optimizer")
 
     model.out.requires_grad_(False)
     optimizer = Custom([model.gain], lambda p, g: p.grad / (p.grad.norm() if "norm" in g else 1))
-    fc.parallelize(model, optimizer, "optimizer")
+    fc.parallelize(model, optimizer, "optimizer", declare={Custom: "elementwise"})
     optimizer.add_param_group({"params": model.out.parameters(), "norm": True})
     with pytest.raises(fc.FusedCommError, match="Custom cannot be sharded"):
         model.requires_grad_(True)(torch.ones(6)).sum().backward()

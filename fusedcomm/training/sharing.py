@@ -1,0 +1,36 @@
+"""Gives all ranks a value that only one has, such as an optimizer's state of unknown shapes."""
+
+import io
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..runtime.replay import Replay
+from .model_buffers import broadcast
+
+
+def share(replay: Replay, device: torch.device, value: Any, source: int, what: str) -> Any:
+    """Rank `source`'s value. Tensors that are not on the host arrive on `device`."""
+    file, own, note = io.BytesIO(), replay.session.peers.rank == source, None
+    if own:
+        try:
+            torch.save(value, file)
+            note = file.tell()
+            file.seek(0)
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+                note = f"it holds a {unsafe[0]}; allow it by torch.serialization.add_safe_globals"
+        except Exception as error:
+            note = str(error)
+    if isinstance(size := replay.meet(f"sharing {what}", note).value, str):
+        raise InputError(f"{what} cannot be sent to the other ranks: {size}")
+    data = bytearray(file.getbuffer() if own else size)
+    on_device = torch.frombuffer(data, dtype=torch.uint8).to(device)
+    broadcast(replay, [on_device], source)
+    if own:
+        return value
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=device)
+
+    return torch.load(io.BytesIO(on_device.cpu().numpy().data), place, weights_only=True)
