@@ -183,13 +183,6 @@ def calls_under_way(module: nn.Module) -> int:
     return sum(frame.f_locals["self"] is module for frame in calls)
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether its forward pass runs as a graph, be it scripted or compiled."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return True
-    return uncompiled(module) is not module or module._compiled_call_impl is not None
-
-
 def private_reset(module: nn.Module) -> object:
     """Attention and transformer modules have their `reset_parameters` under another name."""
     return getattr(module, "_reset_parameters", None)

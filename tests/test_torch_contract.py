@@ -172,8 +172,7 @@ def test_modules():
         norm.load_state_dict(_torch.with_module_versions({}, {"": versions["0"]}))
     assert callable(_torch.private_reset(nn.MultiheadAttention(2, 1)))
 
-    assert _torch.uncompiled(compiled := torch.compile(model)) is model
-    assert _torch.is_compiled(compiled) and not _torch.is_compiled(model)
+    assert _torch.uncompiled(torch.compile(model)) is model
 
 
 def test_hooks_and_modes_can_be_set_aside():

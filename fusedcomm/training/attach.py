@@ -56,8 +56,6 @@ def around_forward(
     module: nn.Module, before: Callable[..., None], after: Callable[..., None], root: bool
 ) -> None:
     """Both are given the module, and `before` also whether it is being compiled."""
-    if root:  # Only the root can be compiled with these hooks on it.
-        before, after = torch.compiler.disable(before), torch.compiler.disable(after)
     # Through nn.Module, since a scripted module's own methods refuse.
     hook = BeforeForward(before, None)
     nn.Module.register_forward_pre_hook(module, hook, prepend=True)

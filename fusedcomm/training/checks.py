@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from .. import _torch
 from ..buffers.overlap import overlapping_pairs
 from ..errors import InputError
 from ..planning.plan import Plan
@@ -48,7 +47,7 @@ def place_leanly(
     real = [param for param in params if not param.parameter.is_meta]
     for pair in overlapping_pairs([param.parameter for param in real]):
         whole_only |= {id(real[index].parameter) for index in pair}
-    compiled = any(map(_torch.is_compiled, model.modules()))
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
     allowed: dict[str, tuple[str, ...]] = {}
     for param in params:
         if param.placement == "local":
@@ -56,7 +55,7 @@ def place_leanly(
         elif not param.gateable or id(param.parameter) in whole_only:
             allowed[param.name] = ("none",)
         else:
-            allowed[param.name] = ("none", *_SHARDED[: 1 if compiled else 2])
+            allowed[param.name] = ("none", *_SHARDED[: 1 if scripted else 2])
         param.placement = allowed[param.name][-1]
     return allowed
 

@@ -98,7 +98,7 @@ class Parallel:
             self.tuner.restart()
             self.passes.overlapping = self.options.overlap_forward
             self.passes.attach(self.is_local)
-            self.passes.check_compiled()
+            self.passes.check_scripted()
         weakref.finalize(self, self.session.request_close).atexit = False
 
     @property
@@ -216,7 +216,7 @@ class Parallel:
         if self.runner.recorder is None or self.runner.joining.someone:
             return
         try:
-            self.passes.check_compiled()
+            self.passes.check_scripted()
             if (plan := self.tuner.observe(self.passes.overlapping)) is not None:
                 self._place(plan)
                 self.runner.follow(plan)

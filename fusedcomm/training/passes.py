@@ -138,8 +138,7 @@ class Passes:
             handle.remove()
         self._unwatch()
 
-    def check_compiled(self) -> None:
-        """Scripted modules, that is. For torch.compile, see Note [Regions]."""
+    def check_scripted(self) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._holders):
             raise InputError('shard="parameters" does not support scripted modules')
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._model.modules()):

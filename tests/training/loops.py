@@ -558,12 +558,12 @@ def a_parameter_subclass(run):
     assert type(run.model.gain) is Special
 
 
-@loop(WHOLE, gives_up="compiled or scripted", gathers_too=True)
+@loop(WHOLE, gives_up="is scripted", gathers_too=True)
 def scripted(run):
     run.train(*run.build(lambda: torch.jit.script(Net())))
 
 
-@loop(WHOLE, gives_up="compiled or scripted", gathers_too=True)
+@loop()
 def compiled(run):
     torch.compiler.reset()
     model, optimizer = run.build()
@@ -583,7 +583,7 @@ def _compiled(x, weight, bias):
     return nn.functional.linear(x, weight, bias).tanh()
 
 
-@loop(WHOLE)
+@loop()
 def a_compiled_function(run):
     torch.compiler.reset()
     run.train(*run.build(PartlyCompiled))

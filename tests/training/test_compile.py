@@ -250,7 +250,7 @@ def _errors_and_copies(rank, world):
     with quick_plans():
         model, optimizer = _built(rank, compiling.block_method, MODES["parameters"])
         _steps(model, optimizer, 5)
-    with pytest.raises(Exception, match="disable"):
+    with pytest.raises(Exception, match="compile the model or its blocks"):
         torch.compile(lambda x: model(x) + 1, backend="eager", fullgraph=True)(torch.ones(4, 6))
 
     # A call that raises leaves the weights freed, and the hooks in place.
