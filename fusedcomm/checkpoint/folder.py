@@ -122,9 +122,8 @@ def load_checkpoint(
     current = parallel.model.state_dict(keep_vars=True)
     for name, (key, shape) in rest["flat"].items():
         param = whole.freed(current[name])
-        tensor = flats.expect(
-            key, torch.Size(shape), current[name].dtype, sharded=param is not None
-        )
+        dtype = current[name].dtype if param is None else param.master_dtype
+        tensor = flats.expect(key, torch.Size(shape), dtype, sharded=param is not None)
         if param is None:
             weights[name] = tensor
         else:
@@ -167,9 +166,11 @@ def _split_state(
     (saved, members), tensors = whole.own_state(parallel, optimizer), list(tensors_of(optimizer))
     state: dict[int, Any] = {}
     kept: dict[int, Any] = {}
-    flat = []
-    for number, own in saved["state"].items():
+    flat, sharded = [], parallel.stepper.sharded.get(optimizer)
+    for number, own in sorted(saved["state"].items()):
         tensor, param = tensors[number], members[number]
+        if sharded is not None and param is not None and param in sharded.owners:
+            own, tensor, param = sharded.whole_state(param, own), param.parameter, None
         shape, is_local = tensor.shape if param is None else param.shape, id(tensor) in local
         rest = (kept if is_local else state)[number] = {}
         for key, value in own.items():
@@ -187,6 +188,8 @@ def _join_state(
 ) -> dict[str, Any]:
     """A state dict whose tensors `flats.load` will fill."""
     members, tensors = whole.own_state(parallel, optimizer)[1], list(tensors_of(optimizer))
+    sharded = parallel.stepper.sharded.get(optimizer)
+    owned = sharded is not None and bool(sharded.owners)
     for number, key, name, shape, dtype in saved.pop("flat"):
         param = members[number]
         own = tuple(tensors[number].shape if param is None else param.shape)
@@ -196,9 +199,8 @@ def _join_state(
                 f"{tuple(shape)}, not {own}"
             )
         saved["state"][number][key] = flats.expect(
-            name, torch.Size(shape), dtype, param is not None
+            name, torch.Size(shape), dtype, param is not None and not owned
         )
-    sharded = parallel.stepper.sharded.get(optimizer)
     return saved if sharded is None else sharded.as_own(saved)
 
 

@@ -161,6 +161,7 @@ def _optimizer_state(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]
         if param is not None:
             with unguarded():
                 own = parallel.stepper.sharded[optimizer].whole_state(param, own)
-        state[number] = {key: on_cpu(value) for key, value in own.items()}
+        if own or param is None:
+            state[number] = {key: on_cpu(value) for key, value in own.items()}
     rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
     return {"state": dict(sorted(state.items())), **rest}

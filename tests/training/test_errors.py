@@ -31,8 +31,9 @@ def _trained(rank, world, options, make=Net, steps=6, **more):
 class Normalized(Lion):
     def step(self, closure=None):
         for group in self.param_groups:
+            norm = sum(p.grad.norm() for p in group["params"])
             for p in group["params"]:
-                p.data.sub_(p.grad / p.grad.norm(), alpha=group["lr"])
+                p.data.sub_(p.grad / norm, alpha=group["lr"])
 
 
 @pytest.mark.parametrize(
@@ -57,8 +58,8 @@ def test_refused_at_set_up(make, options, message):
 
 
 @pytest.mark.parametrize("shard", SHARDS)
-@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon, optim.LBFGS, Normalized])
-def test_an_optimizer_that_is_not_elementwise_is_refused(shard, kind):
+@pytest.mark.parametrize("kind", [optim.LBFGS, Normalized])
+def test_an_optimizer_that_couples_parameters_is_refused(shard, kind):
     model = nn.Linear(4, 4, bias=False)
     with pytest.raises(fc.InputError, match=f"{kind.__name__} cannot be sharded"):
         fc.parallelize(model, kind(model.parameters(), lr=0.1), shard)

@@ -140,6 +140,26 @@ def test_groups_edits_state_dicts_and_release(world):
     ranks.run(world, _lives)
 
 
+def _saved(rank, world, folder):
+    def start(options, steps):
+        run = Run(rank, world, options)
+        with quick_plans(0):
+            model, optimizer = run.build(optimizer=lambda ps: optim.Adafactor(ps, 0.02))
+            run.train(model, optimizer, steps=steps)
+        return run
+
+    first = start(MODES["parameters"], range(3))
+    fc.save_checkpoint(folder, first.model, first.optimizer)
+    for mode in ("optimizer", "replicated"):
+        second = start(MODES[mode], [])
+        fc.load_checkpoint(folder, second.model, second.optimizer)
+        assert_same(second.result(), first.result(), tolerance=0)
+
+
+def test_a_checkpoint_has_every_owner_s_state(tmp_path):
+    ranks.run(2, _saved, tmp_path)
+
+
 def _lamb(run):
     run.train(*run.build(optimizer=lambda ps: Lamb(ps, 0.02)))
     run.see(run.optimizer.param_groups[0]["step"])
