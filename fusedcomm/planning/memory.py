@@ -17,13 +17,14 @@ def lasting_bytes(machine: Machine) -> float:
     world, copies = machine.profile.world, machine.profile.optimizer_copies
     total = 0.0
     for p, how, width in zip(machine.parameters, machine.placements, machine.reduced):
-        total += p.nbytes / world if how == "parameters" else p.nbytes
+        kept = p.numel * machine.profile.kept_itemsize(p) if how == "parameters" else p.nbytes
+        total += kept / world if how == "parameters" else kept
         if not p.trainable:
             continue
         if how in ("none", "local"):
             total += copies * p.nbytes + p.numel * width * (how == "none")
         else:
-            total += (copies + (how == "optimizer")) * p.nbytes / world
+            total += (copies + (how == "optimizer")) * kept / world
     return total
 
 
@@ -48,7 +49,10 @@ def _gradients(machine: Machine, launched: list[Operation], launches: Launches) 
         if kind == "reduce_scatter":
             now = (launches.at[k], _LAUNCHED, k, 0)
             numel = launches.held[k] // machine.reduced[parts[0][0]]
-            shard = numel * parameters[parts[0][0]].itemsize / machine.profile.world
+            first, profile = parameters[parts[0][0]], machine.profile
+            freed = machine.placements[parts[0][0]] == "parameters"
+            width = profile.kept_itemsize(first) if freed else first.itemsize
+            shard = numel * width / profile.world
             shards += shard
             changes.append((now, launches.held[k] + shard))
             scatters.append(launches.held[k])

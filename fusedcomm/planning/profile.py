@@ -87,6 +87,9 @@ class Profile:
     `links` hold at `world` ranks. `launch_seconds` is what each operation costs the training
     thread. Floats wider than `wire_itemsize` are reduced at that width. `optimizer_copies` is the
     size of the optimizer's state in copies of the weights, and only affects predicted memory.
+
+    `master_itemsize` is for `param_dtype`: the width at which narrower floats that are placed as
+    "parameters" keep their shards and state. Narrower floats are reduced at any `wire_itemsize`.
     """
 
     parameters: tuple[Parameter, ...]
@@ -98,6 +101,7 @@ class Profile:
     launch_seconds: float = 0.0
     wire_itemsize: int | None = None
     optimizer_copies: float = 2.0
+    master_itemsize: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.links, dict) or not self.links:
@@ -113,8 +117,9 @@ class Profile:
             links={name: self.links[name] for name in COLLECTIVES if name in self.links},
             **{name: amount(getattr(self, name), name) for name in _AMOUNTS},
         )
-        if self.wire_itemsize is not None:
-            _settle(self, wire_itemsize=whole(self.wire_itemsize, "wire_itemsize", 1))
+        for name in ("wire_itemsize", "master_itemsize"):
+            if getattr(self, name) is not None:
+                _settle(self, **{name: whole(getattr(self, name), name, 1)})
 
     @property
     def compute_seconds(self) -> float:
@@ -132,7 +137,12 @@ class Profile:
         """The width at which its gradient travels."""
         if self.wire_itemsize is None or "float" not in parameter.dtype:
             return parameter.itemsize
-        return min(parameter.itemsize, self.wire_itemsize)
+        return min(self.kept_itemsize(parameter), self.wire_itemsize)
+
+    def kept_itemsize(self, parameter: Parameter) -> int:
+        """The width of its shard, if it is placed as "parameters"."""
+        narrowed = self.master_itemsize if "float" in parameter.dtype else None
+        return max(parameter.itemsize, narrowed or 0)
 
     def at_world(self, world: int | None) -> "Profile":
         """As in recursive halving: bytes sent grow as (n - 1) / n, and latency as log2(n)."""
@@ -165,6 +175,8 @@ class Profile:
 
     def to_json(self) -> dict[str, Any]:
         document = files.header("profile") | vars(self)
+        if self.master_itemsize is None:
+            del document["master_itemsize"]
         document["links"] = {name: dict(vars(link)) for name, link in self.links.items()}
         document["parameters"] = [dict(vars(p)) for p in document.pop("parameters")]
         return document

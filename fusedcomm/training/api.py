@@ -23,7 +23,7 @@ from ..runtime.timeline import Window
 from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
-from . import checks, elementwise, scopes
+from . import checks, elementwise, precision, scopes
 from .clipping import clip
 from .options import Options
 from .parallel import Optimizer, Parallel
@@ -57,6 +57,8 @@ def parallelize(
     forward_sync_buffers: bool | None = None,
     drift: str = "warn",
     declare: Mapping[Any, str] | None = None,
+    param_dtype: torch.dtype | None = None,
+    cast_forward_inputs: bool = True,
 ) -> tuple[_Model, _Optimizers]:
     """Train `model` on all ranks, with DDP's result. Returns the objects that it was given.
 
@@ -80,6 +82,9 @@ def parallelize(
         forward_sync_buffers: As in DDP: if given, buffers are broadcast at set-up in any case.
         drift: What to do if replicated weights come to differ: "warn", "error" or "off".
         declare: By optimizer or by its class, that it is "elementwise" or "per-parameter".
+        param_dtype: What weights that are placed as "parameters" travel and compute in. Their
+            shards and optimizer state keep their dtype. Gradients travel in it or in `wire_dtype`.
+        cast_forward_inputs: With `param_dtype`, cast each module's inputs to its weights' dtype.
     """
     peers = Peers.of(group)
     try:
@@ -88,6 +93,10 @@ def parallelize(
         if wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise InputError(
                 f"wire_dtype: expected bfloat16, float16 or float32, got {wire_dtype!r}"
+            )
+        if param_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+            raise InputError(
+                f"param_dtype: expected bfloat16, float16 or float32, got {param_dtype!r}"
             )
         if drift not in ("warn", "error", "off"):
             raise InputError(f'drift: expected "warn", "error" or "off", got {drift!r}')
@@ -103,6 +112,10 @@ def parallelize(
         elementwise.declare(optimizers, declare, [o for each in others for o in each.optimizers])
         params, is_local = collect(model, _as_mapping(shard, given), lean=auto and not given)
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
+        if param_dtype is not None:
+            precision.narrow(params, param_dtype)
+            # The result must not depend on what the planner picks.
+            allowed |= {p.name: ("parameters",) for p in params if allowed and p.narrowed}
         mode = "auto" if auto else mode_of([param.placement for param in params])
         options = Options(
             mode,
@@ -115,6 +128,8 @@ def parallelize(
             bool(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers),
             init,
             drift,
+            param_dtype=param_dtype,
+            cast_forward_inputs=bool(cast_forward_inputs),
         )
         checks.check_placed(params, optimizers, options, others)
         checks.check_budget(params, optimizers, peers.world, options, allowed)

@@ -36,7 +36,7 @@ def check_free(model: nn.Module, others: Iterable[Parallel]) -> None:
 
 def place_leanly(
     model: nn.Module, params: list[Param], optimizers: list[Optimizer]
-) -> profiling.Allowed:
+) -> dict[str, tuple[str, ...]]:
     """For shard="auto": what each parameter can take. It starts with the leanest of those."""
     whole_only = set() if optimizers else {id(param.parameter) for param in params}
     for optimizer in optimizers:
@@ -67,6 +67,11 @@ def check_placed(
     for name in ("memory_limit_bytes", "init"):
         if getattr(options, name) is not None and "parameters" not in placements:
             raise InputError(f'{name}: expected shard="parameters" with it, got {options.shard!r}')
+    if options.param_dtype is not None and "parameters" not in placements:
+        raise InputError(
+            f'param_dtype: expected shard="parameters" with it, got {options.shard!r}. Weights '
+            "that every rank keeps whole are their own masters: use torch.autocast and wire_dtype."
+        )
     for other in others:
         shares = any(each in other.optimizers for each in optimizers)
         if shares and (other.stepper.sharded or not placements.isdisjoint(_SHARDED)):

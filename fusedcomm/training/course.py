@@ -47,8 +47,11 @@ def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: b
     after_step, forward, backward = [], [], []
     for kind, parts in plan.operations if plan else ():
         ranges = [Range(param, *span) for at, *span in parts if (param := listed[at])]
-        if kind != "gather":
-            backward.append((kind == "regather", ranges))
+        if kind == "regather":
+            backward.append((True, ranges))
+        elif kind != "gather":  # A plan knows only the dtype that travels.
+            for dtype in dict.fromkeys(part.param.master_dtype for part in ranges):
+                backward.append((False, [r for r in ranges if r.param.master_dtype == dtype]))
         elif ranges[0].param.placement == "optimizer":
             after_step.append(ranges)
         else:

@@ -43,18 +43,27 @@ def plain_buckets(params: Sequence[Param]) -> list[list[Range]]:
     buckets: list[list[Range]] = []
     filling: dict[object, tuple[list[Range], int]] = {}
     for param in reversed(params):
-        bucket, nbytes = filling.get((param.dtype, param.placement), ([], most))
+        kind = param.dtype, param.master_dtype, param.placement
+        bucket, nbytes = filling.get(kind, ([], most))
         if nbytes + param.nbytes > most:
             bucket, nbytes = [], 0
             buckets.append(bucket)
         bucket.append(Range(param, 0, param.numel))
-        filling[param.dtype, param.placement] = bucket, nbytes + param.nbytes
+        filling[kind] = bucket, nbytes + param.nbytes
     return buckets
 
 
 def alignment(dtype: torch.dtype, device: torch.device) -> int:
     """In elements. See Note [Lines]."""
     return 1 if streams.runtime(device) is None else lines.LINE_BYTES // dtype.itemsize
+
+
+def reduced_dtype(param: Param, wire_dtype: torch.dtype | None) -> torch.dtype:
+    """In which its gradient travels. Only with `param_dtype` may that be wider than it is."""
+    if wire_dtype is None or param.dtype not in FLOATS:
+        return param.dtype
+    narrower = wire_dtype.itemsize < param.dtype.itemsize
+    return wire_dtype if narrower or param.narrowed else param.dtype
 
 
 class Reduce:
@@ -74,13 +83,10 @@ class Reduce:
         self.scatters = first.placement != "none"
         self._replay, self._device = replay, first.device
         self._rows = rows = world if self.scatters else 1
-        narrower = wire_dtype is not None and wire_dtype.itemsize < first.dtype.itemsize
-        self._dtype = dtype = (
-            wire_dtype if wire_dtype and narrower and first.dtype in FLOATS else first.dtype
-        )
+        self._dtype = dtype = reduced_dtype(first, wire_dtype)
         _, self._before, self._after = scales("avg", dtype, world)
         for stats in (False, True):  # Clipping may first ask for them with transfers in flight.
-            precompile([first.dtype], dtype, self._device, stats=stats)
+            precompile([first.master_dtype], dtype, self._device, stats=stats)
 
         align = alignment(dtype, self._device)
         self.params, spans = _shard_spans(ranges, rows, align)
@@ -99,11 +105,18 @@ class Reduce:
             [first.dtype] * (count + 1), dtype, self._device,
             keep_views=not self.scatters, orders=[*orders, None],
         )  # fmt: skip
+        self._wide_packer: Copier | None = None
+        if first.narrowed:  # A sum under no_sync is wide, and so is what fc.gathered has held.
+            precompile([first.dtype], dtype, self._device)
+            self._wide_packer = Copier(
+                self._packer.layout, [*shapes, self._trailer.shape],
+                [first.master_dtype] * (count + 1), dtype, self._device,
+            )  # fmt: skip
         if self.scatters:
             shapes = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels[:count]]
         segments = [s._replace(tensor=PADDING) if s.tensor == count else s for s in row.segments]
         self._unpacker = Copier(
-            row._replace(segments=tuple(segments)), shapes, [first.dtype] * count, dtype,
+            row._replace(segments=tuple(segments)), shapes, [first.master_dtype] * count, dtype,
             self._device, keep_views=not self.scatters, orders=orders,
         )  # fmt: skip
         self._sources, self._targets = Like(self.params), Like(self.params)
@@ -127,7 +140,9 @@ class Reduce:
         """
         device, count = self._device, len(self.params)
         sources = [*gradients, self._trailer]
-        checked = self._sources.check(sources)
+        master = self.params[0].master_dtype
+        wide = self._wide_packer and any(g is not None and g.dtype == master for g in gradients)
+        checked = None if wide else self._sources.check(sources)
         self._sent_on = here = streams.current(device)
         others = set() if here is None else {param.stream for param in self.params} - {here, None}
         if others:
@@ -145,7 +160,11 @@ class Reduce:
         else:
             flat = self._buffer()
             collective = Collective("all_reduce", flat)
-        self._packer.pack(sources, flat, self._before, checked=checked)
+        if wide and self._wide_packer:
+            widened = [None if each is None else each.to(master) for each in sources]
+            self._wide_packer.pack(widened, flat, self._before)
+        else:
+            self._packer.pack(sources, flat, self._before, checked=checked)
         wanted = self.extra or not all(present)
         trailer = collective.local[self._trailer_at] if wanted else None
         self.ticket = Reducing(self._replay.session, collective, self._label, trailer)
@@ -259,11 +278,12 @@ def _located(present: list[Any], strides: checks.Strides) -> checks.Checked | No
     return checks.Checked(strides, list(map(torch.Tensor.data_ptr, present)))
 
 
-def check_unchanged(param: Param, tensor: torch.Tensor) -> None:
+def check_unchanged(param: Param, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
     """`tensor` is the parameter, or its gradient."""
     if tensor.layout is not torch.strided:
         raise FusedCommError(f"the gradient of {param.name!r} is sparse, which is not supported")
-    if (tensor.dtype, tensor.device, tensor.shape) != (param.dtype, param.device, param.shape):
+    expected = dtype or param.dtype, param.device, param.shape
+    if (tensor.dtype, tensor.device, tensor.shape) != expected:
         raise FusedCommError(
             f"{param.name!r} has changed its dtype, device or shape. Move, cast and resize the "
             "model before fc.parallelize, or after fc.release."
@@ -282,12 +302,12 @@ class Gather:
         self._replay = replay
         world = replay.session.peers.world
         on_host = streams.runtime(self.params[0].device) is None
-        groups: dict[Param | None, list[Range]] = {None: []}
+        groups: dict[Param | torch.dtype, list[Range]] = {self.params[0].master_dtype: []}
         for each in ranges:
             param = each.param
             in_place = each.stop - each.start == param.numel and not param.numel % world
             alone = on_host and in_place and param.nbytes >= _ALONE_BYTES
-            groups.setdefault(param if alone else None, []).append(each)
+            groups.setdefault(param if alone else param.master_dtype, []).append(each)
         buckets = (_Bucket(group, world) for group in groups.values() if group)
         self._buckets = [bucket for bucket in buckets if bucket.packer.layout.numel]
 
@@ -316,13 +336,15 @@ class _Bucket:
         align = alignment(dtype, device)
         self.params, spans = _shard_spans(ranges, world, align)
         self.label = _label("gather", self.params)
-        precompile([dtype], dtype, device)
+        master = self.params[0].master_dtype
+        for each in (dtype, master):
+            precompile([each], dtype, device)
         row = layout.in_order(spans, align)
         row = row if align == 1 else lines.filled(row, dtype)
         numels = [param.numel for param in self.params]
         own = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels]
         traits = [dtype] * len(numels), dtype, device
-        self.packer = Copier(row, own, *traits)
+        self.packer = Copier(row, own, [master] * len(own), dtype, device)
         self.shard_strides = ((1,),) * len(own)
         self.strides = tuple(param.strides for param in self.params)
         self.like = Like(self.params) if self.params[0].placement == "optimizer" else None

@@ -21,6 +21,8 @@ class Options(NamedTuple):
     forward_sync_buffers: bool
     init: Callable[[nn.Module], object] | None
     drift: str
+    param_dtype: torch.dtype | None = None
+    cast_forward_inputs: bool = True
 
 
 class Notices:

@@ -13,7 +13,7 @@ from ..buffers.layout import storage_order
 from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.replay import Replay
-from . import attach, profiling, wholes
+from . import attach, precision, profiling, wholes
 from .agreement import Agreement
 from .materialize import Materializer, reset_module
 from .model_buffers import BufferSync, broadcast
@@ -75,7 +75,8 @@ class Parallel:
                 self.shards.add([param])
                 wholes.empty_out(param)
             if blank:
-                materializer.run(self.options.init or reset_module)
+                with precision.as_masters(params):
+                    materializer.run(self.options.init or reset_module)
                 broadcast(
                     replay, [p.parameter for p in blank if p.placement in ("none", "optimizer")]
                 )
@@ -96,6 +97,8 @@ class Parallel:
                 self._wrap(optimizer)
             self.tuner = Tuner(self.runner, params, self.optimizers, self.options, allowed)
             self.tuner.restart()
+            cast_to = self.options.param_dtype if self.options.cast_forward_inputs else None
+            self.casts = precision.Casts(self.model, params, cast_to)
             self.passes.overlapping = self.options.overlap_forward
             self.passes.attach(self.is_local)
             self.passes.check_scripted()
@@ -125,6 +128,8 @@ class Parallel:
             assert param.shard is not None
             if param.placement == "parameters" and param.state is not HELD:
                 param.parameter.data = self.shards.join(param, param.shard)
+            if param.narrowed and (unsent := param.parameter.grad) is not None:
+                param.parameter.grad = unsent.to(param.master_dtype)
             param.become(READY)
             if keep_shards:
                 continue
@@ -157,6 +162,7 @@ class Parallel:
     def close(self, in_doubt: bool) -> None:
         """Take everything off the model and its optimizers. No parameter has a shard any more."""
         self.passes.detach()
+        self.casts.close()
         for unwrap in reversed(self._unwrap):
             unwrap()
         for sharded in self.stepper.sharded.values():

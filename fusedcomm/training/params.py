@@ -121,6 +121,11 @@ class Param:
     set_to_none: bool | None = None
 
     @property
+    def narrowed(self) -> bool:
+        """See Note [Masters]."""
+        return self.dtype != self.master_dtype
+
+    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

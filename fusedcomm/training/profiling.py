@@ -12,6 +12,7 @@ from ..planning.profile import Link, Parameter, Profile
 from ..planning.search import least_budget, search
 from ..runtime.probe import Speed
 from ..transport.collective import Kind
+from . import elementwise
 from .options import Options
 from .params import Param
 from .recorder import Times
@@ -76,7 +77,8 @@ def make_profile(
         {kind: Link(speed.latency, speed.bytes_per_second) for kind, speed in speeds.items()},
         launch_seconds=max(speed.host_seconds for speed in speeds.values()),
         wire_itemsize=wire_dtype.itemsize if wire_dtype else None,
-        optimizer_copies=max(map(_state_copies, optimizers), default=2.0),
+        optimizer_copies=max((_state_copies(each, params) for each in optimizers), default=2.0),
+        master_itemsize=max((p.master_dtype.itemsize for p in params if p.narrowed), default=None),
     )
 
 
@@ -101,10 +103,12 @@ def least_budget_unobserved(
     return least_budget(profile, allowed, overlap_forward=options.overlap_forward)
 
 
-def _state_copies(optimizer: torch.optim.Optimizer) -> float:
+def _state_copies(optimizer: torch.optim.Optimizer, params: list[Param]) -> float:
     """The size of its state in copies of the weights. Before it has any, as Adam's but for SGD."""
     state = vars(optimizer)["state"]
-    weights = sum(tensor.nbytes for tensor in state if isinstance(tensor, torch.Tensor))
+    owned = params if elementwise.owned.get(optimizer) else []  # Their state is that of the whole.
+    whole = {id(param.shard): param.numel * param.master_dtype.itemsize for param in owned}
+    weights = sum(whole.get(id(t), t.nbytes) for t in state if isinstance(t, torch.Tensor))
     if weights:
         values = (
             value for own in state.values() if isinstance(own, dict) for value in own.values()

@@ -224,6 +224,8 @@ class Runner:
         """Backward has added to its gradient. Unless `final`, a hook may yet change that."""
         positions = self._backward.reductions.get(param)
         if param.placement == "parameters":
+            if not self.syncing and param.narrowed:
+                self._widen(param)
             if self._spent:
                 self._free_spent()
             if final and (positions is None or param.fired >= param.firings):
@@ -385,6 +387,12 @@ class Runner:
                 taken[param] = gradient
             gradients.append(gradient)
         self.reduce(operation, gradients, 0)
+
+    def _widen(self, param: Param) -> None:
+        """Gradients that are to travel wide are summed so too. `.grad` would refuse that dtype."""
+        gradient, wire = param.parameter.grad, self._options.wire_dtype
+        if gradient is not None and wire is not None and wire.itemsize > gradient.itemsize:
+            gradient.data = gradient.detach().to(param.master_dtype)
 
     def _reduce_unplanned(self, param: Param) -> None:
         if not self.syncing or (gradient := param.parameter.grad) is None:

@@ -84,7 +84,7 @@ class Scattered:
         with unguarded():
             if param.shard is None or param.shard.grad is None:
                 return param.parameter.grad
-        nan = torch.full((), math.nan, dtype=param.dtype, device=param.device)
+        nan = torch.full((), math.nan, dtype=param.master_dtype, device=param.device)
         absent = nan.expand(param.shape)
         absent.__class__ = AbsentGrad
         vars(absent).update(name_=param.name, clear=functools.partial(self._clear, param))
@@ -126,7 +126,7 @@ class Scattered:
         if not params:
             return []
         dtype, device, world = (
-            params[0].dtype,
+            params[0].master_dtype,
             params[0].device,
             self._runner.replay.session.peers.world,
         )

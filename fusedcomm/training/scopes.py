@@ -40,13 +40,14 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
             param.parameter.data = parallel.shards.join(param, param.shard)
             param.become(HELD)
     parallel.passes.note_held(freed)
+    parallel.casts.follow(freed)
     try:
         with parallel.passes.saving() if freed else contextlib.nullcontext():
             yield
         parallel.pending.synchronize()
         with unguarded(), torch.no_grad():
             for param in params:
-                check_unchanged(param, param.parameter)
+                check_unchanged(param, param.parameter, param.master_dtype)
             check_apart([param for param in params if param.shard is not None])
             parallel.replay.meet(f"the end of {subject}")
             broadcast(parallel.replay, [param.parameter for param in params])
@@ -59,6 +60,7 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
                 if param.state is HELD:  # Unless the model was released in the block.
                     wholes.empty_out(param)
             parallel.runner.forget_writes()
+            parallel.casts.follow(freed)
 
 
 @contextlib.contextmanager

@@ -77,13 +77,12 @@ class Shards:
         """Give them shards. One that has a shard keeps that object, since optimizers hold it."""
         copied: dict[torch.dtype, list[Param]] = defaultdict(list)
         for param in params:
-            precompile([param.dtype], param.dtype, self._device)
+            dtype = param.master_dtype
+            precompile([dtype], dtype, self._device)
             if param.placement == "optimizer":
                 copied[param.dtype].append(param)
             elif param.parameter.is_meta:
-                self._give(
-                    param, torch.zeros(self._size(param), dtype=param.dtype, device=self._device)
-                )
+                self._give(param, torch.zeros(self._size(param), dtype=dtype, device=self._device))
             else:
                 self._give(param, self.cut(param.parameter))
         for dtype, members in copied.items():
