@@ -18,7 +18,7 @@ import fusedcomm as fc
 from tests.support import ranks
 from tests.support.delays import delayed
 from tests.training.harness import assert_same, outcome
-from tests.training.loops import Lion
+from tests.training.loops import Lamb, Lion
 
 WIDTH, STEPS = 6, 9
 PLACEMENTS = ("none", "optimizer", "parameters")
@@ -29,7 +29,10 @@ OPTIMIZERS = {
     "adam, foreach": lambda ps: optim.Adam(ps, 0.01, eps=1e-3, foreach=True),
     "adagrad": lambda ps: optim.Adagrad(ps, 0.05, initial_accumulator_value=0.1),
     "lion": lambda ps: Lion(ps, 0.02),
+    "lamb": lambda ps: Lamb(ps, 0.02),
+    "adafactor": lambda ps: optim.Adafactor(ps, 0.01, eps=(1e-2, 1e-3)),
 }
+DECLARED = {"lion": {Lion: "elementwise"}, "lamb": {Lamb: "per-parameter"}}
 
 
 class Convolution(nn.Module):
@@ -68,6 +71,7 @@ class Case(NamedTuple):
     outside: bool  # Whether the loop calls the head by itself.
     frozen: dict  # By block, the step before which it is unfrozen.
     optimizers: list
+    muon: bool  # Whether Muon takes the matrices that are outside the blocks.
     scheduled: bool
     micro_batches: int
     no_sync: bool
@@ -92,6 +96,13 @@ def draw(seed):
     mixed = {f"blocks.{at}": dice.choice(PLACEMENTS) for at in range(len(blocks))}
     mixed |= {"": dice.choice(PLACEMENTS)} | ({} if tied else {"head": dice.choice(PLACEMENTS)})
     shard = dice.choice([*PLACEMENTS, mixed, mixed, mixed, "auto"])
+    optimizers = dice.choices(list(OPTIMIZERS), k=dice.choice([1, 1, 2]))
+    declared = [DECLARED.get(name, {}) for name in optimizers if dice.random() < 0.5]
+    options = {"declare": {kind: way for each in declared for kind, way in each.items()}}
+    if dice.random() < 0.25 and "batch norm" not in blocks:  # Its buffers would stay wide.
+        shard = "parameters"
+        options |= {"param_dtype": torch.bfloat16, "wire_dtype": torch.float32}
+    options |= {"shard": shard, "overlap_forward": dice.random() < 0.6, "drift": "error"}
     return Case(
         world=dice.choice([2, 2, 2, 3, 4]),
         blocks=blocks,
@@ -99,7 +110,8 @@ def draw(seed):
         tied=tied,
         outside=dice.random() < 0.2,
         frozen={at: dice.choice([2, 6, STEPS]) for at in order if dice.random() < 0.15},
-        optimizers=dice.choices(list(OPTIMIZERS), k=dice.choice([1, 1, 2])),
+        optimizers=optimizers,
+        muon=dice.random() < 0.15,
         scheduled=dice.random() < 0.4,
         micro_batches=dice.choice([1, 1, 2, 3]),
         no_sync=dice.random() < 0.6,
@@ -107,7 +119,7 @@ def draw(seed):
         zeroing=dice.choice(["before", "between", "after", "in place", "by the model"]),
         evaluates=dice.random() < 0.3,
         released_at=dice.choice([None] * 6 + [3, 7]),
-        options={"shard": shard, "overlap_forward": dice.random() < 0.6, "drift": "error"},
+        options=options,
         plan_seed=None if shard == "auto" or dice.random() < 0.2 else seed,
         delay_seed=seed if dice.random() < 0.3 else None,
     )
@@ -132,12 +144,27 @@ class Model(nn.Module):
         return self.head(x) if with_head else x
 
 
+@contextlib.contextmanager
+def computing_in(dtype, model):
+    """What `param_dtype` is to equal: rounded copies of the weights, which pass gradients on."""
+    places = [(m._parameters, *each) for m in model.modules() for each in m._parameters.items()]
+    copies = {p: p.to(dtype) for p in model.parameters()} if dtype else {}
+    for own, name, p in places:
+        own[name] = copies.get(p, p)
+    yield
+    for own, name, p in places:
+        own[name] = p
+
+
 def train(case, run):
     torch.manual_seed(run.rank)
     model, ours = Model(case).to(run.device), run.options is not None
-    every = list(model.parameters())
+    matrices = dict.fromkeys([model.first.weight, model.head.weight] if case.muon else [])
+    every = [p for p in model.parameters() if p not in matrices]
+    narrow = None if ours else case.options.get("param_dtype")
     count = len(case.optimizers)
     optimizers = [OPTIMIZERS[name](every[at::count]) for at, name in enumerate(case.optimizers)]
+    optimizers += [optim.Muon(list(matrices), 0.01)] if matrices else []
     schedulers = [optim.lr_scheduler.ExponentialLR(o, 0.9) for o in optimizers if case.scheduled]
     # DDP averages only what is trained when it is made, so for it blocks are frozen afterwards.
     net = None if ours else run.wrap(model, optimizers, find_unused_parameters=True)
@@ -152,7 +179,7 @@ def train(case, run):
     def loss_of(batch, step):
         if ours and case.outside:
             return model.head(net(batch, step, with_head=False)).square().mean()
-        return net(batch, step).square().mean()
+        return net(batch.to(narrow), step).square().mean()
 
     for step in range(STEPS):
         if ours and step == case.released_at:
@@ -163,7 +190,10 @@ def train(case, run):
         zero("before")
         for micro in range(case.micro_batches):
             last = micro == case.micro_batches - 1
-            with net.no_sync() if case.no_sync and not last else contextlib.nullcontext():
+            with (
+                net.no_sync() if case.no_sync and not last else contextlib.nullcontext(),
+                computing_in(narrow, model),
+            ):
                 loss = loss_of(run.batch(10 * step + micro, 5, WIDTH), step)
                 zero("between" if not micro else None)
                 loss.backward()
@@ -175,8 +205,8 @@ def train(case, run):
         if case.zeroing == "by the model":
             model.zero_grad()
         if case.evaluates and step % 4 == 1:
-            with torch.no_grad():
-                run.see(net.eval()(run.batch(999, 3, WIDTH), step))
+            with torch.no_grad(), computing_in(narrow, model):
+                run.see(net.eval()(run.batch(999, 3, WIDTH).to(narrow), step))
             net.train()
 
 
@@ -191,7 +221,9 @@ def check(rank, world, seeds, simulate=False, device="cpu"):
                 actual, said = outcome(
                     loop, rank, world, case.options, simulate, case.plan_seed, device
                 )
-            assert_same(actual, expected, 1e-4)
+            # In bf16, which Muon also computes in, the last bit of a sum can tip a rounding.
+            rounds = case.muon or "param_dtype" in case.options
+            assert_same(actual, expected, 2e-2 if rounds else 1e-4)
             assert all("overlap_forward is given up" in each for each in said), said
         except Exception as error:
             error.add_note(f"seed {seed}: {case}")
