@@ -132,7 +132,7 @@ def parallelize(
             cast_forward_inputs=bool(cast_forward_inputs),
         )
         checks.check_placed(params, optimizers, options, others)
-        checks.check_budget(params, optimizers, peers.world, options, allowed)
+        options = checks.check_budget(params, optimizers, peers.world, options, allowed)
     except InputError as error:
         decline(peers, error, _WHAT)
         raise

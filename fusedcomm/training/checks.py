@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..planning.plan import Plan
 from ..transport.fused import describe_tensor
 from ..units import format_bytes
-from . import elementwise, profiling
+from . import deferred, elementwise, owners, profiling
 from .options import Options
 from .parallel import Parallel
 from .params import Param, tensors_of
@@ -104,15 +104,24 @@ def check_budget(
     world: int,
     options: Options,
     allowed: profiling.Allowed,
-) -> None:
+) -> Options:
+    """Returns the options with the budget that is left for the plan, which knows no owners."""
     if options.budget_bytes is None or options.plan is not None:
-        return
+        return options
+    reserved = 0
+    for optimizer in filter(elementwise.owned.get, optimizers):
+        held = set(map(id, tensors_of(optimizer)))
+        owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
+        in_rounds = deferred.why_undivided(optimizer, optimizer.step) is None
+        reserved += owners.extra_bytes(owned, world, in_rounds)
     least = profiling.least_budget_unobserved(params, optimizers, world, options, allowed)
+    least += reserved
     if options.budget_bytes < least:
         raise InputError(
             f"budget_bytes: no placement fits {options.budget_bytes} on {world} ranks. The least "
             f"budget that does is {least} ({format_bytes(least)})"
         )
+    return options._replace(budget_bytes=options.budget_bytes - reserved)
 
 
 def describe(

@@ -12,6 +12,7 @@ one's weights then travel while this one is stepped, and only those three take m
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -70,6 +71,20 @@ def rounds_of(owners: dict[Param, int], world: int) -> list[list[list[Param]]]:
     return [[own[number::count] for own in owned] for number in range(count)]
 
 
+def extra_bytes(params: list[Param], world: int, in_rounds: bool) -> int:
+    """The most that a rank needs beyond flat shards of these, with state as large as Adam's."""
+
+    def nbytes(some: list[Param]) -> int:
+        return sum(param.numel * param.master_dtype.itemsize for param in some)
+
+    rounds = [list(map(nbytes, each)) for each in rounds_of(deal(params, world, {}), world)]
+    shares = [sum(each) for each in zip(*rounds)] or [0]
+    largest = max(map(max, rounds), default=0)
+    # Gradients and weights: whole, and in the two buffers of each of two rounds.
+    passing = 2 * (largest if in_rounds else max(shares)) + 8 * largest
+    return passing + 2 * (max(shares) - sum(shares) // world)
+
+
 class Owners:
     """See Note [Owners]. All ranks take part in a step, even one that owns nothing."""
 
@@ -87,41 +102,59 @@ class Owners:
     @contextlib.contextmanager
     def stepping(self, original: Callable[..., Any], recorder: Recorder | None) -> Iterator[None]:
         """Around the optimizer's own step, whose groups have only what is left for it to do."""
-        optimizer, shards = self._optimizer, self._shards
+        optimizer = self._optimizer
+        arrived: _Wholes = {}
         try:
             if deferred.why_undivided(optimizer, original) is None:
                 with _ours():
-                    self._step_in_rounds(
-                        contextlib.nullcontext if recorder is None else recorder.stepping
-                    )
-                with deferred.without(optimizer, shards):
+                    self._step_in_rounds(recorder)
+                with deferred.without(optimizer, self._shards):
                     yield
                 return
-            exchanges = [exchange for each in self._rounds for exchange in each]
             with _ours():
-                arrived = _collect([exchange.bring() for exchange in exchanges])
-            others = shards.difference(id(param.shard) for param in arrived)
+                for each in self._arrivals():
+                    arrived |= each
+                    each.clear()
+            others = self._shards.difference(id(param.shard) for param in arrived)
             with _lent(arrived) as stepped, deferred.without(optimizer, others):
                 yield
             with _ours():
-                _finish([exchange.give_back(stepped) for exchange in exchanges])
+                self._send_back(itertools.repeat(stepped))
         except BaseException as error:  # It may be this rank's alone, and the others would wait.
             self._session.fail(error)
             raise
 
-    def _step_in_rounds(self, timed: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    def _step_in_rounds(self, recorder: Recorder | None) -> None:
         groups = enumerate(self._optimizer.param_groups)
         numbers = {id(shard): number for number, group in groups for shard in group["params"]}
         step = deferred.Step(self._optimizer, counts=False)
-        bringing = ([exchange.bring() for exchange in each] for each in self._rounds)
-        coming, leaving = next(bringing, []), []
-        for exchanges in self._rounds:
-            due, coming = coming, next(bringing, [])
-            arrived, members = _collect(due), defaultdict(list)
+
+        def take(arrived: _Wholes) -> dict[Param, torch.Tensor]:
+            members = defaultdict(list)
             for param in arrived:
                 members[numbers[id(param.shard)]].append(_shard(param))
-            with _lent(arrived) as stepped, timed():
-                step.apply(members)  # type: ignore[arg-type]
+            timed = contextlib.nullcontext() if recorder is None else recorder.stepping()
+            with _lent(arrived) as stepped, timed:
+                step.apply(members)
+            return stepped
+
+        self._send_back(map(take, self._arrivals()))
+
+    def _arrivals(self) -> Iterator[_Wholes]:
+        """This rank's wholes, round by round, with the next round already on its way."""
+        starts = ([exchange.bring() for exchange in each] for each in self._rounds)
+        coming = next(starts, [])
+        while coming:
+            due, coming = coming, next(starts, [])
+            arrived: _Wholes = {}
+            while due:  # Each buffer goes as soon as it has been unpacked.
+                arrived |= due.pop(0)()
+            yield arrived
+
+    def _send_back(self, results: Iterator[dict[Param, torch.Tensor]]) -> None:
+        """A round's weights travel while the next result is being made."""
+        leaving: list[Callable[[], None]] = []
+        for exchanges, stepped in zip(self._rounds, results):
             _finish(leaving)
             leaving = [exchange.give_back(stepped) for exchange in exchanges]
         _finish(leaving)
@@ -204,14 +237,6 @@ class _Exchange:
                 unpacker.unpack(targets, into)
 
         return arrive
-
-
-def _collect(coming: list[Callable[[], _Wholes]]) -> _Wholes:
-    """It empties the list, and so frees each buffer as it goes."""
-    arrived: _Wholes = {}
-    while coming:
-        arrived |= coming.pop(0)()
-    return arrived
 
 
 def _finish(leaving: list[Callable[[], None]]) -> None:

@@ -127,7 +127,7 @@ class ShardedOptimizer:
                 raise InputError(f"{added.name!r} is in more than one parameter group")
         if elementwise.owned.get(optimizer):
             found = (by_shard.get(id(e)) or sharded.get(id(e)) for e in tensors_of(optimizer))
-            self.owners = deal(list(filter(None, found)), self._place[1], self.owners)
+            self.owners |= deal(list(filter(None, found)), self._place[1], self.owners)
         for group in optimizer.param_groups:
             for position, parameter in enumerate(group["params"]):
                 if (param := sharded.get(id(parameter))) is None or param.shard is None:
@@ -151,7 +151,8 @@ class ShardedOptimizer:
             return contextlib.nullcontext()
         if self._stepping is None:
             with _torch.unguarded():
-                self._stepping = Owners(self.optimizer, self._shards.replay, self.owners)
+                ranks = {param: self.owners[param] for param in filter(None, self.members)}
+                self._stepping = Owners(self.optimizer, self._shards.replay, ranks)
         return self._stepping.stepping(original, recorder)
 
     def refresh(self) -> None:

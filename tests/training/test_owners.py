@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 import warnings
 from unittest import mock
 
@@ -130,7 +131,18 @@ def a_whole_life(run, make=lambda ps: optim.Adafactor(ps, 0.02)):
     train(range(9, 11))
 
 
+def _taken_out_and_put_back(run):
+    net, optimizer = run.build(optimizer=lambda ps: optim.Adafactor(ps, 0.02))
+    run.train(net, optimizer, steps=range(2))
+    tensors = optimizer.param_groups[0]["params"]
+    every, tensors[:] = list(tensors), tensors[:3]
+    run.train(net, optimizer, steps=[2])
+    tensors[:] = every
+    run.train(net, optimizer, steps=[3])
+
+
 def _lives(rank, world):
+    same_as_ddp(rank, world, _taken_out_and_put_back, SHARDED[:1])
     same_as_ddp(rank, world, a_whole_life)
     same_as_ddp(rank, world, functools.partial(a_whole_life, make=lambda ps: Lamb(ps, 0.02)))
 
@@ -315,6 +327,16 @@ def _costs(rank, world):
 
 def test_each_rank_has_its_share_of_the_state_and_the_wire_is_not_padded():
     ranks.run(4, _costs)
+
+
+def test_a_budget_has_room_for_the_wholes():
+    def least(kind):
+        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
+        with pytest.raises(fc.InputError, match="least budget") as refusal:
+            fc.parallelize(model, kind(model.parameters()), "auto", budget_bytes=1)
+        return int(re.search(r"does is (\d+)", str(refusal.value))[1])
+
+    assert least(optim.Muon) >= least(optim.AdamW) + 2 * 4 * 64 * 64 * 4
 
 
 @pytest.mark.parametrize("seed", range(20))
