@@ -1,75 +1,78 @@
-"""Overlap beside tuned DDP, on a link whose rate is set from this machine's own compute.
+"""Loops as people write them, beside tuned DDP, on a link whose rate is set from the compute.
 
-A fixed rate gives other ratios on a faster machine. Here an all-reduce of the gradients takes as
-long as a step's compute, which is where the order of transfers matters most.
+A fixed rate gives other ratios on a faster machine. Here an all-reduce of the gradients takes
+`wire` times as long as a step without communication.
 """
 
-import statistics
-import time
+from typing import NamedTuple
 
+import pytest
 import torch
-import torch.distributed as dist
-from torch import nn
 
-import fusedcomm as fc
 from bench.ranks import on_ranks, once
+from fusedcomm.measure import network, together
+from fusedcomm.measure.train import Contender, make_workload, step_times
+from fusedcomm.measure.turns import speedup
+from fusedcomm.measure.wire import fit_link
 
-WIDTH, BLOCKS, TCP_SHARE = 256, 6, 0.956  # Headers take the rest of the line's rate.
-
-
-def contender(name):
-    torch.manual_seed(0)
-    layers = (
-        nn.TransformerEncoderLayer(
-            WIDTH, 4, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
-        )
-        for _ in range(BLOCKS)
-    )
-    model = nn.Sequential(*layers)
-    optimizer, batch = torch.optim.AdamW(model.parameters(), 1e-4), torch.randn(6, 128, WIDTH)
-    if name == "ours":
-        fc.parallelize(model, optimizer, overlap_forward=True)
-    elif name == "tuned DDP":
-        model = nn.parallel.DistributedDataParallel(
-            model, bucket_cap_mb=1, gradient_as_bucket_view=True
-        )
-
-    def seconds(steps):
-        """Per step, from the end of the first: that one has nothing pending to finish."""
-        dist.barrier()
-        ends = []
-        for _ in range(1 + steps):
-            model(batch).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            ends.append(time.perf_counter())
-        if name == "ours":
-            fc.synchronize(model)
-        return (ends[-1] - ends[0]) / steps
-
-    seconds(5)
-    return seconds, sum(parameter.nbytes for parameter in model.parameters())
+CPU = torch.device("cpu")
 
 
-def compute():
-    seconds, nbytes = contender("alone")
-    return statistics.median(seconds(3) for _ in range(3)), nbytes
+class Case(NamedTuple):
+    needed: float
+    wire: float = 1.3
+    ours: str = "fc none overlap"
+    clip: bool = True
+    accumulate: int = 1
+    compiled: str | None = None
+    model: str = "small-transformer"
+    scale: float = 1
+    world: int = 2
+    caps_mb: tuple = (1, 4)  # Tuned DDP is the best of these bucket sizes.
+    rounds: int = 5
+    steps: int = 4
 
 
-def race():
-    timers = {name: contender(name)[0] for name in ("ours", "tuned DDP", "alone")}
-    return [{name: seconds(5) for name, seconds in timers.items()} for _ in range(3)]
+# No name is part of another, so that -k picks one.
+CASES = {
+    "no_clipping": Case(1.15, wire=1, clip=False),
+    "eager": Case(1.15),
+    "compiled_blocks": Case(1.15, compiled="blocks"),
+    "compiled_whole": Case(1.0, compiled="whole"),
+    "default": Case(0.98, wire=0.5, ours="fc none", rounds=7),
+    "resnet50": Case(0.98, model="resnet50", scale=0.5, rounds=3, steps=2),
+    "distilgpt2": Case(0.98, model="distilgpt2", scale=0.5, caps_mb=(4,), rounds=2, steps=1),
+    "four_ranks": Case(0.98, world=4, rounds=3, steps=3),
+    "accumulation": Case(0.98, accumulate=4, rounds=3, steps=2),
+}
 
 
-def test_wire_as_long_as_compute(benchmark, targets):
-    _, [(seconds, nbytes), _] = on_ranks(2, compute)
-    link, [rounds, _] = once(benchmark, on_ranks, 2, race, 8e-9 * nbytes / seconds / TCP_SHARE)
-    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
-    detail = "; ".join(f"{name} {each * 1e3:.0f} ms" for name, each in medians.items())
-    ratio = statistics.median(each["tuned DDP"] / each["ours"] for each in rounds)
-    targets.at_least(
-        f"overlap against tuned DDP, {link}",
-        1.15,
-        ratio,
-        detail=f"wire {seconds * 1e3:.0f} ms; {detail}",
-    )
+def race(name):
+    case = CASES[name]
+    workload = make_workload(case.model, case.scale, CPU)
+
+    def contender(name):
+        return Contender(name, workload, case.clip, case.accumulate, case.compiled, "aot_eager")
+
+    alone = contender("compute")
+    rate, fitted = fit_link(alone, case.wire, CPU)
+    sweep = [f"DDP {cap} MB" for cap in case.caps_mb]
+    contenders = [alone, *map(contender, [case.ours, *sweep])]
+    times = together.slowest(step_times(contenders, CPU, case.rounds, case.steps))
+    tuned = min(sweep, key=lambda name: times[name].median)
+    steps = "; ".join(f"{name} {timing.median * 1e3:.0f}" for name, timing in times.items())
+    # The machine's speed may have drifted since the link was set.
+    wire = case.wire * fitted / times["compute"].median
+    detail = f"{rate * 1e-9:.2f} Gbit/s, wire {wire:.2f}x compute; ms: {steps}"
+    return speedup(times[case.ours], times[tuned]), detail
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_loop(benchmark, targets, name):
+    if obstacle := network.obstacle():
+        pytest.skip(obstacle)
+    case = CASES[name]
+    gbit = network.OPEN_BITS_PER_SECOND * 1e-9
+    _, [(ratio, detail), *_] = once(benchmark, on_ranks, case.world, race, gbit, name=name)
+    target = f"{name}, wire {case.wire:g}x compute: {case.ours} against tuned DDP"
+    targets.at_least(target, case.needed, ratio, detail=detail)

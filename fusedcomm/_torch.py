@@ -271,6 +271,13 @@ def keep_out_of_graphs(kind: type[Tensor]) -> None:
     torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
 
 
+def own_backend(name: str) -> Callable[..., Any]:
+    """That backend, but what it compiles is shared with no other use of torch.compile."""
+    torch._dynamo.config.recompile_limit += 8  # Its graphs count against a limit that all share.
+    backend = torch._dynamo.lookup_backend(name)
+    return lambda graph, inputs: backend(graph, inputs)
+
+
 def seconds_compiling() -> float:
     """In this process so far, on forward and backward graphs."""
     spent = torch._dynamo.utils.cumulative_time_spent_ns

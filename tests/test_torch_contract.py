@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedcomm import _torch
 from tests.support import ranks
 from tests.support.gpus import on_gpus
+from tests.training import compiling
 
 SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
@@ -222,6 +223,16 @@ def test_the_ways_to_compile_a_module():
     _torch.divert_call(layer, lambda _: "diverted")
     assert model(x := torch.ones(1)) == "diverted"
     assert wrapper(x) == _torch.plain_call(layer)(x) == copy.deepcopy(layer)(x)
+
+
+def test_a_backend_of_one_s_own():
+    def double(x):
+        return 2 * x
+
+    backends, before = [_torch.own_backend("eager") for _ in range(10)], compiling.graphs()
+    for backend in backends * 2:
+        torch.compile(double, backend=backend)(torch.ones(1))
+    assert compiling.graphs() == before + 10
 
 
 def test_what_dynamo_compiles():

@@ -28,6 +28,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def multiple(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text) or not 0.01 <= float(text) <= 100:
+        raise _expected("a number from 0.01 to 100, such as 1.3", text)
+    return float(text)
+
+
 def model(known: Collection[str], own: bool = False) -> Callable[[str], str]:
     """Takes "ResNet-50" for "resnet50" and, with `own`, any package.module:function."""
     names = {re.sub(r"[-_ ]", "", name): name for name in known}

@@ -1,7 +1,9 @@
 """fusedcomm bench train: step time and peak memory beside DDP, ZeRO and FSDP2."""
 
+import functools
 import gc
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
     from ..measure.train import Contender, Workload
 
-_MODELS = ("transformer", "mlp", "resnet50", "distilgpt2")
+_MODELS = ("transformer", "small-transformer", "mlp", "resnet50", "distilgpt2")
 # Per mode, torch's way and then ours.
 _MODES = {
     "none": ("DDP", "DDP 25 MB", "fc none", "fc none overlap"),
@@ -43,20 +45,28 @@ def register(commands: arguments.Commands) -> None:
     add("--shard", choices=_MODES, action="append", help="may be repeated; default: all")
     add("--scale", type=arguments.positive, metavar="N", help="multiplies a built-in model's batch")
     add("--clip", action="store_true", help="clip the gradients by their norm in each step")
+    text = "passes in a step, all but the last without communication; default: 1"
+    add("--accumulate", type=arguments.positive, default=1, metavar="N", help=text)
+    add("--compile", choices=("blocks", "whole"), help="torch.compile each block, or the model")
+    add("--backend", choices=("inductor", "aot_eager"), help="of --compile; default: inductor")
+    text = "bucket_cap_mb of DDP with gradient_as_bucket_view; default: 25"
+    add("--bucket-mb", type=arguments.positive, default=25, metavar="N", help=text)
     add("-n", "--rounds", type=arguments.positive, metavar="N", help="default: 5")
-    command = measuring.Command(measure, show, draw, _validate, imports=_IMPORTS)
+    command = measuring.Command(measure, show, draw, _validate, imports=_IMPORTS, fits_link=True)
     measuring.add_options(parser, command)
 
 
 def _validate(options: Options) -> None:
     if options.scale and ":" in (options.model or ""):
         raise InputError("--scale applies to a built-in model: yours makes its own batch")
+    if options.backend and not options.compile:
+        raise InputError("--backend needs --compile")
 
 
 def measure(options: Options, device: "torch.device", progress: Progress) -> Report:
     import torch.distributed as dist
 
-    from ..measure import models, together, train
+    from ..measure import models, together, train, wire
     from ..measure.turns import speedup
 
     model = options.model or ("small mlp" if options.quick else "transformer")
@@ -79,17 +89,26 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         names.remove("FSDP2")
         notes.append("FSDP2 is left out: on a GPU it needs NCCL, and so a GPU for each rank.")
 
-    train.Contender("compute", workload).step()  # Libraries make their workspaces once.
+    loop = {"clip": options.clip, "accumulate": options.accumulate}
+    backend = options.backend or "inductor"
+    make = functools.partial(train.Contender, **loop, compiled=options.compile, backend=backend)
+    make("compute", workload).step()  # Libraries make their workspaces once.
+    rate = None
+    if options.wire and measuring.is_limited(options):
+        progress.stage("setting the link")(0)
+        rate, fitted = wire.fit_link(make("compute", workload), options.wire, device)
     tick, contenders, peaks = progress.stage("measuring memory"), [], []
     losses: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     for number, name in enumerate(names):
         tick(number / len(names))
-        contender, peak = _start(name, workload, options.clip, device, losses[name])
+        own = functools.partial(make, name.replace("25", str(options.bucket_mb)))
+        contender, peak = _start(own, workload, device, losses[name])
         contenders.append(contender)
         peaks.append(peak)
     steps = 1 if options.quick else 3
     progress.stage(f"timing {count(rounds, 'round')}")(0)
-    timings = together.slowest(train.step_times(contenders, device, rounds, steps))
+    measured = together.slowest(train.step_times(contenders, device, rounds, steps))
+    timings = dict(zip(names, measured.values()))
     rows, common = [], min(map(len, losses.values()))  # Some took more steps to warm up.
     for name, on_ranks in zip(names, zip(*together.gather(peaks))):
         shard = next((mode for mode, own in _MODES.items() if name in own), None)
@@ -106,11 +125,21 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
                 "loss": loss if math.isfinite(loss) else None,
             }
         )
-    notes.append(f"Speedup is against the first row of its group. The loss is step {common}'s.")
+    step = common // options.accumulate
+    notes.append(f"Speedup is against the first row of its group. The loss is step {step}'s.")
+    if rate is not None:
+        found = options.wire * fitted / timings["compute"].median
+        notes.append(
+            f"The link was set to {rate * 1e-9:.3g} Gbit/s: an all-reduce takes {found:.2f} times "
+            f"the first row's step. If that is far from {options.wire:g}, run again."
+        )
     if options.quick:
         notes.append("--quick times single steps: compare the methods by a full run.")
     settings = {"model": model, "size_bytes": total, "scale": options.scale or 1}
     settings |= {"clip": options.clip, "rounds": rounds, "quick": options.quick}
+    settings |= {"accumulate": options.accumulate, "compile": options.compile}
+    settings |= {"compile_backend": options.compile and backend, "bucket_mb": options.bucket_mb}
+    settings |= {"wire": rate and options.wire, "link_bytes_per_second": rate and rate / 8}
     return Report("bench train", settings, rows, notes=notes)
 
 
@@ -127,15 +156,13 @@ def _label(name: str) -> str:
 
 
 def _start(
-    name: str,
+    make: Callable[["Workload"], "Contender"],
     workload: "Workload",
-    clip: bool,
     device: "torch.device",
     losses: list["torch.Tensor"],
 ) -> tuple["Contender", int]:
     """A contender that appends each loss to `losses`, and its peak memory."""
     from ..measure.memory import PeakMemory
-    from ..measure.train import Contender
 
     def noted(model: "torch.nn.Module") -> "torch.Tensor":
         loss = workload.loss(model)
@@ -144,7 +171,7 @@ def _start(
 
     gc.collect()  # What an earlier contender frees would be credited to this one.
     with PeakMemory(device) as memory:
-        contender = Contender(name, workload._replace(loss=noted), clip)
+        contender = make(workload._replace(loss=noted))
         memory.restart()  # Making it took a whole copy of the model, which training need not.
         for _ in range(_STEPS_FOR_MEMORY):
             contender.step()

@@ -37,17 +37,21 @@ class Command(NamedTuple):
     validate: Callable[[Options], object] = lambda _: None  # Before torch is imported.
     ranks: int | None = None  # By default one per GPU, and at least two.
     imports: tuple[str, ...] = ()  # What a rank loads along with torch.
+    fits_link: bool = False  # Whether `measure` can set the rate from its compute.
 
 
 def add_options(parser: argparse.ArgumentParser, command: Command) -> None:
     parser.set_defaults(run=functools.partial(_run, command), command_=command)
-    parser.set_defaults(link=None, plot=None, save_profile=None, profile=None)
+    parser.set_defaults(link=None, wire=None, plot=None, save_profile=None, profile=None)
     add = parser.add_argument_group("ranks (under torchrun, mpirun or srun, it joins those)")
     text = f"default: {command.ranks or 'one per GPU, and at least 2'}"
     add.add_argument("--ranks", type=arguments.positive, metavar="N", help=text)
     if command.ranks != 1:
         text = "limit each rank to a rate such as 1gbit, over gloo; needs root"
         add.add_argument("--link", type=arguments.rate, metavar="RATE", help=text)
+    if command.fits_link:
+        text = "limit it so that an all-reduce of the gradients takes X times a step's compute"
+        add.add_argument("--wire", type=arguments.multiple, metavar="X", help=text)
     parser.add_argument("--started-on", help=argparse.SUPPRESS)  # What came of --link.
     parser.add_argument("--quick", action="store_true", help="a small run, of a few seconds")
     add = parser.add_argument_group("output")
@@ -70,8 +74,7 @@ def _run(command: Command, options: Options) -> int:
     for name in command.imports:
         importlib.import_module(name)
     # NCCL would go round a limited link, by NVLink or shared memory.
-    limited = options.started_on not in (None, "loopback")
-    device = init(backend="gloo", timeout=300) if limited else init_for_command()
+    device = init(backend="gloo", timeout=300) if is_limited(options) else init_for_command()
     gc.freeze()
     gc.enable()
     status = run_on_rank(options, device)
@@ -82,17 +85,25 @@ def _run(command: Command, options: Options) -> int:
     return status
 
 
+def is_limited(options: Options) -> bool:
+    """Whether this rank is in a network namespace that the command has made for it."""
+    return options.started_on not in (None, "loopback")
+
+
 def _start(command: Command, options: Options) -> int:
     count = options.ranks or command.ranks
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if count and count * _LEAST_BYTES_PER_RANK > memory:
         raise InputError(f"--ranks: {count} do not fit in this machine's {format_bytes(memory)}")
     line = [sys.executable, "-m", "fusedcomm", *options.argv]
-    if options.link is None:
+    if options.link is None and options.wire is None:
         return ranks.start(count, line)
     if obstacle := network.obstacle():
         print(f"fusedcomm: {obstacle}: using loopback instead", file=sys.stderr)
         return ranks.start(count, [*line, "--started-on=loopback"])
+    if options.wire is not None:
+        link = f"--started-on=limited to a wire of {options.wire:g}x compute"
+        return ranks.start(count, [*line, link], network.OPEN_BITS_PER_SECOND)
     link = f"--started-on=limited to {options.link * 8e-9:g} Gbit/s"
     return ranks.start(count, [*line, link], options.link * 8)
 
@@ -136,8 +147,11 @@ def _validate(command: Command, options: Options, writes: bool) -> None:
     if launch := find_launch(os.environ):
         if options.ranks not in (None, launch.world):
             raise InputError(f"--ranks is {options.ranks}, but the launcher started {launch.world}")
-        if options.link is not None and options.started_on is None:
-            raise InputError("--link applies only to ranks that this command starts itself")
+        for flag in ("link", "wire"):
+            if getattr(options, flag) is not None and options.started_on is None:
+                raise InputError(f"--{flag} applies only to ranks that this command starts itself")
+    if options.link is not None and options.wire is not None:
+        raise InputError("--link and --wire both set the link's rate: give one of them")
     if options.link is not None and options.link < _LEAST_LINK:
         raise InputError("--link: expected at least 1mbit")
     if options.json == options.csv == _STDOUT:

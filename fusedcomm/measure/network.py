@@ -16,6 +16,7 @@ from ..errors import FusedCommError
 
 _TOOLS = ("ip", "tc", "unshare", "nsenter")
 _DEVICE = "wire0"
+OPEN_BITS_PER_SECOND = 1e10  # For a link whose ranks will set its rate themselves.
 
 
 class Network(NamedTuple):
@@ -56,9 +57,18 @@ def limited(world: int, bits_per_second: float) -> Iterator[Network]:
             _run(host, f"ip address add {_address(rank)}/16 dev {_DEVICE}")
             _run(host, f"ip link set {_DEVICE} up")
             _run(host, "ip link set lo up")
-            shape = f"tbf rate {round(bits_per_second)}bit burst 256kb latency 100ms"
-            _run(host, f"tc qdisc add dev {_DEVICE} root {shape}")
+            _run(host, _shaping("add", bits_per_second))
         yield Network([_enter(host) for host in hosts], _address(0), _DEVICE)
+
+
+def set_own_rate(bits_per_second: float) -> None:
+    """On a rank that was started in a namespace from `limited`."""
+    _run(os.getpid(), _shaping("change", bits_per_second))
+
+
+def _shaping(verb: str, bits_per_second: float) -> str:
+    shape = f"tbf rate {round(bits_per_second)}bit burst 256kb latency 100ms"
+    return f"tc qdisc {verb} dev {_DEVICE} root {shape}"
 
 
 def _address(rank: int) -> str:

@@ -1,9 +1,10 @@
 """Training steps under fc.parallelize and under torch's own wrappers, in turns within one run."""
 
+import contextlib
 import copy
 import importlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _torch
 from ..errors import InputError
 from ..training import api
 from .turns import Timing
@@ -21,7 +23,7 @@ BUCKET_CAPS_MB = (1, 2, 4, 8, 25)
 class Workload(NamedTuple):
     model: nn.Module
     loss: Callable[[nn.Module], torch.Tensor]
-    blocks: Callable[[nn.Module], Iterable[nn.Module]]  # FSDP2's units.
+    blocks: Callable[[nn.Module], Iterable[nn.Module]]  # FSDP2's units, and what is compiled.
 
 
 def _transformer(scale: float, device: torch.device) -> Workload:
@@ -30,6 +32,16 @@ def _transformer(scale: float, device: torch.device) -> Workload:
         for _ in range(8)
     ]
     batch = torch.randn(max(round(4 * scale), 1), 64, 384, device=device)
+    return Workload(nn.Sequential(*layers), lambda m: m(batch).square().mean(), nn.Module.children)
+
+
+def _small_transformer(scale: float, device: torch.device) -> Workload:
+    """Few weights for its tokens, so that the optimizer is a small part of a step."""
+    layers = [
+        nn.TransformerEncoderLayer(256, 4, 1024, 0.0, "gelu", batch_first=True, norm_first=True)
+        for _ in range(6)
+    ]
+    batch = torch.randn(max(round(6 * scale), 1), 128, 256, device=device)
     return Workload(nn.Sequential(*layers), lambda m: m(batch).square().mean(), nn.Module.children)
 
 
@@ -63,6 +75,7 @@ def _distilgpt2(scale: float, device: torch.device) -> Workload:
 
 WORKLOADS = {
     "transformer": _transformer,
+    "small-transformer": _small_transformer,
     "mlp": _mlp,
     "resnet50": _resnet50,
     "distilgpt2": _distilgpt2,
@@ -91,14 +104,27 @@ class Contender:
 
     "compute" (no communication), "DDP", "DDP <n> MB" (with gradient_as_bucket_view), "ZeRO" (DDP
     with ZeroRedundancyOptimizer), "FSDP2", or "fc <shard>" followed by any of "overlap" and "bf16".
+    A step has `accumulate` passes. `compiled` is "blocks" or "whole".
     """
 
-    def __init__(self, name: str, workload: Workload, clip: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        workload: Workload,
+        clip: bool = False,
+        accumulate: int = 1,
+        compiled: str | None = None,
+        backend: str = "inductor",
+    ) -> None:
         self.name = name
         self.ours = name.startswith("fc ")
-        self._loss, self._clip = workload.loss, clip
+        self._loss, self._clip, self._accumulate = workload.loss, clip, accumulate
         self.model: nn.Module = copy.deepcopy(workload.model)
         words = name.split()
+        # DDP has its graphs cut in its own way, so no contender may find another's in the cache.
+        compiler = _torch.own_backend(backend) if compiled else backend
+        for block in workload.blocks(self.model) if compiled == "blocks" else ():
+            block.compile(backend=compiler)
         if name == "FSDP2":
             from torch.distributed.fsdp import fully_shard
 
@@ -127,11 +153,17 @@ class Contender:
                 overlap_forward="overlap" in words,
                 wire_dtype=torch.bfloat16 if "bf16" in words else None,
             )
+        self._called: Any = self.model
+        if compiled == "whole":
+            self._called = torch.compile(self.model, backend=compiler)
 
     def step(self) -> None:
         self.optimizer.zero_grad()
-        self._loss(self.model).backward()
-        if self._clip and self.ours:
+        for _ in range(self._accumulate - 1):
+            with self._without_sync():
+                self._loss(self._called).backward()
+        self._loss(self._called).backward()
+        if self._clip and self.ours and "none" not in self.name:
             api.clip_grad_norm_(self.model, 1.0)
         elif self._clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -140,6 +172,17 @@ class Contender:
     def finish(self) -> None:
         if self.ours:
             api.synchronize(self.model)
+
+    @contextlib.contextmanager
+    def _without_sync(self) -> Iterator[None]:
+        model: Any = self.model
+        if self.name == "FSDP2":
+            model.set_requires_gradient_sync(False)
+            yield
+            model.set_requires_gradient_sync(True)
+        else:
+            with contextlib.nullcontext() if self.name == "compute" else model.no_sync():
+                yield
 
 
 def step_times(

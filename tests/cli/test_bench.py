@@ -148,6 +148,27 @@ def test_train_gives_every_method_the_same_loss(tmp_path):
     assert (tmp_path / "train.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.parametrize("compiled", ["blocks", "whole"])
+def test_train_accumulates_and_compiles(compiled):
+    flags = ["--accumulate", 2, "--compile", compiled, "--backend", "aot_eager", "--clip"]
+    shard = {"blocks": "parameters", "whole": "none"}[compiled]
+    done = run("bench", "train", "--quick", "--shard", shard, *flags, "--json")
+    assert done.status == 0, done.err
+    losses = [row["loss"] for row in done.json["rows"]]
+    assert losses == pytest.approx(losses[:1] * 3, 1e-4)
+    assert done.json["settings"]["compile"] == compiled
+
+
+@pytest.mark.skipif(network.obstacle() is not None, reason="it needs network namespaces")
+def test_train_sets_the_link_from_its_compute(capfd):
+    assert main(["bench", "train", "--quick", "--shard", "none", "--wire", "20", "--json"]) == 0
+    result = json.loads(capfd.readouterr().out)
+    settings, (_, ddp, _) = result["settings"], result["rows"]
+    assert settings["wire"] == 20 and "20x compute" in result["environment"]["link"]
+    # No load on the machine can make a step faster than the link allows, less its burst.
+    assert ddp["seconds"] > 0.4 * settings["size_bytes"] / settings["link_bytes_per_second"]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -160,6 +181,7 @@ def test_train_gives_every_method_the_same_loss(tmp_path):
         (f"train --model {OWN}bad_loss", "raised RuntimeError"),
         ("train --ranks 3", "the launcher started 2"),
         ("train --link 1gbit", "starts itself"),
+        ("train --wire 1.3", "starts itself"),
     ],
 )
 def test_what_the_ranks_refuse_is_said_once(line, cause):
@@ -193,6 +215,11 @@ def start():
         ("pack --job cast_scale_norm -d float16", "needs --dtype float32"),
         ("train --ranks 99999999", "do not fit"),
         ("train --model a:b --scale 2", "built-in"),
+        ("train --wire 0", "from 0.01 to 100"),
+        ("train --wire nan", "from 0.01 to 100"),
+        ("train --wire 1 --link 1gbit", "give one of them"),
+        ("train --accumulate 0", "positive"),
+        ("train --backend aot_eager", "needs --compile"),
     ],
 )
 def test_a_bad_flag_gets_one_line_before_any_rank_starts(
