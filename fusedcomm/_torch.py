@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import _utils, nn
+from torch import _utils, _weights_only_unpickler, nn
 from torch.optim import optimizer as _optimizer
 from torch.utils import _python_dispatch
 
@@ -282,6 +282,29 @@ def seconds_compiling() -> float:
     """In this process so far, on forward and backward graphs."""
     spent = torch._dynamo.utils.cumulative_time_spent_ns
     return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
+
+
+# Serialization.
+
+
+def safe_globals() -> dict[str, Any]:
+    """What `torch.load(weights_only=True)` may look up, with what the program has added."""
+    own = _weights_only_unpickler
+    return own._get_allowed_globals() | own._get_user_allowed_globals()
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """Tensors reduce to typed storages, whose public methods all warn."""
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def check_rebuilt() -> None:
+    """torch holds on to each sparse tensor that it rebuilds, until this is called."""
+    _utils._validate_loaded_sparse_tensors()
 
 
 # Optimizers.

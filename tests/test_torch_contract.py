@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -268,6 +269,22 @@ def test_what_dynamo_compiles():
 
 
 @pytest.mark.filterwarnings("error")
+def test_what_loading_may_call():
+    assert timedelta not in _torch.safe_globals().values()
+    with torch.serialization.safe_globals([timedelta]):
+        assert _torch.safe_globals()["datetime.timedelta"] is timedelta
+
+    rebuild, (storage, *rest) = torch.arange(3).__reduce_ex__(2)
+    assert rebuild in _torch.safe_globals().values()
+    again = _torch.typed(_torch.untyped(storage), storage.dtype)
+    assert rebuild(again, *rest).tolist() == [0, 1, 2]
+
+    rebuild, arguments = torch.eye(2).to_sparse().__reduce_ex__(2)
+    sparse = weakref.ref(rebuild(*arguments))
+    _torch.check_rebuilt()
+    assert sparse() is None
+
+
 def test_optimizers():
     optimizer = optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
     assert not (_torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks())
