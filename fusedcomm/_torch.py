@@ -5,6 +5,7 @@ here, and finds any that is used elsewhere.
 """
 
 import contextlib
+import inspect
 import sys
 import traceback
 import types
@@ -12,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,11 +21,12 @@ import torch
 import torch.distributed as dist
 from torch import _utils, _weights_only_unpickler, nn
 from torch.optim import optimizer as _optimizer
-from torch.utils import _python_dispatch
+from torch.utils import _foreach_utils, _python_dispatch
 
 Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_TOTAL_NORM = inspect.unwrap(torch.nn.utils.get_total_norm).__code__
 
 # Tensors.
 
@@ -40,9 +43,14 @@ chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
-FOREACH_ELEMENTWISE = frozenset(
-    (torch._foreach_mul_, torch._foreach_div_, torch._foreach_clamp_min_, torch._foreach_clamp_max_)
-)
+foreach_norm = torch._foreach_norm
+FOREACH_EDITS: dict[str, Callable[..., None]] = {
+    "mul": torch._foreach_mul_,
+    "div": torch._foreach_div_,
+    "clamp_min": torch._foreach_clamp_min_,
+    "clamp_max": torch._foreach_clamp_max_,
+    "zero": torch._foreach_zero_,
+}
 unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 """GradScaler's pass over the gradients. Its second argument is the flag that it raises."""
 
@@ -52,6 +60,18 @@ def has_alias(tensor: Tensor) -> bool:
     # The two that are always there: the tensor, and the storage object made to ask.
     storage = tensor.untyped_storage()
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+without_memory: Callable[..., Any] = Tensor._make_wrapper_subclass
+"""Makes an instance of a subclass whose `__torch_dispatch__` gets every operator."""
+
+
+def in_total_norm() -> Sequence[Tensor]:
+    """The tensors of torch's `get_total_norm`, if that is what has called us."""
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 10):
+        if frame.f_code is _TOTAL_NORM:
+            return frame.f_locals["tensors"]  # type: ignore[no-any-return]
+    return ()
 
 
 def forbid_reads(tensor: Tensor, message: str) -> None:
@@ -319,7 +339,8 @@ def has_global_step_hooks() -> bool:
 
 
 def allow_foreach(kind: type[Tensor]) -> None:
-    """Optimizers take their foreach path only for types that they have been told of."""
+    """Optimizers and clipping take their foreach path only for types they have been told of."""
+    _foreach_utils._foreach_supported_types.append(kind)
     _optimizer._foreach_supported_types.append(kind)
 
 

@@ -60,7 +60,9 @@ class Builder:
         windows = [machine.window(kind, index) for index in range(len(parameters))]
         self.release = [machine.times[at] for at, _ in windows]
         self.deadline = [machine.times[due] for _, due in windows]
-        self.rate = [machine.width(kind, i) / link.bytes_per_second for i in range(len(windows))]
+        # Of two halves, only the first is ordered here.
+        speed = link.bytes_per_second * (2 if kind == "all_reduce" and machine.halved else 1)
+        self.rate = [machine.width(kind, i) / speed for i in range(len(windows))]
         self.numel = [p.numel for p in parameters]
         self.arrivals = sorted(indices, key=lambda index: (self.release[index], index))
         self.last = self.release[self.arrivals[-1]]
@@ -94,7 +96,7 @@ class Builder:
         return ranges(self.machine.parameters, self.kind, early + late)
 
     def _overlaps(self) -> bool:
-        return self.kind == "all_reduce" and self.machine.overlap
+        return self.kind == "all_reduce" and self.machine.overlap and not self.machine.halved
 
     def _divide(self, recipe: Recipe, cap: float) -> tuple[list[_Batch], list[_Piece]]:
         """The smallest early batches, and what is left of each parameter in forward order."""

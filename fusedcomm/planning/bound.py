@@ -21,7 +21,7 @@ def least_seconds(machine: Machine, limit: int | None) -> float:
     if machine.overlap:
         everything = ("reduce_scatter", "all_reduce", "gather")
         delay = max(delay, _delay(machine, everything, regathered))
-    return machine.compute + delay
+    return machine.compute + machine.unsent + delay
 
 
 def _delay(machine: Machine, kinds: tuple[str, ...], regathered: int) -> float:

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..units import format_bytes
 from .fields import PlanError, whole, wrong
 
-VERSIONS = {"plan": 2, "profile": 1}  # The newest that can be read.
+VERSIONS = {"plan": 2, "profile": 2}  # The newest that can be read.
 MAX_FILE_BYTES = 64 << 20
 
 Path = str | os.PathLike[str]

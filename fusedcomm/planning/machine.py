@@ -2,6 +2,10 @@
 
 A step is counted from the start of backward. Every operation that it launches is waited for by the
 end of the next forward pass. So the link is idle at both ends, and one step is the steady state.
+The passes before the last of an accumulating loop send no gradient, and are added on.
+
+If the loop clips, an all-reduce that overlaps is played as two halves. The first is due when
+backward ends, and the second halves follow in forward order.
 """
 
 from collections.abc import Sequence
@@ -26,6 +30,7 @@ class Launches(NamedTuple):
     seconds: list[float]
     held: list[int]  # Bytes in a reduce-scatter's staging buffer.
     peak_whole_bytes: int
+    fetching: list[bool]  # Whether it gathers sharded weights, which every pass must.
 
 
 class Trace(NamedTuple):
@@ -47,6 +52,8 @@ class Machine:
             placements = [placements] * len(parameters)
         self.placements = tuple(placements)
         self.fetches = "parameters" in self.placements
+        self.halved = overlap and profile.clips
+        self.unsent = (profile.passes - 1) * (profile.forward_seconds + profile.backward_seconds)
         self.links = {kind: profile.link(name) for kind, name in COLLECTIVE.items()}
         self.reduced = [profile.reduced_itemsize(p) for p in parameters]
         forward, backward = profile.forward_seconds, profile.backward_seconds
@@ -123,27 +130,40 @@ class Machine:
                 last = self.turn
             if kind == "all_reduce" or first == self.turn + 1:
                 last = min([self.need[part[0]] for part in parts])
-            timed.append((first, number, last))
+            if kind == "all_reduce" and self.halved:
+                timed += [(first, 0, number, self.turn), (self.turn, last, number, last)]
+            else:
+                timed.append((first, 0, number, last))
         timed.sort()
-        launches = Launches([], [], [], [], [], peak)
-        for first, number, last in timed:
+        launches = Launches([], [], [], [], [], peak, [])
+        for first, _, number, last in timed:
             kind, parts = operations[number]
             numel = sum([stop - start for _, start, stop in parts])
             nbytes = numel * self.width(kind, parts[0].parameter)
             launches.order.append(number)
             launches.at.append(first)
             launches.due.append(last)
-            launches.seconds.append(self.links[kind].seconds(nbytes))
+            share = 0.5 if kind == "all_reduce" and self.halved else 1
+            launches.seconds.append(self.links[kind].seconds(nbytes * share))
+            launches.fetching.append(number in starts and kind not in REDUCTIONS)
             launches.held.append(nbytes if kind == "reduce_scatter" else 0)
         return launches
 
     def play(self, launches: Launches, slowdown: float = 1.0, trace: Trace | None = None) -> float:
         """The step time, on a link that takes `slowdown` times as long."""
-        _, at, due, seconds, held, _ = launches
+        delay = self._delay(launches, range(len(launches.at)), slowdown, trace)
+        if self.profile.passes > 1 and self.fetches:
+            gathers = [k for k, fetching in enumerate(launches.fetching) if fetching]
+            delay += (self.profile.passes - 1) * self._delay(launches, gathers, slowdown, None)
+        return self.compute + self.unsent + delay
+
+    def _delay(
+        self, launches: Launches, played: Sequence[int], slowdown: float, trace: Trace | None
+    ) -> float:
+        _, at, due, seconds, held, *_ = launches
         times, cost = self.times, self.profile.launch_seconds
         # At one event, launches come before waits.
-        agenda = [(2 * event, k) for k, event in enumerate(at)]
-        agenda += [(2 * event + 1, k) for k, event in enumerate(due)]
+        agenda = [(2 * at[k], k) for k in played] + [(2 * due[k] + 1, k) for k in played]
         agenda.sort()
         finish = [0.0] * len(at)
         scattered = [0.0] * STAGED
@@ -165,7 +185,7 @@ class Machine:
             if trace is not None:
                 trace.pauses.append(("launch", event, cost))
                 trace.transfers[k] = (start, free)
-        return self.compute + delay
+        return delay
 
     def seconds(self, operations: Sequence[Operation], limit: int | None = None) -> float:
         launches = self.launches(operations, limit)

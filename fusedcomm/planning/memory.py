@@ -66,7 +66,8 @@ def _gradients(machine: Machine, launched: list[Operation], launches: Launches) 
     for index, (p, how) in enumerate(zip(parameters, machine.placements)):
         if not p.trainable or not p.numel:
             continue
-        changes.append(((machine.ready[index], _COMPUTED), p.nbytes))
+        made = machine.ready[index] if machine.profile.passes == 1 else -1  # By an earlier pass.
+        changes.append(((made, _COMPUTED), p.nbytes))
         if how in ("optimizer", "parameters"):
             changes.append(((launches.at[last[index]], _LAUNCHED, last[index], 1), -p.nbytes))
         elif how == "none" and machine.overlap:

@@ -99,7 +99,7 @@ def default_limit(machine: Machine) -> int:
             for kind, parts in best
             for index, start, stop in parts
         )
-        return seconds - max(machine.compute, sending + machine.stepping), seconds
+        return seconds - machine.unsent - max(machine.compute, sending + machine.stepping), seconds
 
     limits = [sharded.least_window(machine.course)]
     while 0 < limits[-1] * 1.5 <= _WIDEST_WINDOW * sum(machine.course.nbytes):

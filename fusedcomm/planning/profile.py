@@ -90,6 +90,8 @@ class Profile:
 
     `master_itemsize` is for `param_dtype`: the width at which narrower floats that are placed as
     "parameters" keep their shards and state. Narrower floats are reduced at any `wire_itemsize`.
+    A loop that `clips` needs the norm of every average before it steps, and `passes` counts those
+    of a step, of which only the last sends its gradients.
     """
 
     parameters: tuple[Parameter, ...]
@@ -102,6 +104,8 @@ class Profile:
     wire_itemsize: int | None = None
     optimizer_copies: float = 2.0
     master_itemsize: int | None = None
+    clips: bool = False
+    passes: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.links, dict) or not self.links:
@@ -114,16 +118,19 @@ class Profile:
             self,
             parameters=checked_parameters(self.parameters),
             world=whole(self.world, "world", 1),
+            passes=whole(self.passes, "passes", 1),
             links={name: self.links[name] for name in COLLECTIVES if name in self.links},
             **{name: amount(getattr(self, name), name) for name in _AMOUNTS},
         )
+        if not isinstance(self.clips, bool):
+            raise wrong("clips", "true or false", self.clips)
         for name in ("wire_itemsize", "master_itemsize"):
             if getattr(self, name) is not None:
                 _settle(self, **{name: whole(getattr(self, name), name, 1)})
 
     @property
     def compute_seconds(self) -> float:
-        return self.forward_seconds + self.backward_seconds + self.optimizer_seconds
+        return (self.forward_seconds + self.backward_seconds) * self.passes + self.optimizer_seconds
 
     def link(self, collective: str) -> Link:
         """One that was not measured follows from another: an all-reduce is two of the others."""
@@ -174,9 +181,11 @@ class Profile:
         )
 
     def to_json(self) -> dict[str, Any]:
-        document = files.header("profile") | vars(self)
-        if self.master_itemsize is None:
-            del document["master_itemsize"]
+        """A profile that needs none of the fields of version 2 stays version 1."""
+        plain = all(getattr(self, name) == getattr(Profile, name) for name in _SINCE_2)
+        document = files.header("profile", 1 if plain else 2) | vars(self)
+        for name in _SINCE_2 if plain else ():
+            del document[name]
         document["links"] = {name: dict(vars(link)) for name, link in self.links.items()}
         document["parameters"] = [dict(vars(p)) for p in document.pop("parameters")]
         return document
@@ -214,9 +223,14 @@ class Profile:
             lines.append(f"  {name:<14}  {link.latency * 1e6:.0f} us + {rate}/s")
         if self.wire_itemsize is not None:
             lines.append(f"  gradients travel as {8 * self.wire_itemsize}-bit floats")
+        if self.clips:
+            lines.append("  the loop clips")
+        if self.passes > 1:
+            lines.append(f"  the loop accumulates {self.passes} passes")
         return "\n".join(lines)
 
 
+_SINCE_2 = ("master_itemsize", "clips", "passes")
 _AMOUNTS = (
     "forward_seconds",
     "backward_seconds",

@@ -32,7 +32,8 @@ class Prediction:
 
     `peak_bytes` counts weights, gradients, optimizer state and buffers, but no activations.
     `peak_whole_bytes` is the part that `memory_limit_bytes` bounds. `compute_lane` has the passes
-    and the waits between them; `link_lane` has the plan's operations, in the plan's order.
+    and the waits between them; `link_lane` has the plan's operations, in the plan's order, and both
+    halves of each all-reduce if the loop clips with overlap. The lanes show a step's last pass.
     """
 
     step_seconds: float
@@ -109,7 +110,7 @@ def lower_bound(
 def _predict(machine: Machine, operations: Sequence[Operation], limit: int | None) -> Prediction:
     launches = machine.launches(operations, limit)
     assert launches is not None  # The plan has been checked.
-    trace = Trace([(0.0, 0.0)] * len(operations), [])
+    trace = Trace([(0.0, 0.0)] * len(launches.order), [])
     step = machine.play(launches, trace=trace)
     transfers = sorted(zip(launches.order, trace.transfers))
     whole = launches.peak_whole_bytes
@@ -117,7 +118,7 @@ def _predict(machine: Machine, operations: Sequence[Operation], limit: int | Non
         whole = sum(p.nbytes for p in machine.parameters)
     return Prediction(
         step_seconds=step,
-        compute_seconds=machine.compute,
+        compute_seconds=machine.compute + machine.unsent,
         link_seconds=sum(launches.seconds),
         peak_bytes=memory.peak_bytes(machine, operations, launches),
         peak_whole_bytes=whole,

@@ -165,6 +165,11 @@ class Session:
                     self._watch()  # The scheduler thread may be the one that is stuck.
         return True
 
+    @property
+    def reported(self) -> bool:
+        """Whether the program has been told why it stopped."""
+        return self._reported
+
     def raise_if_failed(self) -> None:
         if self.failure is not None:
             self.raise_if_stopped()

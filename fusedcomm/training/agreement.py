@@ -27,13 +27,14 @@ if TYPE_CHECKING:
     from .ops import Reduce, Reducing
 
 _BITS = 16  # Of each field: a difference slips through one check in 65,536.
-_FIELDS = ("path", "steps", "passes", "settings")
+_FIELDS = ("path", "steps", "passes", "settings", "wishes")
 _HEAD = 2 * _BITS * len(_FIELDS)
 _PAIRS = [
     bytes((octet >> bit & 1) ^ flip for bit in range(8) for flip in (0, 1)) for octet in range(256)
 ]
 # Every eighth step has the digests of a few parameters: half of them, or 16 if that is less.
 _STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 8, 2, 16
+_WISH_STEPS = 4  # Wishes are heard this often and this late, so that the host need not wait.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
 
@@ -53,6 +54,7 @@ class Agreement:
         self.trace = 0  # Of the uses of sharded weights.
         self.passes = 0  # Forward passes that a backward could follow.
         self.steps = 0  # Of the optimizers, each counted once after a backward.
+        self.wishes = 0  # Bits, which need not agree. See Note [Wishes].
         self.abstains = False
         self._replay, self._optimizers, self._drift = replay, optimizers, drift
         self._lock = threading.Lock()
@@ -61,12 +63,15 @@ class Agreement:
         self._alike_at: dict[Param, int] = {}
         self._sent: deque[_Sent] = deque()
         self._said: set[str] = set()
+        self._wishing: deque[_Sent] = deque(maxlen=2)
 
     def cover(self, params: list[Param]) -> None:
         """Weights that are only in shards need no digest: there is one of each."""
         alike = [param for param in params if param.placement != "local"]
         self.shared = {id(p.parameter if p.shard is None else p.shard) for p in alike}
         """The ids of what optimizers hold of those."""
+        self.wishes = 0
+        self._wishing.clear()
         self._sharded = any(param.shard is not None for param in params)
         wanted = self._drift != "off" and self._replay.session.peers.world > 1
         copied = [param for param in alike if wanted and param.placement != "parameters"]
@@ -80,7 +85,8 @@ class Agreement:
         if self.abstains:
             rows.zero_()
             return
-        fields = hash((self._replay.history, self.trace)), self.steps, self.passes, self._settings()
+        path = hash((self._replay.history, self.trace))
+        fields = path, self.steps, self.passes, self._settings(), self.wishes
         octets = struct.pack(f"<{len(fields)}H", *[field & 0xFFFF for field in fields])
         pairs = bytearray().join([_PAIRS[octet] for octet in octets]).ljust(self.size, b"\0")
         rows.copy_(streams.upload(torch.frombuffer(pairs, dtype=torch.uint8), rows.device))
@@ -92,7 +98,18 @@ class Agreement:
 
     def expect(self, operation: "Reduce") -> None:
         assert operation.ticket is not None
-        self._sent.append(_Sent(operation.ticket, operation.extra, self._stamps, self._due()))
+        sent = _Sent(operation.ticket, operation.extra, self._stamps, self._due())
+        self._sent.append(sent)
+        if not sent.step % _WISH_STEPS:
+            self._wishing.append(sent)
+
+    def wished(self) -> int | None:
+        """After a backward: the bits that any rank has set, or None if they are not due."""
+        if not self._wishing or self._wishing[0].step != self._stamps - _WISH_STEPS:
+            return None
+        ticket, size, *_ = self._wishing[0]
+        ones = ticket.read_trailer()[-size:][_HEAD - 2 * _BITS : _HEAD : 2]
+        return sum(bool(one) << bit for bit, one in enumerate(ones))
 
     def check(self, wait: bool = False) -> None:
         """Of the stamps that have arrived; with `wait`, of all. It launches nothing."""

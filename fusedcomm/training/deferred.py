@@ -39,8 +39,6 @@ def why_whole(
         return "step() was given a closure"
     if _torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks():
         return "the optimizer has step hooks"
-    if hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):
-        return "GradScaler needs every gradient before the step"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
     return None
@@ -108,6 +106,12 @@ class Step:
         groups = [_settings(group) for group in optimizer.param_groups]
         self._then = stand_in(optimizer, groups, vars(optimizer)["state"])
         self._foreign = type(self._then) not in INDEPENDENT
+        self.state = self._then.state
+        self.writes_gradients = (
+            self._foreign
+            or getattr(optimizer, "grad_scale", None) is not None  # GradScaler's, if it is fused.
+            or any(group.get("nesterov") for group in groups)
+        )
         if counts and self._foreign:
             with without(optimizer, None):
                 type(self._then).step(optimizer)

@@ -22,6 +22,7 @@ class Joining:
 
     def reset(self, active: bool) -> None:
         self.active = active  # Inside fc.join, and still in the loop.
+        self.listening = False  # Inside fc.join, and out of the loop.
         self.someone = False  # Whether a rank has run out.
         self.source = self._replay.session.peers.world - 1  # The highest of those that have not.
         self.zeroed: dict[int, bool] = {}  # Shards' gradients since the last meeting, and how.

@@ -23,6 +23,7 @@ from ..runtime.session import Session
 from ..runtime.ticket import Bare, Ticket
 from ..transport import lines, streams
 from ..transport.collective import Collective, scales
+from .gradients import real
 from .params import Param
 
 # On the CPU, a transfer of their own costs less than copying this many bytes in and out.
@@ -75,6 +76,8 @@ class Reduce:
     sums to zero leaves `.grad` None, as DDP does.
     """
 
+    halved = False  # See Note [Halves].
+
     def __init__(
         self, replay: Replay, ranges: list[Range], wire_dtype: torch.dtype | None, extra: int = 0
     ) -> None:
@@ -85,8 +88,7 @@ class Reduce:
         self._rows = rows = world if self.scatters else 1
         self._dtype = dtype = reduced_dtype(first, wire_dtype)
         _, self._before, self._after = scales("avg", dtype, world)
-        for stats in (False, True):  # Clipping may first ask for them with transfers in flight.
-            precompile([first.master_dtype], dtype, self._device, stats=stats)
+        precompile([first.master_dtype], dtype, self._device)
 
         align = alignment(dtype, self._device)
         self.params, spans = _shard_spans(ranges, rows, align)
@@ -96,7 +98,7 @@ class Reduce:
             self._trailer = torch.ones(rows, count + extra, dtype=first.dtype, device=self._device)
         row = layout.in_order([*spans, (count, 0, count + extra)], align)
         self._trailer_at = slice(row.segments[-1].offset, row.numel)
-        self._row = row = lines.filled(row, dtype)
+        self._row = row = self._filled(row)
         shapes = [param.shape for param in self.params]
         orders = [None if self.scatters else param.order for param in self.params]
         numels = [*(param.numel for param in self.params), self._trailer.numel()]
@@ -127,7 +129,7 @@ class Reduce:
         """The averages that lie whole and ready in an all-reduce's buffer, until the next send."""
         self._result: torch.Tensor | None = None
         self._sent_on: object = None  # The stream that allocated a reduce-scatter's memory.
-        self._present = [True] * count
+        self.present = [True] * count
 
     def send(
         self,
@@ -148,8 +150,8 @@ class Reduce:
         if others:
             streams.wait(device, [streams.record(device, stream) for stream in others])
         present = [gradient is not None for gradient in gradients]
-        if present != self._present:
-            self._present = present
+        if present != self.present:
+            self.present = present
             self._trailer[:, :count] = streams.upload(torch.tensor(present, device="cpu"), device)
         if stamp is not None:
             stamp(self._trailer[:, count:])
@@ -165,9 +167,7 @@ class Reduce:
             self._wide_packer.pack(widened, flat, self._before)
         else:
             self._packer.pack(sources, flat, self._before, checked=checked)
-        wanted = self.extra or not all(present)
-        trailer = collective.local[self._trailer_at] if wanted else None
-        self.ticket = Reducing(self._replay.session, collective, self._label, trailer)
+        self.ticket = self._first(collective)
         for stream in others:  # They own the gradients' memory, which the caller may now free.
             with streams.on(device, stream):
                 streams.wait(device, self.ticket.ready)
@@ -188,21 +188,21 @@ class Reduce:
         """Wait. Returns for each parameter whether any rank had a gradient."""
         assert self.ticket is not None
         self.ticket.wait()
-        if all(self._present):
-            return self._present
+        if all(self.present):
+            return self.present
         # Only if this rank lacks one does the host wait for a GPU, and only for this transfer.
         return [bool(flag) for flag in self.ticket.read_trailer()[: len(self.params)]]
 
-    def unpack(self, targets: list[torch.Tensor | None], stats: torch.Tensor | None = None) -> None:
+    def unpack(self, targets: list[torch.Tensor | None]) -> None:
         """After `arrived`. For a reduce-scatter, the targets are shards."""
         assert self._result is not None
         present = [each for each in targets if each is not None]
-        if stats is not None or present:
+        if present:
             if self.scatters:
                 checked = _located(present, self._shard_strides)
             else:  # These are the program's own tensors.
                 checked = self._targets.check(targets)
-            self._unpacker.unpack(targets, self._result, self._after, stats, checked)
+            self._unpacker.unpack(targets, self._result, self._after, None, checked)
         if self.scatters:
             # Hooks run on the forward pass's stream, but backward ends on its caller's.
             if self._sent_on != streams.current(self._device):
@@ -210,6 +210,18 @@ class Reduce:
                 with streams.on(self._device, self._sent_on):
                     streams.wait(self._device, [unpacked])
             self._result = None
+
+    def _filled(self, row: layout.Layout) -> layout.Layout:
+        return lines.filled(row, self._dtype)
+
+    def _first(self, collective: Collective) -> "Reducing":
+        return self._reading(collective, collective.local, self._label)
+
+    def _reading(self, collective: Collective, row: torch.Tensor, label: str) -> "Reducing":
+        """A ticket for the collective that completes `row`, and with it the trailer."""
+        wanted = self.extra or not all(self.present)
+        trailer = row[self._trailer_at] if wanted else None
+        return Reducing(self._replay.session, collective, label, trailer)
 
     def _buffer(self) -> torch.Tensor:
         """An all-reduce keeps its own."""
@@ -261,9 +273,11 @@ class Like:
         present = [each for each in tensors if each is not None]
         whole = len(present) == len(tensors)
         if not (whole and self._matches is not None and self._matches(*present)):
-            for param, tensor in zip(self._params, tensors):
+            for at, (param, tensor) in enumerate(zip(self._params, tensors)):
                 if tensor is not None:
+                    tensors[at] = tensor = real(tensor)
                     check_unchanged(param, tensor)
+            present = [each for each in tensors if each is not None]
             if not whole:
                 return None
             self._matches, self._strides = checks.guard(present), checks.strides_of(present)

@@ -30,7 +30,7 @@ class Notices:
 
     def __init__(self, overlap_forward: bool) -> None:
         self.said: set[str] = set()
-        self._overlap_forward = overlap_forward
+        self.overlap_forward = overlap_forward
 
     def say(self, message: str) -> None:
         if message not in self.said:
@@ -38,5 +38,5 @@ class Notices:
             warnings.warn(f"fusedcomm: {message}", stacklevel=2)
 
     def lose_overlap(self, reason: str) -> None:
-        if self._overlap_forward:
+        if self.overlap_forward:
             self.say(f"overlap_forward is given up, since {reason}")

@@ -54,7 +54,7 @@ class Parallel:
         self.buffers = BufferSync(model, replay, runner.joining, options, is_local)
         self.pending = pending = Pending(runner, self.agreement, params, optimizers, self.notices)
         self.stepper = Stepper(
-            runner, self.shards, pending, self.agreement, optimizers, self.notices
+            runner, params, self.shards, pending, self.agreement, optimizers, self.notices
         )
         self.passes = Passes(
             model, params, runner, pending, self.stepper, self.agreement, self.buffers,
@@ -95,7 +95,9 @@ class Parallel:
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
-            self.tuner = Tuner(self.runner, params, self.optimizers, self.options, allowed)
+            self.tuner = Tuner(
+                self.runner, params, self.optimizers, self.options, allowed, self.pending.habits
+            )
             self.tuner.restart()
             cast_to = self.options.param_dtype if self.options.cast_forward_inputs else None
             self.casts = precision.Casts(self.model, params, cast_to)
@@ -163,6 +165,7 @@ class Parallel:
         """Take everything off the model and its optimizers. No parameter has a shard any more."""
         self.passes.detach()
         self.casts.close()
+        self.stepper.unwatch()
         for unwrap in reversed(self._unwrap):
             unwrap()
         for sharded in self.stepper.sharded.values():
@@ -214,14 +217,20 @@ class Parallel:
             self.runner.fail(str(error))
         self.restart()
 
-    def restart(self) -> None:
+    def restart(self, under_plan: bool = False) -> None:
         self.pending.defers = False
-        self.tuner.restart()
+        self.tuner.restart(under_plan)
 
     def _observe(self) -> None:
-        if self.runner.recorder is None or self.runner.joining.someone:
+        if self.runner.joining.someone:
             return
         try:
+            if self.runner.recorder is None:
+                if self.tuner.outdated(self.agreement):
+                    self.synchronize()
+                    self.tuner.measure_link()
+                    self.restart(under_plan=True)
+                return
             self.passes.check_scripted()
             if (plan := self.tuner.observe(self.passes.overlapping)) is not None:
                 self._place(plan)

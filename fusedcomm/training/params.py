@@ -90,9 +90,7 @@ class Param:
     placement: str  # "none", "optimizer", "parameters" or "local".
     trainable: bool  # Whether its gradient is averaged, or would be. Never goes back to False.
     gateable: bool  # Whether its class may be swapped, which is not so for a subclass.
-    master_dtype: (
-        torch.dtype
-    )  # Of its shard. With `param_dtype`, `dtype` and `nbytes` are narrower.
+    master_dtype: torch.dtype  # Of its shard. Under `param_dtype`, `dtype` is narrower.
     keeper: Keeper = field(init=False)
     order: Order | None = None  # In which all ranks count its elements in an all-reduce.
 

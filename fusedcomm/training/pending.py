@@ -4,6 +4,7 @@ Note [Pending]
 With `overlap_forward`, backward returns with all-reduces in flight, and their parameters REDUCING.
 `step` and `zero_grad` then only note what was asked. The first use of a parameter settles it: its
 gradient is unpacked, stepped and zeroed, in that order, along with all that arrived before it.
+Clipping is noted in the same way, by `averages.py`.
 """
 
 import contextlib
@@ -13,21 +14,27 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 
 from .. import _torch
 from .._torch import unguarded
+from ..errors import FusedCommError
 from ..runtime.replay import NOT_IN_A_GRAPH
+from ..runtime.ticket import Ticket
 from ..transport import streams
 from . import deferred
 from .agreement import Agreement
+from .averages import Averages
 from .gates import param_of
+from .habits import Habits
 from .ops import Reduce
 from .options import Notices
-from .params import ARRIVING, READY, REDUCING, Arrival, Param
+from .params import ARRIVING, READY, REDUCING, Arrival, Param, tensors_of
 from .runner import Runner
+from .undo import Undo
 
 Optimizer = torch.optim.Optimizer
 _HOOK = "fusedcomm"
@@ -45,6 +52,9 @@ class Pending:
         notices: Notices,
     ) -> None:
         self.lock = threading.RLock()
+        self.habits = Habits(params[0].device)
+        self.averages = Averages(runner, params, self.habits, self.lock, self._note_stream)
+        self.undo = Undo(runner.replay.session, params[0].device)
         self.defers = False  # Whether work may be left pending. While steps are timed, none is.
         self.any = False  # Whether a parameter is REDUCING.
         self.arrivals = False  # Whether any has ever been left ARRIVING.
@@ -57,6 +67,7 @@ class Pending:
         self._replicates = False  # Whether it had any.
         self._left_pending = False  # Whether it has left work for a step that is yet to come.
         self._held: Reduce | None = None
+        self._last: Ticket | None = None  # The last transfer of the latest averages.
         self._applying = False
         self._home: object = None  # The stream on which the program ran backward and `step`.
         self._had_gradients: list[Param] = []
@@ -68,6 +79,8 @@ class Pending:
 
     def begin_backward(self) -> None:
         self.synchronize()
+        self.averages.unwatch()
+        self.habits.begin_backward()
         if self.defers:
             having = [p for p in self._runner.averaged if p.parameter.grad is not None]
             self._had_gradients = having if len(having) > 1 else []  # One has just been made.
@@ -76,14 +89,21 @@ class Pending:
         self, flying: list[Reduce], held: Reduce | None, hooked: Collection[Param]
     ) -> None:
         """Hold the lock, or a reader could settle what is only half marked."""
+        self.habits.end_backward()
+        flying = self.averages.end_backward(flying)
+        if held is not None and not held.scatters:
+            self._agreement.expect(held)
         self._flying, self._received, self._replicates = flying, 0, bool(flying)
-        self._held, self._home = held, streams.current(self._device)
+        self._held, self._last = held, flying[-1].ticket if flying else None
+        self._note_stream()
+        replicated = [param for param in self._runner.averaged if param.placement == "none"]
         if not (self.defers and self._flying):
-            return self.synchronize()
+            self.synchronize()
+            observed = self._notices.overlap_forward and self._runner.recorder is not None
+            return self.averages.watch(replicated if observed or self.averages.halved else ())
         for position, operation in enumerate(self._flying):
             for param in operation.params:
                 param.last = position
-        replicated = [param for param in self._runner.averaged if param.placement == "none"]
         kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
         kept += [param for param in replicated if param in hooked] if hooked else []
         self.any = self._left_pending = self.arrivals = True
@@ -97,9 +117,9 @@ class Pending:
 
     # Waiting. None of these launches anything.
 
-    def synchronize(self, stats: list[torch.Tensor] | None = None) -> None:
+    def synchronize(self) -> None:
         """Finish what is pending, for the current stream."""
-        self._settle_through(len(self._flying) - 1, stats)
+        self._settle_through(len(self._flying) - 1)
         self.await_arrivals()
         self._agreement.check()
 
@@ -111,12 +131,20 @@ class Pending:
     def settle(self, params: Sequence[Param]) -> None:
         self._settle_through(max(param.last for param in params))
 
-    def untouched(self) -> bool:
-        """Whether all replicated gradients are still in flight, as backward has left them."""
-        noted = (p.step is not None or p.set_to_none is not None for p in self._params)
-        return self.any and not self._received and not any(noted)
+    def verify(self) -> None:
+        verify(self._held, self._agreement)
 
     # The program's calls. Hold the lock.
+
+    def gradient(self, param: Param) -> torch.Tensor | None:
+        """The `.grad` of a replicated parameter. Call it unguarded.
+
+        Only a loop that is known to clip gets a stand-in, which a C++ extension could not read.
+        """
+        if param.state is REDUCING and (self.habits.lazy or self.averages.halved):
+            return self.averages.stand_in(param, self._flying[param.last])
+        param.ready()
+        return param.parameter.grad
 
     def note_zero(self, tensor: torch.Tensor, set_to_none: bool) -> bool:
         """Note it if that is a pending parameter, and say whether it is."""
@@ -130,22 +158,24 @@ class Pending:
         self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
     ) -> bool:
         """Whether the step has been noted. If not, all is settled for the caller to take it."""
-        noted = self.defers and self._note_step(optimizer, original, has_arguments)
+        noted = False
+        self.averages.unwatch(tensors_of(optimizer))
+        if self._replicates and self._notices.overlap_forward:
+            if reason := deferred.why_whole(optimizer, original, has_arguments):
+                self.habits.spoil()
+            if reason and self.defers:
+                self._notices.lose_overlap(reason)
+            noted = self.defers and not reason and self._note_step(optimizer)
         self._left_pending = False
         if not noted:
             self._settle_through(len(self._flying) - 1)
             self.await_arrivals()
+            self.averages.unwatch(tensors_of(optimizer))
+            self.undo.before_step(vars(optimizer)["state"], (), self._last)
         return noted
 
-    def _note_step(
-        self, optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
-    ) -> bool:
+    def _note_step(self, optimizer: Optimizer) -> bool:
         """Note the step for what is pending, and take it for the rest. False if it cannot be."""
-        if not self._replicates:
-            return False
-        if reason := deferred.why_whole(optimizer, original, has_arguments):
-            self._notices.lose_overlap(reason)
-            return False
         now: dict[int, list[torch.Tensor]] = defaultdict(list)
         later: list[tuple[Param, int]] = []
         for number, group in enumerate(optimizer.param_groups):
@@ -165,7 +195,9 @@ class Pending:
                 else:  # It has been stepped or zeroed since backward.
                     return False
         if not later:
-            if self._left_pending and not self.any and not self._notices.said:
+            # Norms that the plan lacks are no fault of the loop's: the next plan will have them.
+            excused = self.habits.tame and not self.habits.spoiled
+            if self._left_pending and not (self.any or excused or self._notices.said):
                 self._notices.lose_overlap(
                     "gradients or parameters are read between backward and step"
                 )
@@ -178,17 +210,24 @@ class Pending:
         step = deferred.Step(optimizer)
         for param, number in later:
             param.step, param.group = step, number
-        self._home = streams.current(self._device)
+        self._note_stream()
         _torch.note_step(optimizer)
         deferred.guard_state(optimizer, functools.partial(self._reach_state, optimizer))
         self._watched.add(optimizer)
         with unguarded():
-            step.apply(now)
+            self._take(step, now)
             exposed = exposed_among([param for param, _ in later])
             for param in {param for param, _ in later}.difference(exposed):
                 param.hide()
         self._settle_early(exposed, why_exposed)
         return True
+
+    def _take(self, step: deferred.Step, members: dict[int, list[torch.Tensor]]) -> None:
+        self.undo.before_step(step.state, chain.from_iterable(members.values()), self._last)
+        step.apply(members)
+
+    def _note_stream(self) -> None:
+        self._home = streams.current(self._device)
 
     def _reach_state(self, optimizer: Optimizer) -> None:
         self.holders[optimizer].reached = True
@@ -200,27 +239,31 @@ class Pending:
             for param in params:
                 param.ready()
 
-    def _settle_through(self, last: int, stats: list[torch.Tensor] | None = None) -> None:
+    def _settle_through(self, last: int) -> None:
         """Through all-reduce number `last`. See Note [Pending]."""
         with self.lock:
             if self._received > last:
                 return
             streams.refuse_capture("a step that is still pending", NOT_IN_A_GRAPH)
+            session = self._runner.replay.session
+            told = session.failure is not None and session.reported
             with neutral(self._device), streams.on(self._device, self._home):
                 try:
-                    verify(self._held, self._agreement)
+                    self.verify()
                     while self._received <= last:
-                        self._receive_some(stats)
+                        self._receive_some()
                 except BaseException as error:
                     if self._applying:  # Part of a step has been taken, and must not be again.
-                        self._runner.replay.session.fail(error)
-                    if self._applying or self._runner.replay.session.failure is not None:
+                        session.fail(error)
+                    if self._applying or session.failure is not None:
                         self._abandon()
-                    raise
+                    # A program that has had the error is only reading what is left.
+                    if not (told and isinstance(error, FusedCommError)):
+                        raise
             if self._received == len(self._flying):
                 self._end_pending()
 
-    def _receive_some(self, stats: list[torch.Tensor] | None) -> None:
+    def _receive_some(self) -> None:
         """Whatever can be done without waiting is done first, while the link goes on."""
         flying, first = self._flying, self._received
         stop = first + 1
@@ -233,24 +276,37 @@ class Pending:
             used = operation.arrived()
             targets = [] if self.any else [param.parameter.grad for param in operation.params]
             if not (targets and all(used) and set(map(type, targets)) == {torch.Tensor}):
-                targets = list(map(_target, operation.params, used, operation.views))
-            if stats is not None:
-                stats.append(torch.empty(2, dtype=torch.float64, device=self._device))
-            operation.unpack(targets, None if stats is None else stats[-1])
+                targets = list(map(self._target, operation.params, used, operation.views))
+            operation.unpack(targets)
             if self.any:
                 settled += [param for param in operation.params if param.last == position]
         self._applying = True
         self._apply(settled)
         self._received, self._applying = stop, False
 
+    def _target(self, param: Param, used: bool, view: torch.Tensor | None) -> torch.Tensor | None:
+        """Where to unpack. A gradient that is dropped after the step is used where it lies."""
+        parameter = param.parameter
+        if not used:
+            return None
+        like = parameter if param.hidden is None else param.hidden
+        dropped = param.set_to_none and self.averages.held(param) is None
+        if dropped and view is not None and view.stride() == like.stride():
+            parameter.grad = view
+            return None
+        if (gradient := parameter.grad) is None:
+            parameter.grad = gradient = torch.empty_like(like)
+        return gradient
+
     def _apply(self, params: list[Param]) -> None:
+        self.averages.arrived(params)
         steps: dict[deferred.Step, dict[int, list[torch.Tensor]]] = {}
         for param in params:
             if param.step is not None:
                 param.show()
                 steps.setdefault(param.step, {}).setdefault(param.group, []).append(param.parameter)
         for step, members in steps.items():
-            step.apply(members)
+            self._take(step, members)
         zeroed = []
         for param in params:
             if param.set_to_none:
@@ -259,6 +315,7 @@ class Pending:
                 zeroed.append(param.parameter.grad)
         if zeroed:
             _torch.foreach_zero_(zeroed)
+        self.averages.watch([p for p in params if p.step is None and p.set_to_none is None])
         arrival = None
         if params and self._home is not None:  # Without streams, they are ready for anyone.
             wait = functools.partial(
@@ -275,37 +332,23 @@ class Pending:
             param.become(READY if arrival is None else ARRIVING)
 
     def _abandon(self) -> None:
-        """The ranks have stopped. What was pending never happens, and the rest can be read."""
+        """The ranks have stopped. What was pending never happens. See Note [Whole steps]."""
         dropped = [param for param in self._params if param.state is REDUCING]
         for param in dropped:
             param.show()
+        if not self._applying:
+            self.undo.put_back(any(param.step is not None for param in dropped))
+        self.averages.abandon()
         self._end_reducing(dropped, None)
         self._applying = False
         self._end_pending()
 
     def _end_pending(self) -> None:
         self.any = False
-        self._flying, self._received, self._held = (
-            [],
-            0,
-            None,
-        )  # An old plan's buffers go with these.
+        self._flying, self._received, self._held = [], 0, None  # An old plan's buffers go too.
+        self.undo.forget()
         while self._watched:
             deferred.release_state(self._watched.pop())
-
-
-def _target(param: Param, used: bool, view: torch.Tensor | None) -> torch.Tensor | None:
-    """Where to unpack. A gradient that is dropped after the step is used where it lies."""
-    parameter = param.parameter
-    if not used:
-        return None
-    like = parameter if param.hidden is None else param.hidden
-    if param.set_to_none and view is not None and view.stride() == like.stride():
-        parameter.grad = view
-        return None
-    if (gradient := parameter.grad) is None:
-        parameter.grad = gradient = torch.empty_like(like)
-    return gradient
 
 
 def verify(held: Reduce | None, agreement: Agreement) -> None:

@@ -31,28 +31,21 @@ def collectives(placements: Iterable[str]) -> list[Kind]:
 
 
 def choose_plan(
-    profile: Profile,
-    speeds: dict[str, Speed],
-    options: Options,
-    placements: dict[str, str],
-    allowed: Allowed,
-    device: torch.device,
-) -> tuple[Profile, Plan]:
+    profile: Profile, options: Options, placements: dict[str, str], allowed: Allowed
+) -> Plan:
     overlap, limit = options.overlap_forward, options.memory_limit_bytes
-    if shares_cores(device, profile.world):
-        profile = slowed_by_link(profile, speeds, placements, overlap)
     if options.shard != "auto":
         shard = placements if options.shard == "mixed" else options.shard
         plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
         if limit is None and 0 < (plan.memory_limit_bytes or 0) < _LEAST_WINDOW_BYTES:
             limit = _LEAST_WINDOW_BYTES
             plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
-        return profile, plan
+        return plan
     budget = options.budget_bytes
     if budget is not None:
         # Set-up has accepted it, by layers that it could only guess.
         budget = max(budget, least_budget(profile, allowed, overlap_forward=overlap))
-    return profile, search(
+    return search(
         profile, shard="auto", overlap_forward=overlap, memory_limit_bytes=limit,
         budget_bytes=budget, allowed=allowed,
     )  # fmt: skip

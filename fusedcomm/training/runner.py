@@ -12,6 +12,7 @@ can apply part of it. That reduction also carries the stamp of `agreement.py`.
 """
 
 import contextlib
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
@@ -27,6 +28,7 @@ from ..transport import streams
 from ..units import format_bytes
 from .agreement import Agreement
 from .course import Course, sort
+from .halves import Halves
 from .joining import Joining
 from .ops import Gather, Range, Reduce
 from .options import Options
@@ -48,6 +50,7 @@ class Runner:
         self.joining = Joining(replay)
         self.recorder: Recorder | None = None
         self.early = False  # Whether whole parameters' gradients go before backward ends.
+        self.orders: Sequence[float] = ()  # Of the norms between the halves of all-reduces, if any.
         self.syncing = False  # Whether this backward sends.
         self.missing: list[int] = []  # For each of its operations, the gradients yet to come.
         self.sent: list[tuple[Reduce, int]] = []  # In this backward, with the round of each.
@@ -76,6 +79,8 @@ class Runner:
         self.frozen = [p for p in params if not p.trainable and p.placement != "local"]
         after_step, forward, backward, self._held = sort(plan, params, self.averaged, self.early)
         self._agreement.cover(params)
+        listed = {entry.name: at for at, entry in enumerate(plan.parameters if plan else ())}
+        self.forward_order = {p: listed.get(p.name, len(listed) + p.index) for p in params}
         self._after_step = [Gather(self.replay, ranges) for ranges in after_step]
         self._forward.follow([Gather(self.replay, ranges) for ranges in forward])
         self._backward.follow(
@@ -94,12 +99,20 @@ class Runner:
         for param in self._params:
             positions = self._backward.reductions.get(param, [])
             simple = self.early and not self.freed and len(positions) == param.firings == 1
-            param.counted_in = positions[0] if simple else -1
+            param.counted_in = positions[0] if simple and self.recorder is None else -1
 
-    def operation(self, gathers: bool, ranges: list[Range], extra: int = 0) -> Gather | Reduce:
+    def operation(
+        self, gathers: bool, ranges: list[Range], extra: int = 0, again: bool = False
+    ) -> Gather | Reduce:
+        """A reduction that is sent `again` replaces an earlier one of this backward."""
         if gathers:
             return Gather(self.replay, ranges)
-        return Reduce(self.replay, ranges, self._options.wire_dtype, extra)
+        halved = self.orders and ranges[0].param.placement == "none" and not again
+        return (Halves if halved else Reduce)(self.replay, ranges, self._options.wire_dtype, extra)
+
+    def note(self, deed: str) -> None:
+        """Something that every rank must do alike. The next stamp tells if one has not."""
+        self.trace = zlib.crc32(deed.encode(), self.trace)
 
     def fail(self, message: str) -> NoReturn:
         """Stop every rank."""
@@ -286,14 +299,13 @@ class Runner:
         ranges = operation.ranges
         self.joining.announce("a reduction", ranges, operation.extra, turn)
         if operation.scatters:
-            self.free_staging(_STAGED - 1)
+            with self._paused():
+                self.free_staging(_STAGED - 1)
         try:
             operation.send(gradients, self._agreement.stamp if operation.extra else None)
         except FusedCommError as error:
             self.replay.session.raise_if_stopped()
             self.fail(str(error))
-        if operation.extra:
-            self._agreement.expect(operation)
         if operation.scatters:
             self._staged.append(operation)
         self.sent.append((operation, turn))
@@ -328,12 +340,14 @@ class Runner:
             assert isinstance(gather, Gather)
             self._gather(gather, purpose, lambda _: True)
 
-    def cached(self, gathers: bool, ranges: list[Range], extra: int = 0) -> Gather | Reduce:
+    def cached(
+        self, gathers: bool, ranges: list[Range], extra: int = 0, again: bool = False
+    ) -> Gather | Reduce:
         """An operation outside the plan. One that is still in use is not handed out again."""
-        key = gathers, tuple(ranges), extra
+        key = gathers, tuple(ranges), extra, again
         known = self._unplanned.get(key)
         if known is None or (not gathers and any(known is each for each, _ in self.sent)):
-            known = self._unplanned[key] = self.operation(gathers, ranges, extra)
+            known = self._unplanned[key] = self.operation(gathers, ranges, extra, again)
         return known
 
     def _begin(self, course: Course) -> None:
@@ -401,7 +415,7 @@ class Runner:
             param.parameter.grad = None
         with self._paused():
             self.replay.meet(f"a gradient of {param.name!r}")
-            operation = self.cached(False, [Range(param, 0, param.numel)])
+            operation = self.cached(False, [Range(param, 0, param.numel)], again=True)
             assert isinstance(operation, Reduce)
             self.reduce(operation, [gradient], len(self.sent) + 1)
 

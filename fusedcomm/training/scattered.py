@@ -1,55 +1,52 @@
 """Gradients that lie in shards: receiving and zeroing them, and what the program sees of them."""
 
-import functools
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from .. import _torch
 from .._torch import unguarded
 from ..buffers.layout import shard_numel
-from ..transport.collective import Collective
+from ..errors import FusedCommError
+from .grad_calls import ZERO, Edit, edits_elementwise
+from .gradients import Gradient, StandIn, mark, own
 from .ops import Reduce, alignment
 from .params import Param
 from .runner import Runner
-from .shard_grad import AbsentGrad, ShardGrad
+from .spread import Spread
 
 
 class Scattered:
-    def __init__(self, runner: Runner) -> None:
+    """Also their source: see Note [Gradients]. Call it unguarded."""
+
+    def __init__(self, runner: Runner, params: list[Param]) -> None:
         self.gradients: dict[Param, torch.Tensor] = {}  # Each is its shard's `.grad`.
-        self.squares: torch.Tensor | None = None  # The sum over this rank's, if still known.
-        self.measures = False  # Whether the loop clips, and so wants that sum.
-        self._runner = runner
+        self.spread = Spread(runner, params, self.gradients)
+        self._runner, self._params = runner, params
         self._self = weakref.ref(self)
 
     def receive(self, sent: list[tuple[Reduce, int]]) -> None:
-        """Wait for the reduce-scatters, and add them to the gradients. Call it unguarded."""
+        """Wait for the reduce-scatters, and add them to the gradients."""
         self.follow_shards()
-        device = sent[0][0].params[0].device
-        measured = self.measures and not self.gradients and len({turn for _, turn in sent}) == 1
-        stats = torch.zeros(len(sent), 2, dtype=torch.float64, device=device) if measured else None
         turns: dict[int, dict[Param, torch.Tensor]] = defaultdict(dict)
-        for number, (operation, turn) in enumerate(sent):
+        for operation, turn in sent:
             incoming, used = turns[turn], operation.arrived()
             new = [p for p, some in zip(operation.params, used) if some and p not in incoming]
             incoming.update(zip(new, self._allocate(new)))
-            targets = [incoming[p] if some else None for p, some in zip(operation.params, used)]
-            operation.unpack(targets, None if stats is None else stats[number])
-        self.squares = None if stats is None else stats[:, 0].sum()
+            operation.unpack(
+                [incoming[p] if some else None for p, some in zip(operation.params, used)]
+            )
         gradients = self.gradients
         for incoming in turns.values():
             if added := [param for param in incoming if param in gradients]:
                 _torch.foreach_add_([gradients[p] for p in added], [incoming.pop(p) for p in added])
             for param, gradient in incoming.items():
                 assert param.shard is not None
-                gradient.__class__ = ShardGrad
-                gradient.__dict__["owner"] = self._self
-                param.shard.grad = gradients[param] = gradient
+                param.shard.grad = gradients[param] = mark(gradient, self._self, param.index)
                 param.scattered = True
                 param.become(param.state)
 
@@ -63,7 +60,7 @@ class Scattered:
             self._forget(param)
 
     def zero(self, params: Iterable[Param], set_to_none: bool) -> None:
-        """Also the whole gradients that wait under no_sync. Call it unguarded."""
+        """Also the whole gradients that wait under no_sync."""
         zeroed, joining = [], self._runner.joining
         for param in params:
             assert param.shard is not None
@@ -71,55 +68,97 @@ class Scattered:
             if set_to_none:
                 param.shard.grad = None
                 self._forget(param)
-            elif (gradient := param.shard.grad) is not None:
-                zeroed.append(gradient)
+            elif param.shard.grad is not None and param in self.gradients:
+                zeroed.append(param)
             if joining.active:
                 joining.zeroed[param.index] = set_to_none or joining.zeroed.get(param.index, False)
         if zeroed:
-            _torch.foreach_zero_(zeroed)
-        self.squares = None
+            ZERO.apply([self.gradients[param] for param in zeroed])
+            self.spread.table.follow(zeroed, ZERO)
 
-    def absent(self, param: Param) -> torch.Tensor | None:
+    def stand_in(self, param: Param) -> torch.Tensor | None:
         """What the parameter shows as its `.grad`."""
-        with unguarded():
-            if param.shard is None or param.shard.grad is None:
-                return param.parameter.grad
-        nan = torch.full((), math.nan, dtype=param.master_dtype, device=param.device)
-        absent = nan.expand(param.shape)
-        absent.__class__ = AbsentGrad
-        vars(absent).update(name_=param.name, clear=functools.partial(self._clear, param))
-        return absent
+        if param.shard is None or (gradient := param.shard.grad) is None:
+            return param.parameter.grad
+        made = StandIn.of(param, self._self)
+        made.origin = gradient
+        return made
 
     @contextmanager
-    def plain(self) -> Iterator[list[torch.Tensor]]:
-        """Within it, they are ordinary tensors."""
-        self.follow_shards()
-        gradients = list(self.gradients.values())
-        for gradient in gradients:
+    def stepping(self, plain: bool) -> Iterator[None]:
+        """Within it, an optimizer may read and write them: if `plain`, as ordinary tensors."""
+        with unguarded():
+            self.follow_shards()
+            gradients = dict(self.gradients)
+            versions = list(map(_torch.version, gradients.values()))
+        for gradient in gradients.values() if plain else ():
             gradient.__class__ = torch.Tensor
         try:
-            yield gradients
+            yield
         finally:
-            for gradient in gradients:
-                gradient.__class__ = ShardGrad
-            self.squares = None
+            for gradient in gradients.values() if plain else ():
+                gradient.__class__ = Gradient
+            with unguarded():
+                if versions != list(map(_torch.version, gradients.values())):
+                    self.spread.table.follow(list(gradients), None)
 
-    def gradients_edited(self, how: str) -> None:
-        self.squares = None
-        self._runner.joining.refuse(f"{how} on a sharded gradient, as by GradScaler,", ask=False)
+    def change(self, params: list[Param], edit: Edit) -> None:
+        """Every rank must, or their shards would part."""
+        numbers = [number for number in edit.numbers if not isinstance(number, torch.Tensor)]
+        self._runner.note(f"{edit.name} {numbers} {[param.index for param in params]}")
+        if (joining := self._runner.joining).active and joining.someone:
+            plain = [n.item() if isinstance(n, torch.Tensor) else n for n in edit.numbers]
+            name = "mul" if edit.name == "unscale" else edit.name
+            joining.announce("an edit", [param.index for param in params], name, plain)
+        edit.apply([self.gradients[param] for param in params])
+        self.spread.table.follow(params, edit.kept())
 
-    def share_non_finite(self, found: torch.Tensor) -> None:
-        flag = Collective("all_reduce", found.view(-1), op="max")
-        self._runner.replay.start(flag, "the check of GradScaler")()
+    # As a source.
+
+    def norms(
+        self, gradients: list[Gradient], order: float, dtype: torch.dtype
+    ) -> list[torch.Tensor | None]:
+        return list(self.spread.read(self._current(gradients), order).to(dtype).unbind())
+
+    def non_finite(self, gradients: list[Gradient]) -> torch.Tensor:
+        return ~self.spread.read(self._current(gradients), 2.0).isfinite().all()
+
+    def edit(self, gradients: list[Gradient], edit: Edit) -> None:
+        if edit != ZERO:
+            return self.change(self._current(gradients), edit)
+        named = ((self._params[each.number], own(each)) for each in gradients)
+        self.zero([p for p, shard in named if self.gradients.get(p) is shard], set_to_none=False)
+
+    def whole(self, gradient: Gradient, func: Any) -> torch.Tensor:
+        param = self._params[gradient.number]
+        if type(gradient) is not StandIn and edits_elementwise(func):
+            self._runner.joining.refuse(f"{_name(func)} on a sharded gradient", ask=False)
+            self.spread.table.follow([param], None)
+            return gradient
+        raise FusedCommError(
+            f"{_name(func)} cannot read the gradient of {param.name!r}, which is sharded across "
+            "the ranks. It can be zeroed, scaled or clamped, and asked for its norm, as by "
+            "torch's clipping. Pass every optimizer to fc.parallelize."
+        )
+
+    def _current(self, gradients: list[Gradient]) -> list[Param]:
+        params = [self._params[gradient.number] for gradient in gradients]
+        for param, gradient in zip(params, gradients):
+            if self.gradients.get(param) is not own(gradient):
+                raise FusedCommError(
+                    f"this sharded gradient of {param.name!r} has been dropped, as by zero_grad()"
+                )
+            if param.parameter.grad is not None:
+                raise FusedCommError(
+                    f"the gradient of {param.name!r} has not been reduced: run the last backward "
+                    "outside no_sync()"
+                )
+        return params
 
     def _forget(self, param: Param) -> None:
         if self.gradients.pop(param, None) is not None:
             param.scattered = False
             param.become(param.state)
-
-    def _clear(self, param: Param) -> None:
-        with unguarded():
-            self.zero([param], set_to_none=False)
 
     def _allocate(self, params: list[Param]) -> list[torch.Tensor]:
         """As views of one buffer, which is quicker. They share a dtype."""
@@ -138,3 +177,8 @@ class Scattered:
             sizes = [each for size in sizes for each in (size, -size % align)]
         pieces = torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
         return list(pieces[:: 1 + (align > 1)])
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)

@@ -12,7 +12,7 @@ from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
 from . import wholes
-from .clipping import clip
+from .grad_calls import Edit
 from .model_buffers import broadcast
 from .ops import Gather, Range, Reduce, check_unchanged
 from .parallel import Parallel
@@ -75,7 +75,7 @@ def join(parallel: Parallel) -> Iterator[None]:
     try:
         yield
         parallel.synchronize()
-        joining.active, agreement.abstains = False, True
+        joining.active, joining.listening, agreement.abstains = False, True, True
         outlasted = False  # Whether any rank went on after this one.
         while (action := joining.listen()) is not None:
             outlasted = True
@@ -102,19 +102,21 @@ def _follow(
                 param.parameter.grad = None
     elif action in ("a gather", "a reduction"):
         ranges = [Range(params[index], start, stop) for index, start, stop in details[0]]
-        operation = runner.cached(
-            action == "a gather", ranges, 0 if len(details) < 3 else details[1]
-        )
+        extra, turn = (0, 0) if action == "a gather" else details[1:]
+        operation = runner.cached(action == "a gather", ranges, extra, again=bool(turn))
         if isinstance(operation, Gather):
             operation.send({}, details[1])
         elif isinstance(operation, Reduce):
-            runner.reduce(operation, [None] * len(operation.params), details[2])
+            runner.reduce(operation, [None] * len(operation.params), turn)
     elif action == "the end of backward":
         runner.free_staging(0)
         stepper.end_backward()
         parallel.pending.synchronize()
-    elif action == "clipping":
-        clip(parallel, details[0], details[1], error_if_nonfinite=False)
+    elif action == "norms":
+        stepper.scattered.spread.send([details[0]], details[1])
+    elif action == "an edit":
+        edit = Edit(details[1], tuple(details[2]))
+        stepper.scattered.change([params[index] for index in details[0]], edit)
     elif action == "a step":
         optimizer = list(stepper.sharded)[details[0]]
         _set_numbers(optimizer, details[1])

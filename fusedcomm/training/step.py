@@ -16,6 +16,7 @@ from .._torch import unguarded
 from ..errors import FusedCommError
 from . import deferred
 from .agreement import Agreement
+from .gradients import StandIn
 from .options import Notices
 from .params import ARRIVING, Param, numbers_of, tensors_of
 from .pending import Pending, exposed_among, verify, why_exposed
@@ -31,6 +32,7 @@ class Stepper:
     def __init__(
         self,
         runner: Runner,
+        params: list[Param],
         shards: Shards,
         pending: Pending,
         agreement: Agreement,
@@ -38,9 +40,10 @@ class Stepper:
         notices: Notices,
     ) -> None:
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
-        self.scattered = Scattered(runner)
+        self.scattered = Scattered(runner, params)
         self._runner, self._shards, self._pending = runner, shards, pending
         self._agreement, self._optimizers, self._notices = agreement, optimizers, notices
+        self._params = params
         self._unstepped: set[Optimizer] = set()  # Since the last backward.
         self._zeroing: tuple[int, bool] | None = None  # The thread in `zero_grad`, and how.
 
@@ -51,8 +54,12 @@ class Stepper:
         self._unstepped = set(self._optimizers)
         with self._pending.lock:
             if scattered := [each for each in sent if each[0].scatters]:
+                if held is not None and held.scatters:
+                    self._agreement.expect(held)
                 verify(held, self._agreement)
                 self.scattered.receive(scattered)
+            if scattered or any(p.placement == "local" and p.trainable for p in self._params):
+                self.scattered.spread.send()
             flying = [operation for operation, _ in sent if not operation.scatters]
             self._pending.end_backward(flying, held, hooked)
         self._runner.sent = []  # Until now, an exception would have left it half received.
@@ -61,6 +68,7 @@ class Stepper:
     def step(
         self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        self.scattered.spread.unwatch(tensors_of(optimizer))
         sharded = self.sharded.get(optimizer)
         if sharded is not None:
             sharded.refresh()
@@ -74,7 +82,10 @@ class Stepper:
             loss = None if closure is None else closure()
         with unguarded():
             sharded.check_step()
+        self._pending.verify()
         if self._runner.joining.active:
+            if hasattr(optimizer, "found_inf"):
+                self._runner.joining.refuse("GradScaler with a fused optimizer", ask=False)
             settings = [numbers_of(group, on_device=True) for group in optimizer.param_groups]
             number = list(self.sharded).index(optimizer)
             self._runner.joining.announce("a step", number, settings, always=True)
@@ -86,9 +97,9 @@ class Stepper:
         bare = bare and optimizer not in deferred.declared
         with (
             self._shards.current(unsealed=not bare),
-            unguarded() if bare else self.scattered.plain(),
+            self.scattered.stepping(plain=not bare),
+            unguarded() if bare else contextlib.nullcontext(),
         ):
-            self.scattered.squares = None
             self._step(optimizer, original, (), {})
         with self._pending.lock, unguarded(), _torch.outside_modes():
             self._pending.arrivals = True
@@ -109,6 +120,7 @@ class Stepper:
         """Of an optimizer, or else of the model."""
         set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
         with self._pending.lock:
+            self.unwatch(optimizer)
             if not self._pending.any and not self.sharded:
                 return original(*args, **kwargs)
             if optimizer in self.sharded and optimizer is not None:
@@ -141,15 +153,25 @@ class Stepper:
                 return None
             if self._pending.note_zero(param.parameter, zeroing[1]):
                 return None
-        if param.scattered:
-            return self.scattered.absent(param)
-        if param.placement == "none":
-            param.ready()
-        with unguarded():
+        with self._pending.lock, unguarded():
+            if param.scattered:
+                return self.scattered.stand_in(param)
+            if param.placement == "none":
+                return self._pending.gradient(param)
             return param.parameter.grad
+
+    def unwatch(self, optimizer: Optimizer | None = None) -> None:
+        """Its whole gradients, or else all, are plain tensors again."""
+        for source in (self._pending.averages, self.scattered.spread):
+            source.unwatch(optimizer and tensors_of(optimizer))
 
     def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
         with self._pending.lock, unguarded():
+            if type(value) is StandIn and param.scattered:
+                if value.origin is self.scattered.gradients[param]:
+                    return  # The end of `p.grad *= 2`.
+            elif value is not None and value is self._pending.averages.held(param):
+                return
             if param.scattered and value is not None:
                 raise FusedCommError(
                     f"the gradient of {param.name!r} is sharded, and cannot be set"

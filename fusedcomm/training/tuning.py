@@ -1,13 +1,17 @@
-"""Watches the first steps, and then offers all ranks the same plan."""
+"""Watches the first steps, offers all ranks the same plan, and tells when that is outdated."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
 from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..runtime import probe
+from ..runtime.ticket import Ticket
 from . import profiling
+from .agreement import Agreement
+from .habits import KEEP_NORMS, NEW_NORMS, NEW_PACE, Habits
 from .options import Options
 from .params import Param
 from .recorder import Recorder
@@ -25,26 +29,47 @@ class Tuner:
         optimizers: list[torch.optim.Optimizer],
         options: Options,
         allowed: profiling.Allowed,
+        habits: Habits,
     ) -> None:
         """Measures the link, unless a plan is given. `allowed` narrows what "auto" may pick."""
         self.plan = options.plan
         self.profile: Profile | None = None
         self._runner, self._params, self._optimizers = runner, params, optimizers
-        self._options, self._allowed = options, allowed
-        placements = {param.placement for param in params}
+        self._options, self._allowed, self._habits = options, allowed, habits
+        self._patterns: set[tuple[int, ...]] = set()  # Of firings, in the observed steps.
+        self.measure_link()
+
+    def measure_link(self) -> None:
+        """All ranks are here."""
+        options, replay = self._options, self._runner.replay
+        placements = {param.placement for param in self._params}
         placements |= {"none"} if options.shard == "auto" else set()
         kinds = [] if options.plan else profiling.collectives(placements)
-        session = runner.replay.session
+        if kinds and isinstance(replay.last, Ticket):
+            replay.last.wait_complete()
         self._speeds: dict[str, probe.Speed] = {
-            kind: probe.measure(session, params[0].device, kind) for kind in kinds
+            kind: probe.measure(replay.session, self._params[0].device, kind) for kind in kinds
         }
 
-    def restart(self) -> None:
-        """Observe anew, and run the default plan meanwhile."""
-        self.plan = self._options.plan
-        self._patterns: set[tuple[int, ...]] = set()  # Of firings, in the observed steps.
-        self._runner.recorder, self._runner.early = Recorder(self._params[0].device), False
-        self._runner.follow(None)
+    def restart(self, under_plan: bool = False) -> None:
+        """Observe anew: under the plan, which keeps to its memory, or else the default one."""
+        runner, self._under_plan = self._runner, under_plan
+        runner.recorder = Recorder(self._params[0].device)
+        if not under_plan:
+            self.plan, runner.early, runner.orders = self._options.plan, False, ()
+            self._patterns.clear()
+        runner.follow(self.plan if under_plan else None)
+
+    def outdated(self, agreement: Agreement) -> bool:
+        """After each backward under a plan, with one answer on all ranks. See Note [Wishes]."""
+        planned = self._runner.orders
+        agreement.wishes = self._habits.wishes(planned)
+        if (wishes := agreement.wished()) is None:
+            return False
+        if wishes & NEW_PACE and self._options.plan is None:
+            _log.info("the step's time has changed for good, so the plan is made anew")
+            return True
+        return self._may_halve and bool(wishes & NEW_NORMS or (planned and not wishes & KEEP_NORMS))
 
     def observe(self, overlapping: bool) -> Plan | None:
         """After each observed backward. After the last, it returns rank 0's plan."""
@@ -57,8 +82,9 @@ class Tuner:
         if len(recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
             return None
         patterns, own = str(sorted(self._patterns)), None
+        orders = replay.meet("the loop's norms", self._habits.orders() or None).value or []
         if session.peers.rank == 0:
-            own = [patterns, None if plan else self._search(recorder, overlapping)]
+            own = [patterns, None if plan else self._search(recorder, overlapping, bool(orders))]
         first, found = replay.meet("the end of the observed steps", own).value
         varies = len(self._patterns) > 1 or patterns != first
         irregular = replay.meet("the start of the plan", flag=varies).flagged
@@ -70,10 +96,13 @@ class Tuner:
         runner.recorder, runner.early = None, not unsafe
         if not runner.early:
             _log.info("gradients are sent after backward, since which parameters get one varies")
+        self._may_halve = overlapping and session.peers.world > 1
+        runner.orders = tuple(orders) if self._may_halve else ()
+        self._habits.restart(replanned=self._under_plan)
         self.plan = plan
         return plan
 
-    def _search(self, recorder: Recorder, overlapping: bool) -> list[object]:
+    def _search(self, recorder: Recorder, overlapping: bool, clips: bool) -> list[object]:
         session, params = self._runner.replay.session, self._params
         options = self._options._replace(overlap_forward=overlapping)
         if self.profile is not None and options.shard == "auto":  # It has placed them already.
@@ -83,9 +112,10 @@ class Tuner:
             recorder.times(params), self._speeds, params, self._optimizers, session.peers.world,
             options.wire_dtype,
         )  # fmt: skip
+        profile = replace(profile, clips=clips, passes=self._habits.passes)
         placements = {param.name: param.placement for param in params}
-        profile, plan = profiling.choose_plan(
-            profile, self._speeds, options, placements, self._allowed, params[0].device
-        )
+        if not self._under_plan and profiling.shares_cores(params[0].device, profile.world):
+            profile = profiling.slowed_by_link(profile, self._speeds, placements, overlapping)
+        plan = profiling.choose_plan(profile, options, placements, self._allowed)
         self._limit: int | None = plan.memory_limit_bytes
         return [profile.to_json(), plan.to_json()]

@@ -27,9 +27,9 @@ def cut_askew(part: Layout, dtype: torch.dtype, device: torch.device) -> bool:
     return bool(askew) and streams.runtime(device) is not None
 
 
-def filled(row: Layout, dtype: torch.dtype) -> Layout:
-    """`row` with zeros up to the next line, so that the row after it starts on one."""
-    gap = -row.numel % (LINE_BYTES // dtype.itemsize)
+def filled(row: Layout, dtype: torch.dtype, parts: int = 1) -> Layout:
+    """`row` with zeros at its end, so that it is that many equal parts of whole lines."""
+    gap = -row.numel % (parts * LINE_BYTES // dtype.itemsize)
     if not gap:
         return row
     return Layout((*row.segments, Segment(PADDING, 0, gap, row.numel)), row.numel + gap)

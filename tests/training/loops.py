@@ -155,7 +155,7 @@ def every_way_to_zero(run):
             ways[step % len(ways)]()
 
 
-@loop(REPLICATED, gives_up="read between backward and step")
+@loop()
 def stock_clipping(run):
     model, optimizer = run.build()
     for step in range(STEPS):
@@ -165,7 +165,7 @@ def stock_clipping(run):
         optimizer.step()
 
 
-@loop(gives_up="clipping needs every gradient")
+@loop()
 def our_clipping(run):
     model, optimizer = run.build(optimizer=lambda ps: optim.SGD(ps, 0.5))
     for step in range(STEPS + 2):
@@ -200,12 +200,12 @@ def _scaled(run, fused):
         run.see(scaler.get_scale())
 
 
-@loop(tolerance=2e-3, gives_up="read between backward and step")
+@loop(tolerance=2e-3)
 def autocast_and_scaler(run):
     _scaled(run, fused=False)
 
 
-@loop(tolerance=2e-3, gives_up="GradScaler")
+@loop(tolerance=2e-3)
 def scaler_with_a_fused_optimizer(run):
     _scaled(run, fused=True)
 

@@ -1,0 +1,217 @@
+"""The source of replicated gradients under overlap. See Note [Gradients] and Note [Halves].
+
+While an average is in flight the program gets a stand-in, whose edits wait for it. After that it
+gets the real tensor, which is watched until the step for two reasons. The loop's habits show on it.
+And a rank that alone has waited for a gradient must take its norm from the same table as the
+others: one taken from the elements differs in the last bits, and so would the weights.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import FusedCommError
+from .grad_calls import Edit
+from .gradients import Gradient, StandIn, mark, own, unmark
+from .habits import Habits
+from .halves import Halves, pieces_of
+from .norms import Norms
+from .ops import Reduce
+from .params import REDUCING, Param
+from .runner import Runner
+
+Tensor = torch.Tensor
+# A norm of the elements that is further than this from the table's shows a write that no version
+# counter has seen.
+_ROUNDING = 1e-3
+
+
+class Averages:
+    """Call it unguarded."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        params: list[Param],
+        habits: Habits,
+        lock: threading.RLock,
+        note_stream: Callable[[], None],
+    ) -> None:
+        """`note_stream` is called on the stream whose work the noted edits must follow."""
+        self.halved = False  # Whether the last backward's all-reduces were.
+        self._runner, self._params, self._habits = runner, params, habits
+        self._lock, self._note_stream = lock, note_stream
+        self._norms = Norms(runner.replay, params)
+        self._self = weakref.ref(self)
+        self._stand_ins: dict[Param, weakref.ref[StandIn]] = {}
+        self._edits: dict[Param, list[Edit]] = defaultdict(list)
+        self._watched: dict[Param, Tensor] = {}
+        self._versions: dict[Param, int] = {}
+
+    def end_backward(self, flying: list[Reduce]) -> list[Reduce]:
+        """Launch the norms and the second halves, if any. Returns all in the order of arrival."""
+        self._norms.forget()
+        halves = [operation for operation in flying if isinstance(operation, Halves)]
+        self.halved = bool(halves)
+        if not halves:
+            return flying
+        # An average that is sent again, off the plan, replaces the first.
+        again = [operation for operation in flying if not operation.halved]
+        params = {p for each in halves for p in each.params}
+        lacking = {p for each in halves for p, has in zip(each.params, each.present) if not has}
+        self._norms.send(
+            pieces_of(halves, self._params[0].device),
+            params.difference(*(each.params for each in again)),
+            self._runner.orders,
+            "the norms of the averages",
+            lacking,
+        )
+        position = self._runner.forward_order
+        halves.sort(key=lambda each: min([position[param] for param in each.params]))
+        for operation in halves:
+            operation.gather()
+        return [*halves, *again]
+
+    def stand_in(self, param: Param, last: Reduce) -> Tensor | None:
+        """The `.grad` of a parameter that is REDUCING, whose last all-reduce is given."""
+        if param.set_to_none:
+            return None
+        if (held := self.held(param)) is not None:
+            return held
+        if param.parameter.grad is None:
+            if last.halved and not self._norms.anyone_has(param):
+                return None
+            if not last.halved and not last.arrived()[last.params.index(param)]:
+                return None
+        made = StandIn.of(param, self._self)
+        self._stand_ins[param] = weakref.ref(made)
+        return made
+
+    def held(self, param: Param) -> StandIn | None:
+        """The stand-in that the program still has."""
+        reference = self._stand_ins.get(param)
+        return None if reference is None else reference()
+
+    def arrived(self, params: Sequence[Param]) -> None:
+        """Their averages are in their `.grad`, and get the edits that were noted."""
+        noted = [(p, edits) for p in params if self._edits and (edits := self._edits.pop(p, None))]
+        for turn in range(max((len(edits) for _, edits in noted), default=0)):
+            alike: dict[int, tuple[Edit, list[Tensor]]] = {}
+            for param, edits in noted:
+                if turn < len(edits) and (gradient := param.parameter.grad) is not None:
+                    alike.setdefault(id(edits[turn]), (edits[turn], []))[1].append(gradient)
+            for edit, gradients in alike.values():
+                edit.apply(gradients)
+        for param in params if self._stand_ins else ():
+            if (held := self.held(param)) is not None:
+                held.origin = param.parameter.grad
+            self._stand_ins.pop(param, None)
+
+    def abandon(self) -> None:
+        self._stand_ins.clear()
+        self._edits.clear()
+
+    def watch(self, params: Iterable[Param]) -> None:
+        for param in params:
+            if type(gradient := param.parameter.grad) is Tensor:
+                self._versions[param] = _torch.version(gradient)
+                self._watched[param] = mark(gradient, self._self, param.index)
+
+    def unwatch(self, only: Iterable[Tensor] | None = None) -> None:
+        """The gradients of `only` those parameters, or else of all, are plain tensors again."""
+        if self._watched:
+            ids = None if only is None else set(map(id, only))
+            for param in [p for p in self._watched if ids is None or id(p.parameter) in ids]:
+                unmark(self._watched.pop(param))
+
+    # As a source.
+
+    def norms(
+        self, gradients: list[Gradient], order: float, dtype: torch.dtype
+    ) -> list[Tensor | None]:
+        with self._lock:
+            self._habits.ask(order)
+            known = [at for at, each in enumerate(gradients) if self._tabled(each, order)]
+            norms: list[Tensor | None] = [None] * len(gradients)
+            if known:
+                values = self._read([gradients[at] for at in known], order)
+                for at, norm in zip(known, values.to(dtype).unbind()):
+                    norms[at] = norm
+            return norms
+
+    def non_finite(self, gradients: list[Gradient]) -> Tensor | None:
+        with self._lock:
+            self._habits.ask(2.0)
+            if not all(self._tabled(each, 2.0) for each in gradients):
+                return None
+            return ~self._read(gradients, 2.0).isfinite().all()
+
+    def edit(self, gradients: list[Gradient], edit: Edit) -> None:
+        with self._lock:
+            self._habits.ask()
+            edit = edit.kept()
+            self._note_stream()
+            followed, now = [], []
+            for gradient in gradients:
+                param = self._params[gradient.number]
+                if self._tabled(gradient, 2.0):
+                    followed.append(param)
+                if self._flies(gradient) and param.step is None and param.set_to_none is None:
+                    self._edits[param].append(edit)
+                else:
+                    now.append(gradient)
+            if now:
+                edit.apply([self.whole(gradient, None) for gradient in now])
+            self._norms.follow(followed, edit)
+            for param in followed if self._watched else ():
+                if param in self._watched:
+                    self._versions[param] = _torch.version(self._watched[param])
+
+    def whole(self, gradient: Gradient, func: Any) -> Tensor:
+        with self._lock:
+            param = self._params[gradient.number]
+            current = self._flies(gradient) or self._watched.get(param) is own(gradient)
+            if current and func is not None and param.step is None:
+                self._habits.spoil()
+                if not self.halved:
+                    self.unwatch()
+            if type(gradient) is not StandIn:
+                return gradient
+            if self._flies(gradient) or param.state is not REDUCING:
+                param.ready()
+            if gradient.origin is None:
+                raise FusedCommError(
+                    f"the ranks stopped before the gradient of {param.name!r} was averaged"
+                )
+            return gradient.origin
+
+    def _flies(self, gradient: Gradient) -> bool:
+        return self.held(self._params[gradient.number]) is gradient
+
+    def _tabled(self, gradient: Gradient, order: float) -> bool:
+        param = self._params[gradient.number]
+        if not self._norms.knows(param, order):
+            return False
+        if self._flies(gradient):
+            written = param.step is not None and param.step.writes_gradients
+            return param.set_to_none is not False and not written
+        tensor = own(gradient)
+        return (
+            self._watched.get(param) is tensor and _torch.version(tensor) == self._versions[param]
+        )
+
+    def _read(self, gradients: list[Gradient], order: float) -> Tensor:
+        values = self._norms.read([self._params[each.number] for each in gradients], order)
+        for at, gradient in enumerate(gradients if self._watched else ()):
+            if not self._flies(gradient):
+                whole = self.whole(gradient, None)
+                wide = torch.promote_types(whole.dtype, torch.float64)
+                found = torch.linalg.vector_norm(whole, order, dtype=wide)
+                slack = max(_ROUNDING, 2 * torch.finfo(whole.dtype).eps)
+                values[at] = values[at].where(found.isclose(values[at], slack, 0.0), found)
+        return values

@@ -1,0 +1,64 @@
+"""An all-reduce as its two halves, with room between them for the norms.
+
+Note [Halves]
+A loop that clips needs the norm of every average before it steps any, so an all-reduce cannot run
+on into the next pass. Its second half can. Each buffer is reduce-scattered in place during
+backward. When that ends, every rank measures its rows, a small all-reduce adds up the norms, and
+the rows are gathered in place, in forward order. No byte is copied or sent that would not be.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ..buffers.layout import Layout
+from ..transport import lines, streams
+from ..transport.collective import Collective
+from .norms import Piece
+from .ops import Reduce, Reducing
+
+
+class Halves(Reduce):
+    """`send` launches the first and `gather` the second. `ticket` is that of the latest."""
+
+    halved = True
+    _pieces: list[Piece] | None = None
+
+    def own_pieces(self) -> list[Piece]:
+        """This rank's part of the averages, for the current stream."""
+        assert self.ticket is not None
+        self.ticket.wait()
+        if self._pieces is None:
+            own, _ = self._cut()
+            start = self._replay.session.peers.rank * len(own)
+            self._pieces = [
+                Piece(self.params[index], own[offset : offset + length], self._after)
+                for index, _, length, offset in self._row.window(start, start + len(own)).segments
+                if 0 <= index < len(self.params)
+            ]
+        return self._pieces
+
+    def gather(self) -> None:
+        collective = Collective("all_gather", *self._cut())
+        self.ticket = self._reading(collective, self._buffer(), f"the second half of {self._label}")
+        self._replay.put(self.ticket)
+
+    def _filled(self, row: Layout) -> Layout:
+        return lines.filled(row, self._dtype, self._replay.session.peers.world)
+
+    def _first(self, collective: Collective) -> Reducing:
+        first = Collective("reduce_scatter", *self._cut())
+        return Reducing(self._replay.session, first, f"the first half of {self._label}", None)
+
+    def _cut(self) -> tuple[torch.Tensor, torch.Tensor]:
+        peers = self._replay.session.peers
+        rows = self._buffer().view(peers.world, -1)
+        return rows[peers.rank], rows
+
+
+def pieces_of(operations: Sequence[Halves], device: torch.device) -> Iterator[list[Piece]]:
+    """The host measures each while it waits for the next. A GPU measures all in one launch."""
+    if streams.runtime(device) is None:
+        yield from (operation.own_pieces() for operation in operations)
+    else:
+        yield [piece for operation in operations for piece in operation.own_pieces()]
