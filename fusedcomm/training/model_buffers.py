@@ -74,6 +74,7 @@ class BufferSync:
     def start(self) -> None:
         """The ranks have compared their buffers, and all have memory."""
         self._holders = _holders(self._model.named_modules())
+        self._prefixes = {id(module): prefix for prefix, module in self._holders}
         if self._options.broadcast_buffers:
             broadcast(self._replay, self.buffers())
         self._holders = self._holders if self._wanted else []
@@ -97,7 +98,8 @@ class BufferSync:
         """Returns whether rank 0 has edited buffers in a way that the others will not follow."""
         edited = self.never_synced = False
         if self._wanted:  # One may have been registered since.
-            self._holders = _holders(modules)
+            # Compiling a module adds to its name, but "local" goes by the name that it had.
+            self._holders = [(self._prefixes.get(id(m), own), m) for own, m in _holders(modules)]
         if self._holders and self._due and (self._may_block or not self._covered):
             self._joining.announce("the buffers", always=True)
             self.share(self._joining.source if self._joining.active else 0)

@@ -245,6 +245,38 @@ def test_other_compiled_code(how):
     ranks.run(2, _without_an_entry, how)
 
 
+def _narrow(rank, world):
+    results = []
+    for form in (lambda model, **_: model, *BLOCKS[:2], MODELS[1]):
+        before, options = compiling.graphs(), {"shard": "parameters", "param_dtype": torch.bfloat16}
+        with quick_plans():
+            model, optimizer = _built(rank, form, options, fullgraph=True)
+            _steps(model, optimizer, 6)
+        results.append((compiling.graphs() - before, list(fc.state_dict(model)["model"].values())))
+    assert [added for added, _ in results] == [0, 1, 1, 1]
+    for _, weights in results[1:]:
+        torch.testing.assert_close(weights, results[0][1], atol=1e-3, rtol=0)
+
+
+def test_param_dtype():
+    ranks.run(2, _narrow)
+
+
+def _renamed(rank, world):
+    model = nn.Sequential(nn.Sequential(nn.Linear(6, 2), norm := nn.BatchNorm1d(2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with quick_plans():
+        fc.parallelize(model, optimizer, {"": "none", "0.1.running_mean": "local"})
+        model[0] = torch.compile(model[0], backend="eager")
+        norm.running_mean.fill_(100 * rank)
+        _steps(model, optimizer, 2)
+    assert abs(norm.running_mean[0] - 81 * rank) < 5
+
+
+def test_a_local_buffer_stays_so_when_compiling_changes_its_name():
+    ranks.run(2, _renamed)
+
+
 def _errors_and_copies(rank, world):
     warnings.filterwarnings("error", "fusedcomm")
     with quick_plans():
