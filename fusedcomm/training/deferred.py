@@ -66,6 +66,21 @@ def _is_own_step(step: Any, kind: type[Optimizer]) -> bool:
     return inner is kind.step or (released is not None and _is_own_step(released, kind))
 
 
+def is_complete(optimizer: Optimizer) -> bool:
+    """Whether it has the state and hooks of `Optimizer.__init__`, which many wrappers skip."""
+    try:
+        optimizer.register_load_state_dict_post_hook(print).remove()
+    except AttributeError:
+        return False
+    return "state" in vars(optimizer)
+
+
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """Without finishing a pending step. A wrapper may have it as a property."""
+    state: dict[Any, Any] = object.__getattribute__(optimizer, "state")
+    return state
+
+
 def stand_in(
     optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any] | None
 ) -> Optimizer:
@@ -104,7 +119,7 @@ class Step:
     def __init__(self, optimizer: Optimizer, counts: bool = True) -> None:
         # The program may replace the state before we step, and a scheduler edits a tensor rate.
         groups = [_settings(group) for group in optimizer.param_groups]
-        self._then = stand_in(optimizer, groups, vars(optimizer)["state"])
+        self._then = stand_in(optimizer, groups, state_of(optimizer))
         self._foreign = type(self._then) not in INDEPENDENT
         self.state = self._then.state
         self.writes_gradients = (
@@ -142,8 +157,14 @@ class StateHolders:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.reached = True  # Whether the program may have been at the state since the last look.
-        self._note_loaded(optimizer)
-        self.hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+        self._hook = None
+        if is_complete(optimizer):  # The step of no other is ever deferred.
+            self._note_loaded(optimizer)
+            self._hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
 
     def any(self, optimizer: Optimizer) -> bool:
         """Call it with no step pending."""

@@ -19,6 +19,7 @@ from .trials import Flaw, Trial
 Optimizer = torch.optim.Optimizer
 
 _WAYS = ("elementwise", "per-parameter")
+_INCOMPLETE = "its constructor does not call that of torch's Optimizer"
 _SLACK = 0.02  # For a declared one, which may round otherwise when it batches other matrices.
 _declared: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 owned: "weakref.WeakKeyDictionary[Optimizer, bool]" = weakref.WeakKeyDictionary()
@@ -53,6 +54,9 @@ def check_parts(optimizer: Optimizer, ids: Container[int]) -> None:
     """If it is declared, find out whether its step may be taken in parts."""
     if optimizer not in _declared or deferred.own_class(optimizer) in deferred.INDEPENDENT:
         return
+    if not deferred.is_complete(optimizer):
+        deferred.declared[optimizer] = _INCOMPLETE
+        return
     trial = Trial(optimizer, ids)
     flaw = trial.in_parts() if trial.examples else None
     if flaw and flaw.shown and (coupled := trial.apart(_SLACK)) and coupled.shown:
@@ -68,6 +72,8 @@ def check(optimizer: Optimizer, sharded: Container[int]) -> None:
     if kind in deferred.ELEMENTWISE or (kind in deferred.INDEPENDENT and way != "elementwise"):
         owned.setdefault(optimizer, way == "per-parameter" or kind not in deferred.ELEMENTWISE)
         return
+    if not deferred.is_complete(optimizer):
+        _refuse(optimizer, Flaw(_INCOMPLETE, True))
     tables = [value for key, value in vars(optimizer).items() if key != "state"]
     tables += [value for group in optimizer.param_groups for value in group.values()]
     keys = (key for table in tables if isinstance(table, (dict, set, frozenset)) for key in table)
@@ -105,10 +111,8 @@ def describe(optimizers: list[Optimizer]) -> list[tuple[str, str]]:
 
 
 def _why_no_owners(optimizer: Optimizer, trial: Trial) -> Flaw | None:
-    attributes = vars(optimizer)
-    for inner in (each for each in attributes.values() if isinstance(each, Optimizer)):
-        if vars(inner).get("state") is not attributes["state"]:
-            return Flaw("it is not elementwise, and wraps an optimizer with its own state", True)
+    if any(isinstance(each, Optimizer) for each in vars(optimizer).values()):
+        return Flaw("it is not elementwise, and wraps another optimizer", True)
     if flaw := trial.apart(_SLACK if optimizer in _declared else 0.0):
         return flaw
     if method := _outside_step(deferred.own_class(optimizer)):

@@ -171,7 +171,7 @@ class Parallel:
         for sharded in self.stepper.sharded.values():
             sharded.close()
         for holders in self.pending.holders.values():
-            holders.hook.remove()
+            holders.close()
         for optimizer in self.optimizers if in_doubt else ():
             vars(optimizer)[_IN_DOUBT] = True
         for param in self.params:

@@ -12,7 +12,7 @@ from ..planning.profile import Link, Parameter, Profile
 from ..planning.search import least_budget, search
 from ..runtime.probe import Speed
 from ..transport.collective import Kind
-from . import elementwise
+from . import deferred, elementwise
 from .options import Options
 from .params import Param
 from .recorder import Times
@@ -98,7 +98,7 @@ def least_budget_unobserved(
 
 def _state_copies(optimizer: torch.optim.Optimizer, params: list[Param]) -> float:
     """The size of its state in copies of the weights. Before it has any, as Adam's but for SGD."""
-    state = vars(optimizer)["state"]
+    state = deferred.state_of(optimizer)
     owned = params if elementwise.owned.get(optimizer) else []  # Their state is that of the whole.
     whole = {id(param.shard): param.numel * param.master_dtype.itemsize for param in owned}
     weights = sum(whole.get(id(t), t.nbytes) for t in state if isinstance(t, torch.Tensor))

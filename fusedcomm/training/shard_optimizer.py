@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from ..errors import FusedCommError, InputError
-from . import elementwise, wholes
+from . import deferred, elementwise, wholes
 from .owners import Owners, deal
 from .params import Param, tensors_of
 from .recorder import Recorder
@@ -157,7 +157,7 @@ class ShardedOptimizer:
 
     def refresh(self) -> None:
         """The program may have edited the groups by hand, or replaced the state."""
-        state = vars(self.optimizer)["state"]
+        state = deferred.state_of(self.optimizer)
         if self._known != list(map(id, tensors_of(self.optimizer))):
             self.convert()
         elif type(state) is not _State and self._replaced:
@@ -221,7 +221,7 @@ class ShardedOptimizer:
                 )
 
     def _watch_state(self) -> None:
-        state = vars(self.optimizer)["state"]
+        state = deferred.state_of(self.optimizer)
         if self._replaced:
             state = state if type(state) is _State else _State(dict, state)
             state.replaced, state.cut = self._replaced, self.own_part

@@ -53,7 +53,7 @@ class Trial:
     """On tensors shaped like those of its parameters that have the given ids."""
 
     def __init__(self, optimizer: Optimizer, ids: Container[int]) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self._state = optimizer, deferred.state_of(optimizer)
         self._groups: _Settings = []
         self.examples: list[tuple[int, torch.Tensor]] = []  # With the number of each one's group.
         seen: Counter[str] = Counter()
@@ -181,18 +181,26 @@ class Trial:
         groups = [{**copy.deepcopy(group), "params": []} for group in self._groups]
         for group in groups:  # A warm-up may start from a rate of zero, which would hide all.
             group |= {"lr": 0.1} if isinstance(group.get("lr"), (int, float)) else {}
-        trial, original = deferred.stand_in(self._optimizer, groups, None), vars(self._optimizer)
-        shared = {id(original[key]): vars(trial)[key] for key in ("param_groups", "state")}
+        trial = deferred.stand_in(self._optimizer, groups, None)
+        shared = {id(self._optimizer.param_groups): groups, id(self._state): vars(trial)["state"]}
         shared |= {id(each): each for each in shared.values()}
         own = {key: value for key, value in vars(trial).items() if "hooks" not in key}
         vars(trial).update({key: {} for key in vars(trial)}, **copy.deepcopy(own, shared))
         return trial
 
     def _first_state(self, example: torch.Tensor, parameter: torch.Tensor) -> dict[str, Any]:
-        """Some optimizers note in their constructor how each parameter is to be treated."""
-        state = dict.get(vars(self._optimizer)["state"], example, {})
-        plain = all(isinstance(value, (int, float, str)) for value in state.values())
-        return dict(state) if plain else {}
+        """Some optimizers make it in their constructor, or note there how to treat each one."""
+        state = {}
+        for key, value in dict.get(self._state, example, {}).items():
+            if isinstance(value, torch.Tensor) and value.dim() and value.shape == example.shape:
+                state[key] = parameter.detach().abs().to(value.dtype)
+            elif isinstance(value, (int, float, str)):
+                state[key] = value
+            elif isinstance(value, torch.Tensor) and not value.dim() and not value.is_meta:
+                state[key] = value.clone()
+            else:
+                return {}
+        return state
 
 
 def _ends(parameters: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -66,7 +66,7 @@ class Wholes:
                 gated = param_of(tensor)
                 param = gated or next((p for p in own if p.parameter is tensor), None)
                 if param is not None and param in own:
-                    return _Token(use, param, None, param.dtype)
+                    return _Token(use, param, None, tensor.dtype)
                 if gated is not None:
                     return lambda: tensor
             elif tensor.layout is torch.strided and not tensor.is_nested:
@@ -115,7 +115,7 @@ class _Token:
     def __call__(self) -> torch.Tensor:
         with _torch.outside_modes():
             whole = self.use(self.param)
-            whole = whole if self.dtype == self.param.dtype else whole.to(self.dtype)
+            whole = whole if self.dtype == whole.dtype else whole.to(self.dtype)
             return whole.detach() if self.view is None else whole.as_strided(*self.view)
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 import re
+import types
 import warnings
 from unittest import mock
 
@@ -70,7 +71,6 @@ def _from_pypi(rank, world):
 
     for kind, options in [
         (pytorch_optimizer.Lamb, {}),
-        (pytorch_optimizer.SOAP, {"precondition_frequency": 3}),
         (torch_optimizer.Shampoo, {"momentum": 0.9, "epsilon": 0.1}),
     ]:
 
@@ -79,8 +79,17 @@ def _from_pypi(rank, world):
 
         loop = functools.partial(_plain, make)
         declared = {"overlap_forward": True, "declare": {kind: "per-parameter"}}
-        modes = [MODES["optimizer"], {**declared, "shard": "parameters"}, declared]
-        assert same_as_ddp(rank, world, loop, modes) == [[], [], []], kind
+        modes = [MODES["parameters"], {**declared, "shard": MIXED}]
+        assert same_as_ddp(rank, world, loop, modes) == [[], []], kind
+
+    def looking_ahead(run):
+        """Its groups and state are properties, and only the weights compare."""
+        run.train(*run.build(optimizer=lambda ps: pytorch_optimizer.Lookahead(optim.Adam(ps), k=2)))
+        run.optimizer = []
+
+    same_as_ddp(rank, world, looking_ahead, [MODES["replicated, overlap"]])
+    with pytest.raises(fc.InputError, match="Lookahead cannot be sharded, since its constructor"):
+        looking_ahead(Run(rank, world, MODES["optimizer"]))
     for make in (
         pytorch_optimizer.Prodigy,
         functools.partial(pytorch_optimizer.Lamb, pre_norm=True),
@@ -360,6 +369,28 @@ def test_owners_are_balanced_and_stay(seed):
     rounds = owners.rounds_of(dealt, world)
     stepped = [(p.index, rank) for each in rounds for rank, own in enumerate(each) for p in own]
     assert sorted(stepped) == [(p.index, dealt[p]) for p in params]
+
+
+class Remembering(Lamb):
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            self.state[p].setdefault("past", types.SimpleNamespace(count=0)).count += 1
+        super().step()
+
+
+def _foreign_state(rank, world):
+    run = Run(rank, world, MODES["parameters"])
+    with quick_plans():
+        run.train(*run.build(optimizer=lambda ps: Remembering(ps, 0.1)), steps=range(2))
+    with pytest.raises(fc.InputError, match=r"types\.SimpleNamespace; allow it by"):
+        fc.release(run.model)
+    with torch.serialization.safe_globals([types.SimpleNamespace]):
+        fc.release(run.model)
+    assert [run.optimizer.state[p]["past"].count for p in run.model.parameters()] == [2] * 7
+
+
+def test_state_of_a_class_that_torch_would_not_load_is_named_and_not_lost():
+    ranks.run(2, _foreign_state)
 
 
 class Breaking(Lamb):

@@ -138,7 +138,12 @@ def masters(rank, world, device="cpu"):
     assert twin(run.batch(0)).dtype == FP32
     with fc.gathered(model.middle):
         model(run.batch(0)).float().sum().backward()
-    assert model(run.batch(0)).dtype == BF16
+        loss = model(run.batch(0)).float().sum()
+    loss.backward()
+    y = model(run.batch(0))
+    assert y.dtype == BF16
+    with fc.gathered(model):
+        y.float().sum().backward()
     model.zero_grad()
     with model.no_sync():
         model(run.batch(0)).float().sum().backward()
