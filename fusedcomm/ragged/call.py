@@ -29,7 +29,7 @@ _COPIES_BYTES = 32 << 20
 
 
 class Call:
-    """Use it in a `with` block, which names the call in a backend's error."""
+    """Use it in a `with` block, which names the rank at fault in a backend's error."""
 
     def __init__(self, name: str, group: Group) -> None:
         self.peers = Peers.of(group)
@@ -40,23 +40,23 @@ class Call:
         self._obstacles: list[str | None] = []
         self._sent: set[int] = set()  # Peers whose message went with its note.
         self._arrived: dict[int, torch.Tensor] = {}
-        self._delivering = True
+        self._witnessed = self._link.witness.call(name, waiting=False)
 
     def __enter__(self) -> "Call":
         if streams.capturing():
             # Without gloo, telling the other ranks would itself be a launch.
             with self.checking() if self._link.has_gloo else contextlib.nullcontext():
                 streams.refuse_capture(self._name, "the hosts wait for each other in it")
+        self._witnessed.__enter__()
         return self
 
     def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
-        ours = isinstance(error, (FusedCommError, torch.OutOfMemoryError))
-        if self._delivering and isinstance(error, RuntimeError) and not ours:
-            raise FusedCommError(
-                f"{self._name} failed. Has a rank stopped, or skipped this call? The cause: {error}"
-            ) from error
+        self._witnessed.__exit__(kind, error, trace)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -70,8 +70,8 @@ class Call:
                 if isinstance(error, InputError)
                 else f"failed in {self._name}: {cause}"
             )
+            refusal += self._link.witness.whereabouts()
             self._link.swap([Note(json.dumps(refusal).encode())] * self.world)
-            self._delivering = False
             raise
 
     def root(self, rank: int, what: str) -> int:

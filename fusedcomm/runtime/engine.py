@@ -1,5 +1,6 @@
 """Runs transfers in the order it is given them: pack, collective, unpack."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -81,6 +82,7 @@ class Engine:
         self,
         wire_for: Callable[[torch.device], Wire],
         timeline: Timeline | None,
+        on_launch: Callable[[str], None],
         on_finished: Callable[[Transfer], None],
         on_error: Callable[[BaseException], None],
         poll_seconds: float,
@@ -91,6 +93,7 @@ class Engine:
         self.awaited = threading.Event()  # Set while the host waits for a GPU: polls come sooner.
         self._wire_for = wire_for
         self._timeline = timeline
+        self._on_launch = on_launch
         self._on_finished = on_finished
         self._on_error = on_error
         self._poll_seconds = poll_seconds
@@ -101,6 +104,7 @@ class Engine:
         # What each of the two threads is at, and since when.
         self._launching: tuple[str, float] | None = None
         self._completing: tuple[str, float] | None = None
+        self._packing = self._unpacking = False  # Or in a callback: work of this rank's own.
         self.thread = threading.Thread(target=self._run, name="fusedcomm-complete", daemon=True)
         self.thread.start()
 
@@ -125,16 +129,29 @@ class Engine:
                 return activity[0]
         return None
 
+    def waits(self) -> bool | None:
+        """Whether other ranks hold it up, rather than this one. None if nothing is under way."""
+        if self._packing or self._unpacking:
+            return False
+        for flight in list(self._flights)[:1]:
+            with contextlib.suppress(RuntimeError):
+                streams.adopt(flight.transfer.device)
+                return all(event is None or event.query() for event in flight.transfer.ready)
+            return False
+        return self._launching is not None or None
+
     def launch(self, transfer: Transfer) -> None:
         """Does not wait for peers or for the device, except while NCCL first connects."""
         device, began = transfer.device, time.monotonic()
         lane = self._lane(device)
         self._launching = f"the launch of {transfer.label}", began
+        self._packing = True
+        self._on_launch(transfer.label)
         with torch.inference_mode(), lane.packing.current():
             streams.wait(device, transfer.ready)  # The producer wait.
             with profiled("pack", transfer.label):
                 collective = transfer.pack()._replace(mark=transfer.mark)
-            packed = time.monotonic()
+            packed, self._packing = time.monotonic(), False
             try:
                 flight = _Flight(
                     transfer, collective.kind, lane.wire.start(collective), collective, packed
@@ -183,11 +200,12 @@ class Engine:
                 with profiled("collective", transfer.label):
                     assert flight.finish is not None
                     flight.finish()
-            except RuntimeError as error:
+            except (RuntimeError, TimeoutError) as error:
                 raise WireError(f"{transfer.label} failed: {error}") from error
-            arrived = time.monotonic()
+            arrived, self._unpacking = time.monotonic(), True
             with profiled("unpack", transfer.label):
                 transfer.unpack()
+            self._unpacking = False
             flight.done = streams.record(transfer.device)
         if self._timeline:
             self._timeline.span("unpack", transfer.label, arrived, time.monotonic())
@@ -229,6 +247,7 @@ class Engine:
             if lane.wire.on_stream:
                 self._trace_collective(flight, time.monotonic())
         self._completing = f"a callback of {transfer.label}", time.monotonic()
+        self._unpacking = True
         transfer.finished()
-        self._completing = None
+        self._completing, self._unpacking = None, False
         self._on_finished(transfer)

@@ -1,54 +1,80 @@
 """Set-up: the ranks compare their terms, and a fault on one is raised on all."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..errors import FusedCommError, InputError, MismatchError
-from ..transport.control import meet
-from ..transport.peers import Peers, first_difference
-from .timeline import Timeline, Window, path_for_rank
+from ..errors import DeadlineError, FusedCommError, MismatchError
+from ..transport.peers import Peers, first_difference, name_ranks
+from ..transport.rendezvous import Rendezvous
+from ..transport.witness import witness_of
 
 # How long a rank with bad input waits to tell the others, before it raises.
 _DECLINE_SECONDS = 5.0
+_KINDS_COMPARED = 8  # Or, where all ranks differ, each would read every other's terms.
+_TOPIC = "set-up"
+
+
+@contextlib.contextmanager
+def meeting(peers: Peers, timeout: float, what: str) -> Iterator[Rendezvous]:
+    """Call `compare` in it. If the store is lost, the error says which rank was."""
+    witness = witness_of(peers)
+    witness.reach(f"set-up, to {what}")
+    try:
+        yield Rendezvous(peers, timeout)
+    except FusedCommError:
+        raise
+    except (RuntimeError, TimeoutError) as error:
+        verdict = witness.accuse(_TOPIC, overdue=False) or "a rank has stopped"
+        kind = DeadlineError if isinstance(error, TimeoutError) else FusedCommError
+        raise kind(f"{verdict}. The store failed before all could {what}: {error}") from error
+
+
+def compare(place: Rendezvous, terms: Sequence[tuple[str, str]], what: str) -> None:
+    """Wait for all ranks, and raise unless their (subject, value) pairs match."""
+    peers, witness = place.peers, witness_of(place.peers)
+    ranks = peers.global_ranks()
+    place.offer("terms", terms)
+    gave_up = place.attend(lambda: witness.lost)
+    if place.ask("check", ["problem"]):
+        error: FusedCommError = MismatchError(place.ask("get", "problem").decode())
+    elif gave_up is None:
+        offers = place.offers("terms", _KINDS_COMPARED)
+        if all(each is offers[0] for each in offers.values()):
+            return
+        described = [[(subject, value) for subject, value in each] for each in offers.values()]
+        difference = first_difference(described, [ranks[rank] for rank in offers])
+        error = MismatchError(f"cannot {what}, since the ranks differ: {difference}")
+    elif peers.rank in gave_up.absent or not gave_up.absent:
+        error = DeadlineError(f"rank {ranks[gave_up.rank]} gave up waiting for this rank to {what}")
+    else:
+        absent = [ranks[rank] for rank in gave_up.absent]
+        verdict = witness.accuse(_TOPIC, overdue=True, suspects=absent)
+        text = f"{verdict}. " * bool(verdict) + f"{name_ranks(absent)} did not {what}"
+        late = DeadlineError(f"{text} within {place.timeout:g} s")
+        error = late if gave_up.overdue else FusedCommError(text)
+    place.leave(peers.world - len(gave_up.absent if gave_up else ()))
+    raise error
 
 
 def agree(
     peers: Peers, terms: Sequence[tuple[str, str]], timeout: float, what: str, own: object = None
 ) -> tuple[list[Any], Any]:
-    """Raise unless the (subject, value) pairs match. Returns each rank's `own`, and a store."""
-    everyone, store = meet(peers, [None, terms, own], timeout, what)
-    ranks = peers.global_ranks()
-    for rank, (problem, _, _) in zip(ranks, everyone):
-        if problem is not None:
-            raise MismatchError(f"rank {rank} could not {what}: {problem}")
-    described = [[(subject, value) for subject, value in each[1]] for each in everyone]
-    if difference := first_difference(described, ranks):
-        raise MismatchError(f"cannot {what}, since the ranks differ: {difference}")
-    return [each[2] for each in everyone], store
+    """Raise unless the (subject, value) pairs match. Returns each rank's `own`, and a store.
+
+    Where `own` differs between the ranks, each reads all of them.
+    """
+    with meeting(peers, timeout, what) as place:
+        place.offer("own", own)
+        compare(place, terms, what)
+        return list(place.offers("own").values()), place.store
 
 
 def decline(peers: Peers, error: Exception, what: str) -> None:
     """In place of `agree`, tell the others why this rank cannot."""
-    with contextlib.suppress(FusedCommError):
-        meet(peers, [str(error), [], None], _DECLINE_SECONDS, what)
-
-
-def open_timeline(
-    peers: Peers, paths: list[str | None], window: Window, timeout: float, what: str
-) -> Timeline | None:
-    """This rank's timeline, given the path that each rank was asked to write."""
-    if not any(paths):
-        return None
-    path, rank = paths[peers.rank], peers.global_ranks()[peers.rank]
-    try:
-        own = (
-            Timeline(path_for_rank(path, rank, paths.count(path) > 1), rank, window)
-            if path
-            else None
-        )
-    except InputError as error:
-        decline(peers, error, what)
-        raise
-    agree(peers, [], timeout, what)
-    return own
+    rank, where = peers.global_ranks()[peers.rank], witness_of(peers).whereabouts()
+    problem = f"rank {rank} could not {what}: {error}{where}".encode(errors="backslashreplace")
+    with contextlib.suppress(FusedCommError), meeting(peers, _DECLINE_SECONDS, what) as place:
+        place.ask("compare_set", "problem", "", problem)
+        gave_up = place.attend(bool)
+        place.leave(peers.world - len(gave_up.absent if gave_up else ()))

@@ -26,6 +26,13 @@ class Order:
         """Do what can be done. Returns how soon to call again even if nothing happens."""
         return None
 
+    def standing(self) -> tuple[bool, int]:
+        """Whether it waits for other ranks, and how many meetings it has come to.
+
+        Any thread may ask, and it takes no lock.
+        """
+        return False, 0
+
     def drained(self) -> bool:
         """Whether everything asked of this rank has been launched or refused."""
         return True

@@ -22,6 +22,7 @@ from ..transport.collective import Collective, Finish
 from ..transport.control import Message
 from ..transport.peers import by_value, name_ranks
 from .engine import Transfer
+from .failure import Overdue
 from .order import Order
 from .session import Session
 from .ticket import Bare
@@ -102,6 +103,7 @@ class Replay(Order):
         session.raise_if_stopped()
         self._meetings = number = self._meetings + 1
         own = {"count": self.count, "subject": subject, "value": value, "flag": flag}
+        session.witness.reach(f"meeting the others for {subject or _LISTENING}")
         self._outbox.append({"arrive": number, **own})
         session.wake()
         with session.meter.waiting():
@@ -134,11 +136,12 @@ class Replay(Order):
                 f"which rank {session.ranks[session.peers.rank]} has gone past. {IN_STEP}"
             )
         if self._arrivals and time.monotonic() - self._first_arrival > session.timeout:
-            missing = (rank for at, rank in enumerate(session.ranks) if at not in self._arrivals)
+            missing = [rank for at, rank in enumerate(session.ranks) if at not in self._arrivals]
             subject = _subject_of(self._arrivals) or _LISTENING
-            raise DeadlineError(
+            raise Overdue(
                 f"timeout after {session.timeout:g} s: {name_ranks(missing)} did not reach "
-                f"{subject}. Has it run out of batches?"
+                f"{subject}. Has it run out of batches?",
+                missing,
             )
         return None
 
@@ -158,6 +161,9 @@ class Replay(Order):
             with self.session.changed:
                 self._answer = message["go"], Answer(*message["answer"])
                 self.session.changed.notify_all()
+
+    def standing(self) -> tuple[bool, int]:
+        return self._answer[0] < self._meetings, self._meetings
 
     def drained(self) -> bool:
         return not self._queue

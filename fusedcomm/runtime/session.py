@@ -6,8 +6,8 @@ A rank that closes first finishes its own work, then tells rank 0 to `leave`. Ra
 up. The scheduler threads do this by themselves, so no rank waits for another's program to reach
 `close`, and nobody hangs up on data that is still on its way.
 
-A failure skips all that: the rank tells the others why, and closes its connections, which ends
-every wait on them.
+A failure skips all that: the rank finds out who is at fault (see Note [Roll call]), tells the
+others, and closes its connections, which ends every wait on them.
 """
 
 import atexit
@@ -15,28 +15,28 @@ import contextlib
 import logging
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from ..errors import DeadlineError, FusedCommError, MismatchError
-from ..transport import claims, gloo, watchdog
-from ..transport.control import Control, Message
+from ..errors import DeadlineError, FusedCommError
+from ..transport import claims, watchdog
+from ..transport.collective import Wire
+from ..transport.control import Message
 from ..transport.peers import Peers, name_ranks
 from ..transport.wires import wire_for
+from ..transport.witness import describe, uncaught, witness_of
+from .connections import Connections
 from .engine import Engine, Transfer, WireError
-from .meeting import agree, open_timeline
+from .failure import Failure, HungUp, Overdue, explain
 from .meter import Meter
 from .order import Order
 from .timeline import Window
 from .variables import DEFAULT_TIMEOUT
 
 _log = logging.getLogger("fusedcomm")
-_ERRORS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
 _EXIT_SECONDS = 5.0
 # How long a broken connection waits for a message that gives the reason.
 _REASON_SECONDS = 0.3
@@ -62,6 +62,7 @@ class Session:
         self.timeout = timeout
         self.changed = threading.Condition()
         self.closing = False
+        self.parting: str | None = None  # Why this rank gives up, in words for the others.
         self.cancelled: str | None = None
         self.failure: FusedCommError | None = None
         self.stopped: FusedCommError | None = None  # Why nothing more can be launched.
@@ -70,39 +71,44 @@ class Session:
         self.order = Order()
         self.step = 0  # The one under way.
         self.meter = Meter()
+        self.witness = witness_of(peers)
         self._reported = False
         self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
+        self._explaining = False
+        self._outcome: Failure | None = None
+        self._reason: Failure | None = None  # Another rank's, which may still be in the inbox.
+        self._broken = threading.Event()  # Set once that has come, or cannot any more.
         self._closing_since = 0.0
         self._final_count = 0
         self._idle_ranks: set[int] = set()
         self._said: set[str] = set()
         self._over = False
         self._pid = os.getpid()
-        paths, store = agree(peers, terms, timeout, what, timeline)
+        self._connections = connections = Connections(peers, timeout)
+        try:
+            connections.open(terms, what, timeline, window or Window(), self._deliver)
+        except BaseException:
+            connections.hang_up()
+            raise
+        self.traced, self.timeline = connections.traced, connections.timeline
+        self._topic = f"session {connections.number}"
+        self.witness.step = 0
         if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
             watchdog.allow(peers, timeout)
-        self.traced = any(paths)
-        self.timeline = open_timeline(peers, paths, window or Window(), timeout, what)
-        self._data: Any = None
-        self._control: Control | None = None
-        self._gloo: gloo.GlooWire | None = None
-        try:
-            self._connect(store)
-        except BaseException:
-            self._hang_up()
-            raise
 
     def start(self, order: Order) -> None:
         self.order = order
         self.engine = Engine(
             lambda device: wire_for(self.peers, device, self._gloo, order),
             self.timeline,
+            self.witness.reach,
             self._finished,
             self.fail,
             order.poll_seconds,
         )
         self._thread = threading.Thread(target=self._run, name="fusedcomm-schedule", daemon=True)
         _live.add(self)
+        self.witness.probes[self._topic] = self._standing
         # Registered last, it runs first: before fc.init's hook takes the process group down.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
@@ -110,7 +116,8 @@ class Session:
 
     def end_step(self, device: torch.device | None = None) -> None:
         """With a `device`, steps are timed on its current stream."""
-        self.step += 1
+        self.witness.step = self.step = self.step + 1
+        self.witness.reach()
         if device is not None:
             self.meter.begin(self.step, device)
         if self.timeline is not None:
@@ -182,21 +189,22 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         """Stop on every rank. Any thread may call it; the first error wins."""
-        if isinstance(error, WireError):
-            with self.changed:
-                self.changed.wait_for(lambda: self.failure is not None, _REASON_SECONDS)
-            failure = FusedCommError(f"a rank has stopped or cannot be reached: {error}")
-            failure.__cause__ = error.__cause__
-        elif isinstance(error, FusedCommError):
-            failure = error
-        else:
-            failure = FusedCommError(f"the scheduler failed: {type(error).__name__}: {error}")
-            failure.__cause__ = error
         with self.changed:
-            if self.failure is None and not self._over:
-                self.failure = failure
-            self.changed.notify_all()
-        self.wake()
+            self.changed.wait_for(lambda: self.failure is not None or not self._explaining)
+            if self.failure is not None or self._over:
+                return
+            if self.stopped is not None and error.args == self.stopped.args:
+                return self._settle(Failure(self.stopped))
+            self._explaining = True
+        outcome = Failure(FusedCommError(str(error)))  # If Ctrl-C should cut the rest short.
+        try:
+            others = isinstance(error, (WireError, DeadlineError))  # It may be another rank's.
+            if isinstance(error, WireError):
+                self._broken.wait(_REASON_SECONDS)
+            outcome = (others and self._reason) or explain(error, self.witness, self._topic)
+            outcome = (others and self._reason) or outcome
+        finally:
+            self._settle(outcome)
 
     def request_close(self) -> None:
         """Takes no lock, so a finalizer may call it."""
@@ -211,9 +219,9 @@ class Session:
         if os.getpid() != self._pid:
             return
         if cancel is not None:
-            patience = 1.0
+            patience, self.parting = 1.0, self._excuse(cancel)
             if self.order.cancels_cleanly:
-                self.cancelled = None if self.order.drained() else cancel
+                self.cancelled = None if self.order.drained() else self.parting
             elif not (self.order.drained() and self.engine.launched == self.engine.completed):
                 self._cancel(cancel)
         self.request_close()
@@ -234,7 +242,12 @@ class Session:
 
     def _cancel(self, reason: str) -> None:
         self._reported = self._reported or reason != _UNFINISHED
-        self.fail(FusedCommError(f"rank {self.ranks[self.peers.rank]} cancelled: {reason}"))
+        self.fail(FusedCommError(self._excuse(reason)))
+
+    def _excuse(self, reason: str) -> str:
+        """If another rank's fault has made this one give up, the others are told of that."""
+        witness = self.witness
+        return witness.verdict or f"rank {witness.rank} cancelled: {reason}{witness.whereabouts()}"
 
     def _await_end(self, patience: float | None, reason: str) -> None:
         progress, since = self.engine.completed, time.monotonic()
@@ -247,27 +260,42 @@ class Session:
                 self._cancel(reason)
         self._thread.join(_EXIT_SECONDS)
 
-    def _connect(self, store: Any) -> None:
-        peers = self.peers
-        if peers.world == 1:
-            return
-        # Our own deadlines come first, since they can say what was awaited.
-        limit = self.timeout + 5.0
+    def _settle(self, outcome: Failure) -> None:
+        with self.changed:
+            if self.failure is None and not self._over:
+                if outcome.verdict is not None:
+                    self.witness.conclude(outcome.verdict)
+                self._outcome, self.failure = outcome, outcome.error
+            self._explaining = False
+            self.changed.notify_all()
+        self.wake()
+
+    def _standing(self) -> tuple[bool, int]:
+        waiting, meetings = self.order.standing()
+        held_up = self.engine.waits()
+        waiting = (waiting or self._connections.connecting) if held_up is None else held_up
+        return waiting, self.engine.launched + meetings
+
+    def _gloo(self) -> Wire:
         try:
-            self._data = gloo.private_group(store, "data", peers, limit)
-            self._gloo = gloo.GlooWire(self._data)
-            inbox = self._inbox
-            self._control = Control(peers, store, limit, lambda *event: inbox.put(event))
-        except RuntimeError as error:
-            raise FusedCommError(
-                "the ranks could not connect over gloo; on a machine with several networks, name "
-                f"the right one in GLOO_SOCKET_IFNAME. The cause: {error}"
-            ) from error
+            return self._connections.gloo()
+        except WireError as error:
+            self.fail(error)
+            self.raise_if_stopped()
+            raise
+
+    def _deliver(self, rank: int, message: Message | None) -> None:
+        """On the thread that listens."""
+        if message is not None and "fail" in message:
+            self._reason = self._reason or Failure.of(message)
+        if message is None or "fail" in message:
+            self._broken.set()
+        self._inbox.put((rank, message))
 
     def _send(self, message: Message) -> None:
-        if self._control is not None:
+        if (control := self._connections.control) is not None:
             self.messages_sent += 1
-            self._control.send(message)
+            control.send(message)
 
     def _finished(self, transfer: Transfer) -> None:
         self.order.finished(transfer)
@@ -284,21 +312,9 @@ class Session:
                     self._advance_ending()
                     self._watch()
         except BaseException as error:
-            self._seek_reason(error)
             self.fail(error)
         finally:
             self._shut_down()
-
-    def _seek_reason(self, error: BaseException) -> None:
-        """If a launch met a closed connection, the reason may be in the inbox, or on its way."""
-        deadline = time.monotonic() + _REASON_SECONDS
-        while isinstance(error, WireError) and self.failure is None:
-            try:
-                event = self._inbox.get(timeout=max(deadline - time.monotonic(), 0))
-            except queue.Empty:
-                return
-            if event is not None and (event[1] is None or "fail" in event[1]):
-                self._dispatch(*event)
 
     def _read_inbox(self, pause: float) -> None:
         try:
@@ -319,14 +335,14 @@ class Session:
             if "idle" in self._said:
                 self._over = True
             else:
-                self.fail(FusedCommError(f"rank {self.ranks[rank]} has died or cannot be reached"))
+                self.fail(HungUp(f"rank {self.ranks[rank]} has died or cannot be reached"))
         elif "fail" in message:
             if rank == 0:
                 self._said.add("fail")
-            self.fail(_ERRORS.get(message["type"], FusedCommError)(message["fail"]))
+            self._settle(Failure.of(message))
         elif "leave" in message:
             if self.stopped is None:
-                self.tell_all({"ending": self.ranks[rank], "count": message["leave"]})
+                self.tell_all({"ending": self.ranks[rank], **message["leave"]})
         elif "cancel" in message and "ending" not in message:
             if self.stopped is None:  # Every rank launches what was decided before this.
                 self.tell_all(
@@ -335,6 +351,8 @@ class Session:
         elif "ending" in message:
             self._final_count = message["count"]
             self.stopped = FusedCommError(self._why_ending(message))
+            if message.get("cancel"):
+                self.witness.conclude(message["cancel"])
             self.order.abandon()
         elif "idle" in message:
             self._idle_ranks.add(rank)
@@ -346,13 +364,13 @@ class Session:
             self.order.receive(rank, message)
 
     def _why_ending(self, message: Message) -> str:
-        if "cancel" in message:
-            return f"rank {message['ending']} cancelled: {message['cancel']}"
-        if self.closing:
+        if self.closing and "where" in message:
             return "the scheduler is closed"
+        if message["cancel"]:
+            return str(message["cancel"])
         return (
-            f"rank {message['ending']} has closed its scheduler or exited while this rank goes on; "
-            "has it run out of batches?"
+            f"rank {message['ending']} has closed its scheduler or exited while this rank goes on"
+            f"{message['where']}; has it run out of batches?"
         )
 
     def _advance_ending(self) -> None:
@@ -360,10 +378,11 @@ class Session:
         if self.stopped is None and self.cancelled:
             self._say_once("cancel", self.cancelled)
         if self.stopped is None and self.closing and self.order.drained() and engine.idle:
-            self._say_once("leave", engine.launched)
+            notice = {"cancel": self.parting, "where": self.witness.whereabouts()}
+            self._say_once("leave", {"count": engine.launched, **notice})
         if self.stopped is not None:
             if engine.launched > self._final_count:  # The rank that left will never answer these.
-                self.fail(self.stopped)
+                self._settle(Failure(self.stopped))
             elif engine.idle:
                 self._say_once("idle", True)
 
@@ -388,18 +407,19 @@ class Session:
                 silent = (
                     {*range(self.peers.world)} - self._idle_ranks if self.peers.rank == 0 else {0}
                 )
-                who = name_ranks(self.ranks[rank] for rank in silent)
-                self.fail(DeadlineError(f"{who} did not answer close within {self.timeout:g} s"))
+                late = [self.ranks[rank] for rank in silent]
+                text = f"{name_ranks(late)} did not answer close within {self.timeout:g} s"
+                self.fail(Overdue(text, late))
 
     def _shut_down(self) -> None:
         failure = self.failure
-        if failure is not None and "fail" not in self._said:
-            self._send({"fail": str(failure), "type": type(failure).__name__})
+        if self._outcome is not None and "fail" not in self._said:
+            self._send(self._outcome.message())
         # The wires are asked and not the group, which the program may have destroyed by now.
         wires = map(self.engine.wire, self.engine.devices())
         if failure is not None and any(wire.on_stream for wire in wires):
             claims.spoil(self.peers, str(failure))
-        self._hang_up()
+        self._connections.hang_up()
         self.engine.stop()
         with self.changed:
             self.stopped = self.stopped or FusedCommError("the scheduler is closed")
@@ -411,19 +431,13 @@ class Session:
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.
             self.log(failure)
+        del self.witness.probes[self._topic]
         _live.discard(self)
-
-    def _hang_up(self) -> None:
-        if self._control is not None:
-            self._control.close(0.5)
-        if self._data is not None:
-            gloo.abort(self._data)
-        self._control = self._data = self._gloo = None
 
 
 def _close_all() -> None:
     """A thread that is still inside gloo when Python finalizes would abort the process."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    reason = (error := uncaught()) and f"it raised {describe(error)}"
     for session in list(_live):
         with contextlib.suppress(FusedCommError):  # The scheduler thread has logged it.
-            session.close(error and f"it raised {type(error).__name__}", session.order.exit_seconds)
+            session.close(reason, session.order.exit_seconds)

@@ -122,6 +122,9 @@ class AgreedOrder(Order):
             self._session.tell_all(news)
         return self.poll_seconds if self._unready else None
 
+    def standing(self) -> tuple[bool, int]:
+        return bool(self._book.jobs) and not self._unready, 0
+
     def drained(self) -> bool:
         return not self._book.jobs
 
@@ -135,7 +138,7 @@ class AgreedOrder(Order):
         self._rung = False
         with book.lock:  # After `closing`, only a callback's submission gets past this lock.
             last = session.closing and not self._said_last and not book.calling
-            last = last and not session.cancelled  # That has its own message, with the reason.
+            last = last and not session.parting  # That has its own message, with the reason.
             last = last and not any(job.callbacks for job in book.jobs.values())
             jobs, self._submitted = self._submitted, []
         specs: dict[str, int] = {}

@@ -138,7 +138,7 @@ class Book:
                 self.jobs.clear()
                 return
             for job in [job for job in self.jobs.values() if job.to_launch]:
-                self.refuse(job, FusedCommError(f"{job.name!r} was not sent: {session.stopped}"))
+                self.refuse(job, FusedCommError(f"{session.stopped} ({job.name!r} was not sent)"))
 
     def free(self, job: Job) -> None:
         """Under the lock."""

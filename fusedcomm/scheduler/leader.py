@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-from ..errors import DeadlineError
+from ..runtime.failure import Overdue
 from ..runtime.session import Session
 from ..transport.control import Message
 from ..transport.peers import first_difference, name_ranks
@@ -104,4 +104,7 @@ class Leader:
             missing = (rank for at, rank in enumerate(session.ranks) if at not in entry.specs)
             lines.append(f"{name!r} is missing from {name_ranks(missing)}")
         more = f"; and so are {len(waiting) - 5} more" if len(waiting) > 5 else ""
-        raise DeadlineError(f"timeout after {session.timeout:g} s: {'; '.join(lines)}{more}")
+        raise Overdue(
+            f"timeout after {session.timeout:g} s: {'; '.join(lines)}{more}",
+            (rank for at, rank in enumerate(session.ranks) if at not in oldest.specs),
+        )

@@ -22,6 +22,7 @@ from ..runtime.variables import parse_path, parse_plan, setting
 from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
 from ..transport.peers import Group, Peers
+from ..transport.witness import describe
 from .agreed import AgreedOrder
 from .arguments import check_pairs, read_priority, read_weights
 from .handle import Book, Callback, Handle, Job
@@ -211,7 +212,7 @@ class Scheduler:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(None if kind is None else f"it raised {kind.__name__}: {error}")
+        self._close(None if error is None else f"it raised {describe(error)}")
 
     def _close(self, cancel: str | None) -> None:
         try:

@@ -1,9 +1,8 @@
 """The blocking collectives: fc.all_reduce, fc.broadcast and fc.average_gradients."""
 
-import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,13 +10,14 @@ import torch
 from ..buffers import checks
 from ..buffers.checks import Keys, Tensors
 from ..buffers.overlap import overlapping_pairs
-from ..errors import FusedCommError, InputError, MismatchError
+from ..errors import InputError, MismatchError
 from ..units import parse_bytes
 from . import streams
 from .buckets import Bucket, Traits, plan_buckets, run_buckets
 from .collective import Collective, Op, Wire, op_flaw, op_name
 from .peers import Group, Peers, first_difference
 from .wires import device_for_notes, gather_json, has_gloo, wire_for
+from .witness import witness_of
 
 _LISTS_KEPT = 16
 # Lists that passed the checks, newest first. Replaced whole, so that threads need no lock.
@@ -50,7 +50,7 @@ def all_reduce(
     the hosts wait for each other.
     """
     peers = Peers.of(group)
-    with _explained("all_reduce"):
+    with witness_of(peers).call("fc.all_reduce"):
         call = _prepare(peers, tensors, bucket_bytes, check, op=op)
         run_buckets(
             call.buckets, call.tensors, call.wires, "all_reduce", op=call.op, world=peers.world
@@ -67,7 +67,7 @@ def broadcast(
 ) -> None:
     """Give every rank the values of global rank `src`, in place. Options are as in `all_reduce`."""
     peers = Peers.of(group)
-    with _explained("broadcast"):
+    with witness_of(peers).call("fc.broadcast"):
         call = _prepare(peers, tensors, bucket_bytes, check, src=src)
         run_buckets(
             call.buckets,
@@ -93,7 +93,7 @@ def average_gradients(
     rank has stays None. Options are as in `all_reduce`.
     """
     peers = Peers.of(group)
-    with _explained("average_gradients"):
+    with witness_of(peers).call("fc.average_gradients"):
         call = _prepare(peers, parameters, bucket_bytes, check, op="avg", gradients=True)
         if not call.tensors:
             return
@@ -281,16 +281,3 @@ def _describe(
 
 def describe_tensor(shape: torch.Size, dtype: torch.dtype, device_type: str) -> str:
     return f"{shape.numel()} elements (shape {tuple(shape)}, {dtype}, {device_type})"
-
-
-@contextlib.contextmanager
-def _explained(call: str) -> Iterator[None]:
-    try:
-        yield
-    except (FusedCommError, torch.OutOfMemoryError):
-        raise
-    except RuntimeError as error:
-        raise FusedCommError(
-            f"fc.{call} failed, and its tensors may be partly written. Has a rank stopped, or "
-            f"skipped this call? The cause: {error}"
-        ) from error

@@ -2,25 +2,26 @@
 
 gloo's own reduce-scatter is a whole all-reduce, its all-gather copies twice, and its min and max
 drop NaN. So most collectives here are made of sends and receives, which move only what they must.
+
+Note [Few connections]
+Up to MESH_RANKS, every rank sends straight to every other. In a larger group a rank is connected
+only to its `neighbours`, and the same bytes travel in log(n) rounds. An all-to-all has data for
+each rank, so it connects to the rest when it first needs them.
 """
 
-import contextlib
 import itertools
-import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
 
 from .collective import NATIVE, Collective, Finish, Kind, combine
-from .peers import Peers
+from .gloo_groups import MESH_RANKS, is_connected, reaching
+from .peers import distances
 
 # High, to stay clear of the tags of users who share the group.
 _FIRST_TAG = 1 << 30
-_UNUSED_TAG = _FIRST_TAG - 1
 # Up to here, two ranks swap whole buffers: the same bytes as a ring, in one trip instead of many.
 _SWAP_BYTES = 8 << 20
 # A marked broadcast goes by sends while the root has no more than this to send in all.
@@ -41,6 +42,7 @@ class GlooWire:
         self._world: int = group.size()
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
         self._numbers = itertools.count()
+        self._relays = self._world > MESH_RANKS  # See Note [Few connections].
 
     def start(self, collective: Collective) -> Finish:
         collective = collective.plain()
@@ -55,6 +57,8 @@ class GlooWire:
         size = 0 if kind == "all_to_all" else local.nbytes
         traits = next(self._numbers), _KINDS.index(kind), size, mark
         tag = _FIRST_TAG + 2 * (hash(traits) % (1 << 29))
+        if kind == "broadcast" and mark and self._relays and local.nbytes <= _FAN_OUT_BYTES:
+            return self._down_a_tree(local, root, tag)
         if kind == "broadcast" and mark and local.nbytes * len(self._others) <= _FAN_OUT_BYTES:
             if self._rank == root:
                 return self._wait(self._post({}, dict.fromkeys(self._others, local), tag))
@@ -107,6 +111,8 @@ class GlooWire:
     def _reduce_scatter(
         self, out: torch.Tensor, shards: tuple[torch.Tensor, ...], op: str, tag: int
     ) -> Iterator[None]:
+        if self._relays:
+            return (yield from self._reduce_in_rounds(out, shards, op, tag))
         received = {peer: torch.empty_like(out) for peer in self._others}
         yield from self._wait(self._post(received, {p: shards[p] for p in self._others}, tag))
         combine(list(received.values()), shards[self._rank], op, out)
@@ -114,6 +120,8 @@ class GlooWire:
     def _all_gather(
         self, own: torch.Tensor, shards: tuple[torch.Tensor, ...], tag: int
     ) -> Iterator[None]:
+        if self._relays:
+            return (yield from self._gather_in_rounds(own, shards, tag))
         works = self._post(
             {peer: shards[peer] for peer in self._others}, dict.fromkeys(self._others, own), tag
         )
@@ -124,12 +132,17 @@ class GlooWire:
     def _all_to_all(
         self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], tag: int
     ) -> Iterator[None]:
-        others = self._others
-        works = self._post({p: received[p] for p in others}, {p: sent[p] for p in others}, tag)
+        others = [peer for peer in self._others if sent[peer].numel() or received[peer].numel()]
+        messages = {p: received[p] for p in others}, {p: sent[p] for p in others}
+        if not (connected := is_connected(self._group, others)):
+            yield  # Connecting waits for the peers, which a start must not.
+        works = reaching(self._group, others, lambda: self._post(*messages, tag))
         received[self._rank].copy_(sent[self._rank])
-        yield from self._wait(works)
+        yield from self._wait(works, first=connected)
 
     def _push_pull(self, local: torch.Tensor, op: str, owner: int, tag: int) -> Iterator[None]:
+        if self._relays:
+            return (yield from self._up_and_down_a_tree(local, op, owner, tag))
         if self._rank != owner:
             # One buffer serves both ways: the owner answers only when it has all of ours.
             pull = self._post({owner: local}, {}, tag + 1)
@@ -141,6 +154,64 @@ class GlooWire:
         for work in self._post({}, dict.fromkeys(self._others, local), tag + 1):
             work.wait()
 
+    def _reduce_in_rounds(
+        self, out: torch.Tensor, shards: tuple[torch.Tensor, ...], op: str, tag: int
+    ) -> Iterator[None]:
+        """`parts[i]` is for the rank i places on. Each round hands on the far end of the list."""
+        parts = [*shards[self._rank :], *shards[: self._rank]]
+        for number, step in enumerate(reversed(distances(self._world))):
+            parts, passed = parts[:step], parts[step:]
+            received = [torch.empty_like(part) for part in parts[: len(passed)]]
+            yield from self._wait(self._shift(received, passed, step, tag), first=not number)
+            for at, part in enumerate(received):
+                total = out if step == 1 else part
+                combine([part], parts[at], op, total)
+                parts[at] = total
+
+    def _gather_in_rounds(
+        self, own: torch.Tensor, shards: tuple[torch.Tensor, ...], tag: int
+    ) -> Iterator[None]:
+        parts = [*shards[self._rank :], *shards[: self._rank]]
+        if parts[0].data_ptr() != own.data_ptr():
+            parts[0].copy_(own)
+        for step in distances(self._world):
+            wanted = parts[step : 2 * step]
+            works = self._shift(wanted, parts[: len(wanted)], -step, tag)
+            yield from self._wait(works, first=step == 1)
+
+    def _shift(
+        self, receives: list[torch.Tensor], sends: list[torch.Tensor], step: int, tag: int
+    ) -> list[Any]:
+        """Send to the rank `step` places on. Messages of one tag and peer arrive in order."""
+        source, target = (self._rank - step) % self._world, (self._rank + step) % self._world
+        works = [self._group.recv([into], source, tag) for into in receives if into.numel()]
+        return works + [self._group.send([out], target, tag) for out in sends if out.numel()]
+
+    def _tree(self, root: int) -> tuple[list[int], list[int]]:
+        """This rank's parent, unless it is the root, and its children."""
+        rank, world = self._rank, self._world
+        place, steps = (rank - root) % world, distances(world)
+        parent = [(rank - step) % world for step in steps if step <= place][-1:]
+        return parent, [(rank + step) % world for step in steps if place < step < world - place]
+
+    def _down_a_tree(self, local: torch.Tensor, root: int, tag: int) -> Iterator[None]:
+        parent, children = self._tree(root)
+        if parent:
+            yield from self._wait(self._post({parent[0]: local}, {}, tag))
+        yield from self._wait(self._post({}, dict.fromkeys(children, local), tag), not parent)
+
+    def _up_and_down_a_tree(
+        self, local: torch.Tensor, op: str, root: int, tag: int
+    ) -> Iterator[None]:
+        parent, children = self._tree(root)
+        received = {child: torch.empty_like(local) for child in children}
+        yield from self._wait(self._post(received, {}, tag))
+        if received:
+            combine(list(received.values()), local, op, local)
+        yield from self._wait(self._post({}, dict.fromkeys(parent, local), tag), first=False)
+        for _ in self._down_a_tree(local, root, tag + 1):
+            pass
+
     def _post(
         self, receives: Mapping[int, torch.Tensor], sends: Mapping[int, torch.Tensor], tag: int
     ) -> list[Any]:
@@ -150,49 +221,8 @@ class GlooWire:
         return works + [group.send([out], peer, tag) for peer, out in sends.items() if out.numel()]
 
     @staticmethod
-    def _wait(works: list[Any]) -> Iterator[None]:
-        yield
+    def _wait(works: list[Any], first: bool = True) -> Iterator[None]:
+        if first:
+            yield
         for work in works:
             work.wait()
-
-
-def private_group(store: Any, name: str, peers: Peers, timeout: float) -> Any:
-    """Connect a gloo group that torch.distributed does not know of.
-
-    Only its members take part in making it, and `destroy_process_group` leaves it alone.
-    """
-    own = dist.PrefixStore(name, store)
-    with _polite_threads():
-        return dist.ProcessGroupGloo(own, peers.rank, peers.world, timedelta(seconds=timeout))
-
-
-@contextlib.contextmanager
-def _polite_threads() -> Iterator[None]:
-    """Threads started in this block do not preempt another when they wake.
-
-    On a busy core, gloo's socket thread preempts the very thread that holds the lock it needs, and
-    then spins for the rest of its time slice.
-    """
-    changed = False
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread, not the process.
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def abort(group: Any) -> None:
-    """Close a private group's connections, which ends every wait on it, here and at the peers.
-
-    gloo has no call for this, but does it when a receive times out.
-    """
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
-                work = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                work.wait(timedelta(milliseconds=1))

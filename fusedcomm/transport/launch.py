@@ -1,8 +1,8 @@
 """fc.init: joins whatever launch this process is part of."""
 
 import atexit
+import contextlib
 import os
-import sys
 import warnings
 from datetime import timedelta
 
@@ -12,9 +12,12 @@ import torch.distributed as dist
 from .. import _torch
 from ..errors import FusedCommError
 from ..units import parse_timeout
-from . import claims, streams
+from . import claims, gloo_groups, network, streams
 from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
 from .peers import Peers, local_gpu
+from .rendezvous import Rendezvous
+from .wires import has_gloo
+from .witness import uncaught, witness_of
 
 
 def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> torch.device:
@@ -48,10 +51,18 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
             "--gpus-per-node instead, or add --gpu-bind=none",
             stacklevel=2,
         )
-    dist.init_process_group(
-        backend, rank=launch.rank, world_size=launch.world, timeout=limit, device_id=bound
-    )
+    one_machine = launch.world in (1, launch.local_world) or address in ("localhost", "127.0.0.1")
+    if not one_machine and (interface := network.for_gloo()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface.name)  # For later groups too.
+    with gloo_groups.lazily(launch.world):
+        dist.init_process_group(
+            backend, rank=launch.rank, world_size=launch.world, timeout=limit, device_id=bound
+        )
     atexit.register(_leave, os.getpid(), device, limit.total_seconds())
+    peers = Peers.of(None)
+    with witness_of(peers).call("fc.init"):
+        if has_gloo(peers):
+            gloo_groups.connect_neighbours(peers.group, limit.total_seconds())
     return device
 
 
@@ -89,12 +100,14 @@ def _leave(pid: int, device: torch.device, seconds: float) -> None:
     if pid != os.getpid() or not dist.is_initialized():
         return
     peers = Peers.of(None)
+    if gloo_groups.is_lazy(peers.group) and not uncaught():
+        with contextlib.suppress(RuntimeError, TimeoutError):  # Others may yet need the store.
+            Rendezvous(peers, 0).leave(peers.world)
     if not peers.uses_nccl(device):
         dist.destroy_process_group()
         return
     # Destroying a communicator can block on a peer that has failed, and aborting one cannot. But
     # that drops what is still queued, which a slower peer needs unless the job is failing anyway.
-    raised = not hasattr(sys, "ps1") and hasattr(sys, "last_value")
-    if not raised and not claims.spoilt(peers):
+    if not uncaught() and not claims.spoilt(peers):
         streams.Moment(device).wait(seconds)
     _torch.abort_groups()

@@ -107,6 +107,16 @@ def _likely_gpu() -> int:
     return max(opened, key=torch.cuda.memory_reserved, default=local)
 
 
+def distances(world: int) -> list[int]:
+    """1, 2, 4 and so on. Any rank is reached from any other in that many hops at most."""
+    return [1 << power for power in range((world - 1).bit_length())]
+
+
+def neighbours(rank: int, world: int) -> list[int]:
+    """The ranks at those distances, either way round the ring."""
+    return sorted({(rank + sign * step) % world for step in distances(world) for sign in (1, -1)})
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """As in "rank 1" or "ranks 0, 2-7"."""
     runs: list[list[int]] = []

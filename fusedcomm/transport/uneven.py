@@ -6,11 +6,13 @@ ranks that are in different calls, or of which one has bad input, still meet and
 gloo a small message is *enclosed* in its note, and then that one exchange is the whole call.
 
 A note costs what any gloo message costs, whatever its size. So a few ranks relay theirs through the
-first, in 2(n - 1) messages instead of n(n - 1). With more, that rank would have too much to do.
+first, in 2(n - 1) messages instead of n(n - 1). With more, that rank would have too much to do,
+and the notes go from neighbour to neighbour in log(n) rounds: see Note [Few connections].
 """
 
 import contextlib
 import struct
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -18,11 +20,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from ..errors import DeadlineError, FusedCommError, InputError
-from . import claims, nccl
+from .. import _torch
+from ..errors import FusedCommError, InputError
+from . import claims, gloo_groups, nccl, streams
 from .collective import Collective, Finish
-from .peers import Peers
+from .gloo_groups import MESH_RANKS
+from .peers import Peers, distances
 from .wires import wire_for
+from .witness import ROLL_CALL_SECONDS, Lost, witness_of
 
 Messages: TypeAlias = Sequence[tuple[int, torch.Tensor]]
 """Pairs of a peer and contiguous bytes on the host."""
@@ -36,8 +41,7 @@ _DATA_TAG = (1 << 30) - 3
 # longest text for anyone. Text that does not fit follows in a second exchange.
 _HEAD = struct.Struct("<iii")
 _TEXT_BYTES = 1024 - _HEAD.size
-_FAILED = -1  # As the longest text: the relay has lost a rank, and the text says which.
-_RELAYED_WORLDS = range(3, 9)
+_FAILED = -1  # As the longest text: a relay has lost a rank, and the text says which.
 _ENCLOSED_BYTES = 128 << 10
 _ENCLOSED_BYTES_IN_ALL = 1 << 20
 
@@ -52,6 +56,7 @@ class Link:
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
+        self.witness = witness_of(peers)
         self.others = [(peers.rank + step) % peers.world for step in range(1, peers.world)]
         self.has_gloo = _has_gloo(peers)
         share = min(_ENCLOSED_BYTES_IN_ALL // peers.world**2, _ENCLOSED_BYTES)
@@ -90,7 +95,8 @@ class Link:
             start = _HEAD.size + enclosed
             text = bytes(frame[start : start + min(length, _TEXT_BYTES)])
             if their_longest == _FAILED:
-                raise FusedCommError(f"rank {self.peers.global_ranks()[0]} {text.decode()}")
+                self.witness.waiting = True
+                raise Lost(text.decode())
             enclosure = as_tensor(bytearray(frame[_HEAD.size : start])) if enclosed else None
             received[peer], missing[peer] = Note(text, enclosure), length - len(text)
             longest = max(longest, their_longest)
@@ -108,28 +114,33 @@ class Link:
         If a peer is lost, the others still get their messages, so that none is left waiting for us.
         """
         group: Any = self.peers.group
+        messages = [*receives, *sends]
         works, failures = [], []
-        for position, (peer, flat) in enumerate([*receives, *sends]):
-            start = group.recv if position < len(receives) else group.send
-            try:
-                works.append((peer, start([flat], peer, tag)))
-            except RuntimeError as error:
-                failures.append((peer, error))
 
-        def finish() -> None:
-            for peer, work in works:
+        def start() -> None:
+            for position, (peer, flat) in enumerate(messages):
+                call = group.recv if position < len(receives) else group.send
                 try:
-                    work.wait()
+                    works.append((peer, call([flat], peer, tag)))
                 except RuntimeError as error:
                     failures.append((peer, error))
-            if failures:
-                peer, cause = failures[0]
-                kind = DeadlineError if "timed out" in str(cause).lower() else FusedCommError
-                raise kind(
-                    f"gave up waiting for rank {self.peers.global_ranks()[peer]}. Has a rank "
-                    f"stopped, or skipped this call? The cause: {cause}"
-                ) from cause
 
+        def finish() -> None:
+            with self._waiting():
+                for peer, work in works:
+                    try:
+                        work.wait()
+                    except RuntimeError as error:
+                        failures.append((peer, error))
+                if failures:
+                    peer, cause = failures[0]
+                    raise Lost(
+                        f"gave up waiting for rank {self.peers.global_ranks()[peer]}. Has a rank "
+                        f"stopped, or skipped this call? The cause: {cause}"
+                    ) from cause
+
+        with self._waiting():
+            gloo_groups.reaching(group, [peer for peer, _ in messages], start)
         return finish
 
     def all_to_all(
@@ -141,13 +152,22 @@ class Link:
         """
         claims.check_free(self.peers, self.gpu)
         backend: Any = nccl.dist  # type: ignore[attr-defined]
-        backend.all_to_all_single(into, out, incoming, outgoing, self.peers.group, True).wait()
+        with self._waiting():
+            backend.all_to_all_single(into, out, incoming, outgoing, self.peers.group, True).wait()
 
     def run(self, *collectives: Collective) -> None:
         """Collectives of even size, all on the host or all on `gpu`."""
         wire = wire_for(self.peers, collectives[0].local.device)
-        for finish in [wire.start(collective) for collective in collectives]:
-            finish()
+        with self._waiting():
+            for finish in [wire.start(collective) for collective in collectives]:
+                finish()
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """An error leaves the flag set, which tells the witness that it is the backend's."""
+        self.witness.waiting = True
+        yield
+        self.witness.waiting = False
 
     def _swap_frames(self, frames: Mapping[int, _Bytes]) -> Mapping[int, _Bytes]:
         size, world = _HEAD.size + self.room + _TEXT_BYTES, self.peers.world
@@ -155,7 +175,9 @@ class Link:
             padded = [bytes(frames.get(peer, b"")).ljust(size) for peer in range(world)]
             arrived = self._swap_bytes(padded, [size] * world)
             return {peer: arrived[peer].numpy().data for peer in self.others}
-        if world not in _RELAYED_WORLDS:
+        if world > MESH_RANKS:
+            return self._pass_round(frames, size)
+        if world == 2:
             return self._trade({peer: [frames[peer]] for peer in self.others}, self.others, size)
         if self.peers.rank == 0:
             return self._relay(frames, size * (world - 1))
@@ -167,10 +189,11 @@ class Link:
         """A bundle has a frame for, or from, every rank but the one at the other end, in order."""
         try:
             bundles = self._trade({}, self.others, size)
-        except FusedCommError as error:
-            notice = [_frame(Note(ascii(str(error))[1:-1].encode()), _FAILED)] * len(self.others)
-            with contextlib.suppress(FusedCommError):
+        except Lost as error:
+            notice = [self._notice(error)] * len(self.others)
+            with contextlib.suppress(Lost):
                 self._trade(dict.fromkeys(self.others, notice), [], 0)
+            self.witness.waiting = True
             raise
         inboxes: dict[int, list[_Bytes]] = {0: [], **{peer: [frames[peer]] for peer in self.others}}
         for sender, bundle in bundles.items():
@@ -180,6 +203,37 @@ class Link:
         own = inboxes.pop(0)
         self._trade(inboxes, [], 0)
         return dict(zip(self.others, own))
+
+    def _pass_round(self, frames: Mapping[int, _Bytes], size: int) -> Mapping[int, _Bytes]:
+        """The frame for the rank i places on makes a hop for each bit of i, and keeps its slot."""
+        rank, world = self.peers.rank, self.peers.world
+        slots = {(peer - rank) % world: frames[peer] for peer in self.others}
+        for step in distances(world):
+            moving, source = [slot for slot in slots if slot & step], (rank - step) % world
+            bundle = {(rank + step) % world: [slots[slot] for slot in moving]}
+            try:
+                arrived = self._trade(bundle, [source], size * len(moving))[source]
+                slots.update(zip(moving, _frames_in(arrived)))
+            except Lost as error:  # The later rounds still run, and spread the news.
+                slots = dict.fromkeys(slots, self._notice(error))
+        return {(rank - slot) % world: frame for slot, frame in slots.items()}
+
+    def _notice(self, error: Lost) -> bytes:
+        return _frame(Note(ascii(f"rank {self.witness.rank} {error}")[1:-1].encode()), _FAILED)
+
+    def _await_gpu(self) -> None:
+        """A copy to the host would wait until torch's watchdog ended the process, naming nobody."""
+        assert self.peers.group is not None
+        moment, began = streams.Moment(self.gpu), time.monotonic()
+        with self._waiting():
+            while not moment.wait(0.25):
+                limit = _torch.gpu_timeout(self.peers.group).total_seconds()
+                limit = max(limit - 2 * ROLL_CALL_SECONDS, limit / 2)
+                waited = time.monotonic() - began
+                if waited > limit or (self.witness.lost and waited > ROLL_CALL_SECONDS):
+                    how = "timed out" if waited > limit else "was given up"
+                    claims.spoil(self.peers, text := f"an exchange over NCCL {how}")
+                    raise Lost(f"{text} after {waited:.0f} s")
 
     def _trade(
         self, bundles: Mapping[int, Sequence[_Bytes]], senders: Sequence[int], size: int
@@ -196,6 +250,7 @@ class Link:
             into = torch.empty(sum(incoming), dtype=torch.uint8, device=self.gpu)
             out = as_tensor(bytearray().join(texts)).to(self.gpu)
             self.all_to_all(into, out, incoming, list(map(len, texts)))
+            self._await_gpu()
             return into.cpu().split_with_sizes(incoming)
         inbox = [torch.empty(size, dtype=torch.uint8, device=HOST) for size in incoming]
         sends = [(peer, as_tensor(bytearray(texts[peer]))) for peer in self.others if texts[peer]]

@@ -1,6 +1,7 @@
 """Picks the wire for a group and a device, and runs small blocking exchanges on it."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from .peers import Peers
 
 
 def wire_for(
-    peers: Peers, device: torch.device, gloo: Wire | None = None, owner: object = None
+    peers: Peers, device: torch.device, gloo: Callable[[], Wire] | None = None, owner: object = None
 ) -> Wire:
-    """`gloo` is a wire on a private group, to use instead of the caller's own gloo.
+    """`gloo` gives a wire on a private group, to use instead of the caller's own gloo.
 
     `owner` is the scheduler that asks, if one does. It has a stream of its own for NCCL to run on.
     """
@@ -27,7 +28,7 @@ def wire_for(
     if peers.world == 1:
         return LoopWire()
     if gloo is not None:
-        return gloo
+        return gloo()
     if not has_gloo(peers):
         raise InputError(
             f"expected tensors on a device that the group serves ({peers.backends()}), got "

@@ -237,6 +237,8 @@ def test_a_script_exits_with_its_own_status(exits, name):
     assert [status for status, _ in exits[name]] == SCRIPTS[name][1], exits[name]
     assert not any("terminate called" in output for _, output in exits[name])
     assert name != "forgets unmatched" or all("was not sent" in text for _, text in exits[name])
+    if name == "raises":
+        assert "rank 1 cancelled: it raised ZeroDivisionError: division" in exits[name][0][1]
 
 
 def _group_destroyed(rank, world):

@@ -4,11 +4,13 @@ Importing torch takes seconds, so ranks are forked from one server process that 
 test gets fresh processes, and may kill or freeze them.
 """
 
+import atexit
 import faulthandler
 import io
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -22,7 +24,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fusedcomm.transport.gloo import _polite_threads
+from fusedcomm.transport.gloo_groups import _polite_threads
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = float(os.environ.get("TEST_DEADLINE_SECONDS", 120))
@@ -104,6 +106,24 @@ def _rank(setup, pipe, function, args, kwargs):
         torch.save(outcome, data)
         pipe.send_bytes(data.getvalue())
         time.sleep(deadline)  # Peers may still need this rank's connections. The parent ends it.
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launch_variables(rank, world, port):
+    """With these and `backend=None`, a rank may call fc.init. Rank 0 then hosts the store."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_PORT": port}
+    return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in place.items()}}
+
+
+def exit_over(error):
+    """End as an uncaught exception ends a script, which a forked rank never does by itself."""
+    sys.last_value = error
+    atexit._run_exitfuncs()
+    os._exit(1)
 
 
 def die():

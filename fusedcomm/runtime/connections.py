@@ -1,0 +1,115 @@
+"""What a session opens as it is made: its lines to the other ranks, and its timeline."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import FusedCommError, InputError
+from ..transport import gloo_groups
+from ..transport.bounded import within
+from ..transport.control import Control, Message
+from ..transport.gloo import GlooWire
+from ..transport.peers import Peers, name_ranks
+from ..transport.witness import witness_of
+from .engine import WireError
+from .meeting import agree, compare, decline, meeting
+from .timeline import Timeline, Window, path_for_rank
+
+_MARGIN_SECONDS = 5.0  # Our own deadlines come first, since they can say what was awaited.
+_TOPIC = "connecting"
+
+
+class Connections:
+    """`open` is a collective call. Beside NCCL, gloo connects only if a CPU tensor needs it."""
+
+    def __init__(self, peers: Peers, timeout: float) -> None:
+        self.control: Control | None = None
+        self.timeline: Timeline | None = None
+        self.traced = False  # Whether any rank writes a timeline.
+        self.connecting = False
+        self._peers, self._timeout = peers, timeout
+        self._witness = witness_of(peers)
+        self._data: Any = None
+        self._wire: GlooWire | None = None
+
+    def open(
+        self,
+        terms: Sequence[tuple[str, str]],
+        what: str,
+        path: str | None,
+        window: Window,
+        deliver: Callable[[int, Message | None], None],
+    ) -> None:
+        peers, timeout = self._peers, self._timeout
+        self.control = control = Control(peers, deliver) if peers.world > 1 else None
+        writers = f"writers/{hashlib.blake2b(ascii(path).encode(), digest_size=12).hexdigest()}"
+        with meeting(peers, timeout, what) as place:
+            if control is not None and peers.rank == 0:
+                place.ask("set", "control", json.dumps(control.address))
+            for key in ("writers", writers) if path else ():
+                place.ask("add", key, 1)
+            compare(place, terms, what)
+            self.number, self._store = place.number, place.store
+            self.traced = place.ask("add", "writers", 0) > 0
+            shared = bool(path) and place.ask("add", writers, 0) > 1
+            address = json.loads(place.ask("get", "control")) if control else {}
+        if self.traced:
+            rank = peers.global_ranks()[peers.rank]
+            try:
+                if path:
+                    self.timeline = Timeline(path_for_rank(path, rank, shared), rank, window)
+            except InputError as error:
+                decline(peers, error, what)
+                raise
+            agree(peers, [], timeout, what)
+        try:
+            if control is not None:
+                self._connect(control, address)
+                if not peers.uses_nccl(torch.device("cuda")):
+                    self.gloo()
+        except WireError as error:
+            verdict = self._witness.accuse(_TOPIC, overdue=False)
+            raise FusedCommError(f"{verdict}. {error}" if verdict else str(error)) from error
+
+    def gloo(self) -> GlooWire:
+        """The first call waits for the other ranks' first."""
+        if self._wire is None:
+            limit, self.connecting = self._timeout + _MARGIN_SECONDS, True
+            try:
+                self._data = within(
+                    limit + _MARGIN_SECONDS,
+                    lambda: gloo_groups.private_group(self._store, "data", self._peers, limit),
+                    lambda: self._witness.lost,
+                )
+            except (RuntimeError, TimeoutError) as error:
+                raise WireError(
+                    "the ranks could not connect over gloo; on a machine with several networks, "
+                    f"name the right one in GLOO_SOCKET_IFNAME. The cause: {error}"
+                ) from error
+            self._wire, self.connecting = GlooWire(self._data), False
+        return self._wire
+
+    def hang_up(self) -> None:
+        if self.control is not None:
+            self.control.close(0.5)
+        if self._data is not None:
+            gloo_groups.abort(self._data)
+        self.control = self._data = self._wire = self._store = None
+
+    def _connect(self, control: Control, address: Message) -> None:
+        ranks, limit = self._peers.global_ranks(), self._timeout + _MARGIN_SECONDS
+        try:
+            if self._peers.rank:
+                control.connect(address, limit)
+            else:
+                control.await_calls(limit, lambda: self._witness.lost)
+        except OSError as error:
+            late = sorted(control.absent) or [self._peers.rank]
+            raise WireError(
+                f"{name_ranks(ranks[each] for each in late)} could not connect to rank {ranks[0]}; "
+                "on a machine with several networks, name the right one in GLOO_SOCKET_IFNAME or "
+                f"NCCL_SOCKET_IFNAME. The cause: {error}"
+            ) from error

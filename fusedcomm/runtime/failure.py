@@ -1,0 +1,61 @@
+"""Words a session's failure, so that it begins with the rank at fault."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..errors import DeadlineError, FusedCommError, MismatchError
+from ..transport.control import Message
+from ..transport.witness import Witness, describe
+from .engine import WireError
+
+_KINDS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
+
+
+class Overdue(DeadlineError):
+    """A wait for these global ranks has run out."""
+
+    def __init__(self, text: str, ranks: Iterable[int]) -> None:
+        super().__init__(text)
+        self.ranks = list(ranks)
+
+
+class HungUp(WireError):
+    """A control line has closed, with no reason given."""
+
+
+class Failure(NamedTuple):
+    error: FusedCommError
+    verdict: str | None = None  # The part that names a rank.
+
+    def message(self) -> Message:
+        return {"fail": str(self.error), "type": type(self.error).__name__, "verdict": self.verdict}
+
+    @classmethod
+    def of(cls, message: Message) -> "Failure":
+        return cls(_KINDS.get(message["type"], FusedCommError)(message["fail"]), message["verdict"])
+
+
+def explain(error: BaseException, witness: Witness, topic: str) -> Failure:
+    """If the fault may be another rank's, this calls the roll."""
+    text, verdict, rank = str(error), None, witness.rank
+    kind = type(error) if isinstance(error, FusedCommError) else FusedCommError
+    if isinstance(error, (WireError, DeadlineError)):
+        overdue = isinstance(error, DeadlineError)
+        kind = DeadlineError if overdue else FusedCommError
+        if verdict := witness.accuse(topic, overdue, getattr(error, "ranks", ())):
+            text = verdict if isinstance(error, HungUp) else f"{verdict}. Rank {rank} saw: {text}"
+        elif not overdue and not isinstance(error, HungUp):
+            text = f"rank {rank} has stopped, though no other rank is lost: {text}"
+    elif not isinstance(error, FusedCommError):
+        text = verdict = f"rank {rank} raised {describe(error)}{witness.whereabouts()}"
+    elif re.match(rf"rank {rank}\b", text):
+        text = verdict = text.removesuffix(witness.whereabouts()) + witness.whereabouts()
+    elif witness.alone or isinstance(error, MismatchError) or text.startswith("rank "):
+        return Failure(error, witness.verdict if text == witness.verdict else None)
+    else:
+        text = verdict = f"rank {rank} failed: {text}{witness.whereabouts()}"
+    failure = kind(text)
+    wrapped = isinstance(error, (FusedCommError, WireError))
+    failure.__cause__ = error.__cause__ if wrapped else error
+    return Failure(failure, verdict)

@@ -1,0 +1,88 @@
+"""Finds the rank at fault from the answers to a roll call, and says what became of it."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+from .peers import name_ranks
+
+Status: TypeAlias = Mapping[str, Any]
+"""What is known of a rank. `witness.py` fills it in.
+
+host, step, operation: where it is, and the last that it reached.
+state: "alive", "silent" (it does not answer), "dead", or "exited".
+error, when: its own exception, and the time at which it exited.
+work: for each topic, whether it waits for other ranks, and how far it has got.
+still: the seconds since it reached that operation.
+line, handling: what its main thread is running, and the exception which that is handling.
+"""
+
+_DESCRIBED = 3
+_SUSPICIOUS_SECONDS = 1.0
+
+
+def whereabouts(status: Status) -> str:
+    parts = [f"host {status['host']}"] if status.get("host") else []
+    if status.get("step") is not None:
+        parts.append(f"step {status['step']}")
+    if status.get("operation"):
+        parts.append(f"last operation: {status['operation']}")
+    return f" [{', '.join(parts)}]" if parts else ""
+
+
+def verdict(
+    statuses: Mapping[int, Status], topic: str, overdue: bool, suspects: Collection[int]
+) -> str | None:
+    """A sentence that begins with the rank at fault; None if none stands out.
+
+    `statuses` has every global rank, with {} for one that was never heard of. `overdue` says that a
+    wait has run out, and `suspects` for which ranks, if that is known.
+    """
+
+    def having(state: str | None) -> list[int]:
+        return [rank for rank, status in statuses.items() if status.get("state") == state]
+
+    # A loss makes others raise, in collectives of their own. So does a raise, but later.
+    raised = [rank for rank, status in statuses.items() if status.get("error")]
+    raised.sort(key=lambda rank: statuses[rank].get("when", math.inf))
+    guilty = list(dict.fromkeys(having("dead") + raised + having("silent")))
+    guilty = guilty or [rank for rank in having(None) if not suspects or rank in suspects]
+    guilty = guilty or _behind(statuses, topic, overdue, suspects)
+    if not guilty:
+        return None
+    told = [f"rank {rank} {_fate(statuses[rank])}" for rank in guilty[:_DESCRIBED]]
+    rest = guilty[_DESCRIBED:]
+    return "; ".join(told) + (f"; see also {name_ranks(rest)}" if rest else "")
+
+
+def _behind(
+    statuses: Mapping[int, Status], topic: str, overdue: bool, suspects: Collection[int]
+) -> list[int]:
+    """The ranks that wait for nobody, and of those the ones that have got least far."""
+    places = {
+        rank: tuple(status.get("work", {}).get(topic, (False, 0)))
+        for rank, status in statuses.items()
+    }
+    waits = (statuses[rank]["still"] for rank, (waiting, _) in places.items() if waiting)
+    if not overdue and max(waits, default=0) < _SUSPICIOUS_SECONDS:  # It is no fault to be behind.
+        suspects = [rank for rank, status in statuses.items() if status.get("state") == "exited"]
+        if not suspects:
+            return []
+    last = min(places[rank] for rank in suspects or places)
+    behind = [rank for rank in suspects or places if places[rank] == last]
+    return behind if len(behind) < len(places) else []
+
+
+def _fate(status: Status) -> str:
+    state, where = status.get("state"), whereabouts(status)
+    if status.get("error"):
+        return f"raised {status['error']}{where}"
+    if state == "alive":
+        handling = f", handling {status['handling']}" if status.get("handling") else ""
+        return f"has stalled{where} and is at {status['line']}{handling}"
+    return {
+        "dead": "has died",
+        "exited": "has exited",
+        "silent": "is frozen or cannot be reached",
+        None: "has yet to call fusedcomm on this group, or cannot be reached",
+    }[state] + where

@@ -1,0 +1,302 @@
+"""Keeps track of where the ranks of a group are, so that an error can name the one at fault.
+
+Note [Roll call]
+Each rank has a line to those at a distance of 1, 2, 4 and so on. That is 2 log(n) lines, and no
+rank that the others depend on. A rank that meets trouble calls the roll: every rank's thread
+answers, whatever its program is doing, and passes on the answers that are new to it.
+
+A rank that is stopped or killed cannot answer. So it has told each operation, as it reached it, to
+its farthest neighbour, which is the least likely to share its machine. That one answers for it.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import DeadlineError, FusedCommError
+from . import blame
+from .bounded import within
+from .peers import Peers, neighbours
+from .switchboard import Message, Switchboard
+
+ROLL_CALL_SECONDS = 2.0
+_JOIN_SECONDS = 5.0
+_MOST_CHARACTERS = 1000
+_CALLS = "calls"  # The topic of blocking collectives.
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
+
+_log = logging.getLogger("fusedcomm")
+_witnesses: "weakref.WeakKeyDictionary[object, Witness]" = weakref.WeakKeyDictionary()
+
+
+def witness_of(peers: Peers) -> "Witness":
+    """The group's own, which lasts as long as the group. Making it waits for no other rank."""
+    if peers.world == 1:
+        return Witness(peers)
+    if (witness := _witnesses.get(peers.group)) is None:
+        witness = _witnesses[peers.group] = Witness(peers)
+        store = _torch.store_of(peers.group)
+        try:
+            within(_JOIN_SECONDS, lambda: witness.join(store))
+        except (OSError, RuntimeError) as error:  # The call that follows will meet it too.
+            _log.info("errors may not name the rank at fault: %s", error)
+        weakref.finalize(peers.group, witness.leave)
+    return witness
+
+
+def uncaught() -> BaseException | None:
+    """The exception that is ending this program."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def describe(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return text[:_MOST_CHARACTERS]
+
+
+class Witness:
+    """See Note [Roll call]."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.step: int | None = None
+        self.lost = False  # Whether a neighbour has gone.
+        self.probes: dict[str, Callable[[], tuple[bool, int]]] = {}
+        """By topic: whether this rank waits for others, and how far it has got."""
+        self.waiting = False  # In a blocking collective,
+        self._calls = 0  # and how often it has entered or left one.
+        self._rank, self._ranks = peers.rank, peers.global_ranks()
+        self.rank, self.alone = self._ranks[peers.rank], peers.world == 1  # The global rank.
+        self._host, self._pid = socket.gethostname(), os.getpid()
+        self._operation: str | None = None
+        self._reached = time.monotonic()
+        self._error: str | None = None
+        self._verdict: tuple[int, str] | None = None  # With the roll call that it came from.
+        self._board: Switchboard | None = None
+        self._keeper: list[int] = []
+        self._changed = threading.Condition()
+        self._heard: dict[int, Message] = {}  # From neighbours, outside any roll call.
+        self._answers: dict[int, Message] = {}
+        self._call = self._settled = 0  # The latest roll call, and the last that we acted on.
+        self._called_at = 0.0
+
+    def join(self, store: Any) -> None:
+        """Of two neighbours, the later one finds the other's address."""
+        self._board = board = Switchboard("fc-witness", self._rank, self._receive, listens=True)
+        store.set(f"fusedcomm/witness/{self._rank}", json.dumps(board.address))
+        keys = {p: f"fusedcomm/witness/{p}" for p in neighbours(self._rank, len(self._ranks))}
+        for peer, key in keys.items():
+            if peer not in board.peers() and store.check([key]):
+                with contextlib.suppress(OSError):
+                    board.dial(peer, json.loads(store.get(key)), _JOIN_SECONDS)
+                    self._greet(peer)
+
+    def leave(self) -> None:
+        """The group is gone, or the program ends. It may be inside a `finally`."""
+        if self._board is not None and os.getpid() == self._pid:
+            error = uncaught() or sys.exception()
+            if error is not None and not isinstance(error, SystemExit):
+                self._error = describe(error)
+            last = {**self._status(), "state": "exited", "when": time.time()}
+            self._board.send(self._board.peers(), {"heard": last})
+            self._board.close()
+
+    def reach(self, operation: str | None = None) -> None:
+        """Note the step, and this operation. It wakes no thread here or there."""
+        self._operation = operation[:_MOST_CHARACTERS] if operation else self._operation
+        self._reached = time.monotonic()
+        self._error = self._verdict = None
+        if self._board is not None:
+            self._board.send(self._keeper, {"at": (self.step, self._operation)}, hurry=False)
+
+    def whereabouts(self) -> str:
+        status = {"host": self._host, "step": self.step, "operation": self._operation}
+        return "" if self.alone else blame.whereabouts(status)
+
+    @property
+    def verdict(self) -> str | None:
+        """Which rank has made this one fail, if it has reached no operation since."""
+        return None if self._verdict is None else self._verdict[1]
+
+    def conclude(self, verdict: str) -> None:
+        """Ranks that ask later are told this, rather than find that we too have stopped."""
+        self._settled = self._call = max(self._call, self._settled + 1)
+        self._verdict = self._settled, verdict
+
+    def accuse(self, topic: str, overdue: bool, suspects: Collection[int] = ()) -> str | None:
+        """Call the roll, and see `blame.verdict`. It takes ROLL_CALL_SECONDS at most."""
+        if self._board is None:
+            return None
+        with self._changed:
+            stale = time.monotonic() - self._called_at > ROLL_CALL_SECONDS
+            self._answer(self._call + (stale or self._call <= self._settled))
+            call, deadline = self._call, time.monotonic() + ROLL_CALL_SECONDS
+            while True:
+                statuses = self._statuses(call)
+                known = [each["verdict"] for each in statuses.values() if each.get("verdict")]
+                found = next((text for number, text in known if number > self._settled), None)
+                awaited = any(each.get("state") in (None, "silent") for each in statuses.values())
+                if found or not awaited or time.monotonic() > deadline:
+                    break
+                self._changed.wait(0.02)
+            if found := found or blame.verdict(statuses, topic, overdue, suspects):
+                self.conclude(found)
+            self._settled = self._call
+            return found
+
+    @contextlib.contextmanager
+    def call(self, name: str, waiting: bool = True) -> Iterator[None]:
+        """Around a blocking collective, so that a backend's error names the rank at fault.
+
+        The block may set `waiting` itself, for just the parts that wait for other ranks.
+        """
+        self._calls += 1
+        self.waiting = waiting
+        self.reach(name)
+        try:
+            yield
+        except BaseException as error:
+            backend = self.waiting and isinstance(error, (RuntimeError, TimeoutError))
+            if isinstance(error, FusedCommError) and not isinstance(error, Lost):
+                raise
+            if not backend or isinstance(error, torch.OutOfMemoryError):
+                self._error = describe(error)
+                raise
+            text = str(error)
+            if not isinstance(error, Lost):
+                text = (
+                    f"{name} failed, and its tensors may be partly written. Has a rank stopped, or "
+                    f"skipped this call? The cause: {error}"
+                )
+            overdue = isinstance(error, TimeoutError) or "timed out" in text.lower()
+            if verdict := self.accuse(_CALLS, overdue):
+                text = f"{verdict}. Rank {self.rank} saw: {text}"
+            raise (DeadlineError if overdue else FusedCommError)(text) from error
+        finally:
+            self.waiting = False
+            self._calls += 1
+
+    def _greet(self, peer: int) -> None:
+        assert self._board is not None
+        self._board.send([peer], {"heard": {"host": self._host}})
+        self._choose_keeper()
+
+    def _choose_keeper(self) -> None:
+        assert self._board is not None
+        world = len(self._ranks)
+        with self._changed:
+            gaps = {peer: (peer - self._rank) % world for peer in self._board.peers()}
+            farthest = sorted(gaps, key=lambda peer: min(gaps[peer], world - gaps[peer]))[-1:]
+            if farthest != self._keeper:
+                self._board.send(self._keeper, {"at": None})
+                self._keeper = farthest
+                self._board.send(farthest, {"at": (self.step, self._operation)})
+
+    def _receive(self, peer: int, message: Message | None) -> None:
+        if message == {}:
+            return self._greet(peer)
+        with self._changed:
+            heard = self._heard.setdefault(peer, {"state": "silent"})
+            if message is None:
+                self.lost = True
+                heard["state"] = "dead" if heard["state"] == "silent" else heard["state"]
+                self._choose_keeper()
+                if time.monotonic() - self._called_at < 2 * ROLL_CALL_SECONDS:
+                    self._answer(self._call)
+            elif "at" in message:
+                heard["at"] = message["at"]
+            elif "heard" in message:
+                heard.update(message["heard"])
+            else:
+                self._pass_on(message["answers"], peer)
+
+    def _answer(self, call: int) -> None:
+        last = self._answers.get(self._rank, {"call": 0, "serial": 0})
+        self._call, serial = max(call, self._call), last["serial"] + 1
+        if self._call > last["call"]:
+            self._called_at = time.monotonic()
+        heard = self._heard.items()
+        about = [(p, dict(e)) for p, e in heard if e.get("at") or e["state"] != "silent"]
+        own = {"rank": self._rank, "call": self._call, "serial": serial, "about": about}
+        self._pass_on([{**self._status(), **own}], None)
+
+    def _pass_on(self, answers: list[Message], source: int | None) -> None:
+        assert self._board is not None
+        known = self._answers
+        news = [e for e in answers if e["serial"] > known.get(e["rank"], {}).get("serial", 0)]
+        if news:
+            known.update({each["rank"]: each for each in news})
+            self._board.send([p for p in self._board.peers() if p != source], {"answers": news})
+            call = max(each["call"] for each in news)
+            if call > known.get(self._rank, {}).get("call", 0):
+                self._answer(call)
+
+    def _status(self) -> Message:
+        error, main = uncaught(), threading.main_thread().ident or 0
+        handled: Any = sys._current_exceptions().get(main)
+        handled = handled[1] if isinstance(handled, tuple) else handled  # Before Python 3.12.
+        work = {topic: probe() for topic, probe in list(self.probes.items())}
+        return {
+            "state": "alive",
+            "host": self._host,
+            "step": self.step,
+            "operation": self._operation,
+            "still": time.monotonic() - self._reached,
+            "work": {_CALLS: (self.waiting, self._calls), **work},
+            "error": self._error or (error and describe(error)),
+            "verdict": self._verdict,
+            "line": _line_of(main),
+            "handling": handled and describe(handled),
+        }
+
+    def _statuses(self, call: int) -> dict[int, blame.Status]:
+        """By global rank: its own answer, unless a neighbour has seen it go."""
+        hearsay: dict[int, list[Message]] = {}
+        for peer, heard in self._heard.items():
+            hearsay[peer] = [heard]
+        for answer in self._answers.values():
+            for peer, heard in answer["about"]:
+                hearsay.setdefault(peer, []).append(heard)
+        statuses: dict[int, blame.Status] = {}
+        for rank, name in enumerate(self._ranks):
+            answer, reports = self._answers.get(rank, {}), hearsay.get(rank, [])
+            status = {**answer, "state": "silent"} if answer or reports else {}
+            if answer.get("call", 0) >= call:
+                status["state"] = "alive"
+            # One who still hears from it may not have its last words yet.
+            for heard in sorted(reports, key=lambda each: each["state"] != "silent"):
+                if heard["state"] != "silent" or status["state"] == "silent":
+                    status.update(heard)
+                    if heard.get("at") and heard["state"] != "exited":
+                        status["step"], status["operation"] = heard["at"]
+            if status.get("state") == "silent":  # It may have got over those.
+                status["error"] = status["verdict"] = None
+            statuses[name] = status
+        return statuses
+
+
+class Lost(FusedCommError):
+    """A backend's error, already worded. `Witness.call` finds out which rank caused it."""
+
+
+def _line_of(thread: int) -> str:
+    """The innermost line of the program's own, or failing that of any code."""
+    frame = sys._current_frames().get(thread)
+    places = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
+    own = [place for place in places if not place[0].co_filename.startswith(_LIBRARIES)]
+    for code, line in own or places:
+        return f"{code.co_filename}:{line} in {code.co_name}"
+    return "its exit"

@@ -1,0 +1,198 @@
+"""Every other rank's error begins with the rank at fault, and says where that was."""
+
+import gc
+import os
+import re
+import socket
+import time
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusedcomm as fc
+from fusedcomm.runtime.ticket import Bare
+from fusedcomm.training.api import parallel_of
+from fusedcomm.transport.gloo_groups import _polite_threads
+from tests.support import ranks
+from tests.training.harness import MODES, Run, quick_plans
+
+USES = [*MODES, "scheduler", "ragged", "all_reduce"]
+STEPS = 6
+TIMEOUT = 1.5
+
+
+def prepare(rank, world, use, device="cpu", timeout=TIMEOUT):
+    """Runs STEPS steps, and returns what runs another. The short timeout starts only then."""
+    session, tensor = None, torch.ones(3, device=device)
+    if use in MODES:
+        run = Run(rank, world, MODES[use], device)
+        with quick_plans(0):
+            model, optimizer = run.build()
+            batch = run.batch(0)
+            run.batch = lambda *_: batch  # An upload would block the host behind a lost collective.
+            run.train(model, optimizer, steps=range(STEPS))
+        fc.synchronize(model)
+        session, step = parallel_of(model).session, lambda: run.train(model, optimizer, steps=[0])
+    elif use == "scheduler":
+        s = fc.Scheduler(timeout=60)
+        session, step = s._session, lambda: s.all_reduce(tensor, name="loss").wait()
+        for _ in range(STEPS + 1):  # Its steps end when the next begins.
+            step()
+    else:
+        dist.all_reduce(torch.ones(1))
+        group = dist.new_group(timeout=timedelta(seconds=2 * timeout))  # To connect too.
+        call = fc.ragged.all_gather if use == "ragged" else fc.all_reduce
+        (step := lambda: call(tensor, group=group))()
+    if device != "cpu":
+        torch.cuda.synchronize()
+    dist.all_reduce(torch.ones(1))  # A barrier of ours would be the last operation.
+    if session is not None:
+        session.timeout = timeout
+    return step
+
+
+def error_of(step):
+    with pytest.raises(fc.FusedCommError) as caught:
+        for _ in range(10**4):
+            step()
+    return str(caught.value)
+
+
+def check(said, use, culprit, fate):
+    operation = {"scheduler": "'loss'", "ragged": "fc.ragged.all_gather"}.get(use, f"fc.{use}")
+    where = f"step {STEPS}, " if use in [*MODES, "scheduler"] else ""
+    where += "last operation: " + (
+        r"(the )?(all-reduce|reduce-|gather)" if use in MODES else operation
+    )
+    expected = rf"rank {culprit} {fate} \[host {re.escape(socket.gethostname())}, {where}"
+    for rank, text in enumerate(said):
+        assert rank == culprit or re.match(expected, text), (use, rank, text)
+
+
+def _await_files(folder, others):
+    while len(list(folder.iterdir())) < others:
+        time.sleep(0.02)
+
+
+def _stall(rank, world, folder, uses):
+    said = []
+    for number, use in enumerate(uses):
+        (done := Path(folder, use)).mkdir(exist_ok=True)
+        step = prepare(rank, world, use)
+        said.append(_await_files(done, world - 1) if rank == number % world else error_of(step))
+        (done / str(rank)).touch()
+    return said
+
+
+@pytest.mark.parametrize(
+    ("world", "uses"), [(3, USES), (8, ["scheduler", "replicated", "parameters", "ragged"])]
+)
+def test_a_rank_that_sleeps(world, uses, tmp_path):
+    for number, said in enumerate(zip(*ranks.run(world, _stall, tmp_path, uses))):
+        check(said, uses[number], number % world, "has stalled")
+        assert all(re.search(r"test_blame.py:\d+ in _await_files", s) for s in filter(None, said))
+
+
+def _raise(step):
+    ranks.exit_over(KeyError("no such batch"))
+
+
+def _run_out_of_memory(step):
+    error = torch.OutOfMemoryError("no room for 2 GiB")
+    with mock.patch.object(Bare, "pack", side_effect=error), pytest.raises(fc.FusedCommError):
+        step()
+    time.sleep(100)
+
+
+def _die_after_a_fork(step):
+    if os.fork() == 0:  # As a DataLoader's worker, which holds gloo's sockets open.
+        time.sleep(10)
+        os._exit(0)
+    ranks.die()
+
+
+FAULTS = {
+    "dies": (lambda _: ranks.die(), "has died"),
+    "forks and dies": (_die_after_a_fork, "has died"),
+    "freezes": (lambda _: ranks.freeze(), "is frozen or cannot be reached"),
+    "raises": (_raise, "(raised|cancelled: it raised) KeyError: 'no such batch'"),
+    "out of memory": (_run_out_of_memory, r"raised torch\.OutOfMemoryError: no room for 2 GiB"),
+}
+
+
+def _fault(rank, world, folder, port, use, fault, culprit):
+    os.environ.update(ranks.launch_variables(rank, world, port))
+    with _polite_threads():
+        fc.init(backend="gloo", timeout=60)
+        step = prepare(rank, world, use, timeout=TIMEOUT if fault == "freezes" else 60)
+    if rank == culprit:
+        FAULTS[fault][0](step)
+    exits = fault in ("dies", "raises")
+    time.sleep(0.3 * (rank == 1))  # One comes late, and finds that others have gone too.
+    said = error_of(step)
+    if exits and rank != 1:
+        (folder / str(rank)).write_text(said)
+        ranks.exit_over(fc.FusedCommError(said))
+    if exits:  # It stays to see the others out, but hangs up as its exit would.
+        dist.destroy_process_group()
+        del step
+        gc.collect()
+        _await_files(folder, world - 2)
+    return said
+
+
+CASES = [
+    (3, "replicated", "dies", 0),
+    (3, "replicated, overlap", "raises", 2),
+    (3, "replicated", "out of memory", 2),
+    (3, "optimizer", "forks and dies", 2),
+    (3, "parameters", "freezes", 0),
+    (3, "scheduler", "raises", 0),
+    (3, "ragged", "freezes", 2),
+    (3, "all_reduce", "raises", 2),
+    (8, "optimizer, overlap", "freezes", 5),
+    (8, "scheduler", "freezes", 0),
+    (8, "parameters", "dies", 6),
+    (8, "ragged", "dies", 0),
+    (8, "ragged", "raises", 3),
+]
+if os.environ.get("TEST_EVERY_FAULT"):
+    CASES = [
+        (world, use, fault, culprit)
+        for world in (3, 8)
+        for use in USES
+        for fault in ("dies", "freezes", "raises")
+        for culprit in (0, world - 1)
+    ]
+
+
+@pytest.mark.parametrize(("world", "use", "fault", "culprit"), CASES)
+def test_a_rank_that_is_lost(world, use, fault, culprit, tmp_path):
+    exits = fault in ("dies", "raises")
+    lost = [rank for rank in range(world) if rank == culprit or (exits and rank != 1)]
+    arguments = tmp_path, ranks.free_port(), use, fault, culprit
+    said = ranks.run(world, _fault, *arguments, lost=lost, backend=None)
+    for rank in set(lost) - {culprit}:
+        said[rank] = (tmp_path / str(rank)).read_text()
+    check(said, use, culprit, FAULTS[fault][1])
+
+
+def _before_set_up(rank, world, port, fault, culprit):
+    os.environ.update(ranks.launch_variables(rank, world, port))
+    fc.init(backend="gloo", timeout=60)
+    fc.barrier()
+    if rank == culprit:
+        FAULTS[fault][0](None)
+    time.sleep(0.2)
+    return error_of(lambda: fc.Scheduler(timeout=TIMEOUT if fault == "freezes" else 100))
+
+
+@pytest.mark.parametrize(("fault", "culprit"), [("raises", 2), ("dies", 0), ("freezes", 0)])
+def test_a_rank_that_is_lost_before_set_up(fault, culprit):
+    arguments = ranks.free_port(), fault, culprit
+    said = ranks.run(3, _before_set_up, *arguments, lost=[culprit], backend=None, deadline=60)
+    check(said, "barrier", culprit, FAULTS[fault][1])
