@@ -92,6 +92,7 @@ class Witness:
         self._answers: dict[int, Message] = {}
         self._call = self._settled = 0  # The latest roll call, and the last that we acted on.
         self._called_at = 0.0
+        self._patience = ROLL_CALL_SECONDS + peers.world / 500  # Every rank reads every answer.
 
     def join(self, store: Any) -> None:
         """Of two neighbours, the later one finds the other's address."""
@@ -137,13 +138,13 @@ class Witness:
         self._verdict = self._settled, verdict
 
     def accuse(self, topic: str, overdue: bool, suspects: Collection[int] = ()) -> str | None:
-        """Call the roll, and see `blame.verdict`. It takes ROLL_CALL_SECONDS at most."""
+        """Call the roll, and see `blame.verdict`. It has a short deadline of its own."""
         if self._board is None:
             return None
         with self._changed:
-            stale = time.monotonic() - self._called_at > ROLL_CALL_SECONDS
+            stale = time.monotonic() - self._called_at > self._patience
             self._answer(self._call + (stale or self._call <= self._settled))
-            call, deadline = self._call, time.monotonic() + ROLL_CALL_SECONDS
+            call, deadline = self._call, time.monotonic() + self._patience
             while True:
                 statuses = self._statuses(call)
                 known = [each["verdict"] for each in statuses.values() if each.get("verdict")]
@@ -214,7 +215,7 @@ class Witness:
                 self.lost = True
                 heard["state"] = "dead" if heard["state"] == "silent" else heard["state"]
                 self._choose_keeper()
-                if time.monotonic() - self._called_at < 2 * ROLL_CALL_SECONDS:
+                if time.monotonic() - self._called_at < 2 * self._patience:
                     self._answer(self._call)
             elif "at" in message:
                 heard["at"] = message["at"]

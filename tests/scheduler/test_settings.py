@@ -29,7 +29,7 @@ def test_every_setting_has_a_variable(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("partition_bytes", "0"), ("credit_bytes", "-1"), ("timeout", "inf"), ("pattern", "ring")],
+    [("partition_bytes", "0"), ("credit_bytes", "-1"), ("timeout", "nan"), ("pattern", "ring")],
 )
 def test_an_error_names_the_argument_or_the_variable(monkeypatch, name, value):
     with pytest.raises(fc.InputError, match=f"^{name}: .*'{value}'"):
