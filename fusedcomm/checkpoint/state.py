@@ -106,6 +106,12 @@ def own_state(
     return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
 
 
+def owners(parallel: Parallel, optimizer: Optimizer) -> Mapping[Param, int]:
+    """For each sharded parameter whose state is whole on one rank, that rank."""
+    sharded = parallel.stepper.sharded.get(optimizer)
+    return {} if sharded is None else sharded.owners
+
+
 def check_weights(parallel: Parallel, shapes: Mapping[str, Any]) -> None:
     own = parallel.model.state_dict(keep_vars=True)
     missing, unknown = [n for n in own if n not in shapes], [n for n in shapes if n not in own]

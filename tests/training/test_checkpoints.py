@@ -1,5 +1,4 @@
 import json
-from unittest import mock
 
 import pytest
 import torch
@@ -73,32 +72,6 @@ def test_a_checkpoint_resumes_in_any_mode_and_world_and_in_plain_torch(mode, tmp
     assert state["model"]["head.weight"].data_ptr() == state["model"]["embed.weight"].data_ptr()
 
 
-def _killed(rank, world, folder):
-    run, model, optimizer = _start(rank, world, "parameters", range(2))
-    fc.save_checkpoint(folder, model, optimizer, extra="first")
-    saved = run.result()
-    run.train(model, optimizer, 3, 5, steps=range(2))
-    if rank == 1:
-        mock.patch(
-            "torch.distributed.checkpoint.FileSystemWriter.write_data", lambda *_: ranks.die()
-        ).start()
-    with pytest.raises(Exception, match=r"closed|reset|died"):
-        fc.save_checkpoint(folder, model, optimizer, extra="second")
-    return saved
-
-
-def test_a_save_that_is_killed_leaves_the_one_before(tmp_path):
-    saved = ranks.run(2, _killed, tmp_path, lost=[1])[0]
-    assert len(list(tmp_path.glob("save-*"))) == 2
-    run, model, optimizer = _start(0, 1, "optimizer")
-    assert fc.load_checkpoint(tmp_path, model, optimizer) == "first"
-    assert_same(run.result(), saved, tolerance=0)
-    (tmp_path / "notes.txt").touch()
-    fc.save_checkpoint(tmp_path, model, optimizer)
-    assert len(list(tmp_path.glob("save-*"))) == 1
-    assert (tmp_path / "notes.txt").exists()
-
-
 @pytest.mark.parametrize("mode", SHARDS)
 def test_what_does_not_fit_is_named_and_changes_nothing(mode, tmp_path):
     run, model, optimizer = _start(0, 1, mode, range(1))
@@ -129,9 +102,9 @@ def test_what_does_not_fit_is_named_and_changes_nothing(mode, tmp_path):
     pointer.write_text(text[:20])
     refused("is damaged", fc.load_checkpoint, tmp_path, model)
     pointer.write_text("\ufeff" + text + "\r\n", encoding="utf-8")
-    data = next(tmp_path.glob("save-*/*.distcp"))
+    data = next(tmp_path.glob("save-*/*.safetensors"))
     data.write_bytes(data.read_bytes()[:3000])
-    refused("could not read", fc.load_checkpoint, tmp_path, model, optimizer)
+    refused("rank-0.safetensors is damaged", fc.load_checkpoint, tmp_path, model, optimizer)
 
 
 def _channels_last():

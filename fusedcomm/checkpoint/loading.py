@@ -1,0 +1,82 @@
+"""Reads what this rank needs of a save into new memory, and only then puts it in place."""
+
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import InputError
+from ..training.parallel import Optimizer, Parallel
+from ..training.params import Param, tensors_of
+from . import state as whole
+from .reading import Flat, Saved, State
+
+
+class Load:
+    """Making it checks that the save fits. `read` alone may run on another thread."""
+
+    def __init__(self, parallel: Parallel, optimizers: list[Optimizer], saved: Saved) -> None:
+        self._parallel, self._optimizers, self._saved = parallel, optimizers, saved
+        self._rank, self._world = parallel.session.peers.rank, parallel.session.peers.world
+        shapes = {name: getattr(value, "shape", None) for name, value in saved.weights.items()}
+        whole.check_weights(parallel, shapes)
+        whole.check_optimizers(optimizers, saved.groups if optimizers else [])
+        if self._world > 1 and (names := [n for n in saved.local if not parallel.is_local(n)]):
+            raise InputError(f'each rank has saved its own {min(names)!r}: place it as "local"')
+        current = parallel.model.state_dict(keep_vars=True)
+        self._freed = {name: whole.freed(value) for name, value in current.items()}
+        self._ids = {name: id(value) for name, value in current.items()}
+        self._wanted = [self._choose(*each) for each in zip(optimizers, saved.states)]
+        self._weights: dict[str, Any] = {}
+        self._shards: dict[Param, torch.Tensor] = {}
+        self._states: list[dict[int, Any]] = []
+
+    def read(self) -> None:
+        tied: dict[int, torch.Tensor] = {}
+        for name, own in self._ids.items():
+            value, param = self._saved.weights[name], self._freed[name]
+            if not isinstance(value, Flat):
+                self._weights[name] = value
+            elif param is None:
+                self._weights[name] = tied[own] = tied[own] if own in tied else value.whole()
+            elif param not in self._shards:
+                self._shards[param] = value.shard(self._rank, self._world)
+        for wanted in self._wanted:
+            self._states.append({number: self._state(*each) for number, each in wanted.items()})
+
+    def apply(self) -> None:
+        parallel = self._parallel
+        for optimizer, groups, state in zip(self._optimizers, self._saved.groups, self._states):
+            own = {**groups, "state": state | groups["state"]}
+            sharded = parallel.stepper.sharded.get(optimizer)
+            whole.load_optimizer(optimizer, own if sharded is None else sharded.as_own(own))
+        for param, tensor in self._shards.items():
+            assert param.shard is not None
+            param.shard.data.copy_(tensor)
+        weights = _torch.with_module_versions(self._weights, self._saved.modules)
+        whole.load_weights(parallel, weights)
+
+    def _choose(
+        self, optimizer: Optimizer, states: dict[int, State]
+    ) -> dict[int, tuple[State, bool]]:
+        """The states that this rank keeps, and whether it keeps only a shard of each."""
+        members, tensors = whole.own_state(self._parallel, optimizer)[1], [*tensors_of(optimizer)]
+        owners, chosen = whole.owners(self._parallel, optimizer), {}
+        for number, state in sorted(states.items()):
+            param = members[number]
+            shape = tuple(tensors[number].shape if param is None else param.shape)
+            if state.shape not in (None, shape):
+                raise InputError(
+                    f"the checkpoint is for another optimizer: its parameter {number} has shape "
+                    f"{state.shape}, not {shape}"
+                )
+            if param is None or owners.get(param, self._rank) == self._rank:
+                chosen[number] = state, param is not None and param not in owners
+        return chosen
+
+    def _state(self, state: State, cut: bool) -> dict[Any, Any]:
+        own = state.read()
+        for key, value in own.items():
+            if isinstance(value, Flat):
+                own[key] = value.shard(self._rank, self._world) if cut else value.whole()
+        return own

@@ -1,0 +1,115 @@
+"""A save of version 2, opened for one rank. No byte is used before it is verified.
+
+The digests form a chain: checkpoint.json has its own and the index's, the index has that of each
+file's header, and a header those of its file's blocks.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..buffers.layout import shard_numel
+from ..errors import InputError
+from . import parts, values
+from .writing import INDEX
+
+
+class Flat(NamedTuple):
+    """A tensor that is still on disk, in row-major order."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    fill: Callable[[int, torch.Tensor], None]  # Fills a 1-D tensor, from that element on.
+
+    def whole(self) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.fill(0, tensor.view(-1))
+        return tensor
+
+    def shard(self, rank: int, world: int) -> torch.Tensor:
+        size = shard_numel(self.shape.numel(), world)
+        tensor = torch.empty(size, dtype=self.dtype, device="cpu")
+        used = max(min(self.shape.numel() - rank * size, size), 0)
+        self.fill(rank * size, tensor[:used])
+        tensor[used:].zero_()
+        return tensor
+
+
+class State(NamedTuple):
+    """One parameter's, in an optimizer."""
+
+    shape: tuple[int, ...] | None  # The parameter's, if it is known.
+    read: Callable[[], dict[Any, Any]]  # What has a value for each element comes as a `Flat`.
+
+
+class Saved(NamedTuple):
+    weights: dict[str, Any]
+    local: set[str]  # Those of the weights that each rank has saved for itself.
+    modules: dict[str, Any]
+    groups: list[dict[str, Any]]  # Each optimizer's state dict, less its parameters' state.
+    states: list[dict[int, State]]
+    extra: Any
+
+
+def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
+    file = save / INDEX
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise parts.unreadable(file, error) from error
+    if parts.digest(data) != index_digest:
+        raise parts.damaged(file, "it is not what was saved")
+    index = json.loads(data)
+    files, local = _Files(save, index["files"]), index["local"]
+    if local is not None and len(local) != world:
+        raise InputError(
+            f"{save} has the local parameters of {len(local)} ranks, and loads only on as many, "
+            f"not on {world}"
+        )
+    for each in range(rank, len(index["files"]), world):  # Also those that nobody will read.
+        files.part(each)
+    own = [] if local is None else local[rank]
+    groups, weights = files.decode(index["groups"]), {}
+    states: list[dict[int, State]] = [{} for _ in groups]
+    for entry in (*index["shared"], *own):
+        if "weight" in entry:
+            weights[entry["weight"]] = files.decode(entry["value"])
+        else:
+            read = functools.partial(files.decode, entry["value"])
+            states[entry["optimizer"]][entry["number"]] = State(tuple(entry["shape"]), read)
+    names = {entry["weight"] for entry in own if "weight" in entry}
+    modules, extra = files.decode(index["modules"]), files.decode(index["extra"])
+    return Saved(weights, names, modules, groups, states, extra)
+
+
+class _Files:
+    def __init__(self, save: Path, expected: list[dict[str, Any]]) -> None:
+        self._save, self._expected = save, expected
+        self._parts: dict[int, parts.Part] = {}
+
+    def part(self, rank: int) -> parts.Part:
+        if rank not in self._parts:
+            self._parts[rank] = parts.Part(parts.file_of(self._save, rank), self._expected[rank])
+        return self._parts[rank]
+
+    def decode(self, node: values.Node) -> Any:
+        return values.decode(node, lambda found: self._flat(found).whole(), self._flat)
+
+    def _flat(self, found: dict[str, Any]) -> Flat:
+        fill = functools.partial(self._fill, found)
+        return Flat(torch.Size(found["shape"]), getattr(torch, found["dtype"]), fill)
+
+    def _fill(self, found: dict[str, Any], start: int, out: torch.Tensor) -> None:
+        if not len(out):
+            return
+        if found["rank"] is not None:
+            return self.part(found["rank"]).read(found["key"], start, out)
+        size = shard_numel(torch.Size(found["shape"]).numel(), len(self._expected))
+        for rank in range(start // size, (start + len(out) - 1) // size + 1):
+            first = max(rank * size, start)
+            piece = out[first - start : (rank + 1) * size - start]
+            self.part(rank).read(found["key"], first - rank * size, piece)

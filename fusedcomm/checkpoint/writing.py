@@ -1,0 +1,188 @@
+"""What one rank writes of a save, and how rank 0 joins the ranks' notes into the index."""
+
+import heapq
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import InputError, MismatchError
+from ..training.parallel import Optimizer, Parallel
+from ..training.params import Param, tensors_of
+from ..training.shard_optimizer import is_per_element
+from . import parts, pointer, values
+from . import state as whole
+
+INDEX = "index.json"
+
+
+class Share:
+    """This rank's tensors, on the host, and a note that describes them.
+
+    It has its own shards, what is local to it, and the state of the parameters that it owns. What
+    all ranks have alike is dealt out among them by parameter, and rank 0 takes the rest.
+    """
+
+    def __init__(
+        self,
+        parallel: Parallel,
+        optimizers: list[Optimizer],
+        extra: object,
+        copied: bool,
+        alone: bool = False,
+    ) -> None:
+        """Unless `copied`, it shares memory with the model, and must be written before a step."""
+        peers = parallel.session.peers
+        self.rank, self.world = (0, 1) if alone else (peers.rank, peers.world)
+        self._parallel, self._copied, self._alone = parallel, copied, alone
+        self._params = {id(param.parameter): param for param in parallel.params}
+        self._writers, self._local = _deal(parallel.params, self.world), local_ids(parallel)
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._shards: list[object] = []
+        self._note: dict[str, Any] = {"shared": [], "local": []}
+        weights = parallel.model.state_dict(keep_vars=True)
+        self._add_weights(weights)
+        groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
+        self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
+        self._note["has_local"] = bool(self._local)
+        if self.rank == 0:
+            rest = {"extra": extra, "modules": _torch.module_versions(weights), "groups": groups}
+            self._note["rest"] = {key: self._encode(key, value) for key, value in rest.items()}
+
+    def write(self, save: Path) -> None:
+        """The note appears last, and all at once. It says that the tensors are on disk."""
+        tensors, self._tensors = self._tensors, {}
+        mode = (save / pointer.NAME).stat().st_mode
+        self._note["file"] = parts.write(parts.file_of(save, self.rank), tensors, mode)
+        text, draft = json.dumps(self._note).encode(), save / f"draft-{self.rank}"
+        draft.write_bytes(parts.digest(text).encode() + b"\n" + text)
+        os.replace(draft, note_of(save, self.rank))
+
+    def commit(self, save: Path) -> None:
+        """On rank 0, once all have written. It opens each rank's file as a load would."""
+        notes = [_take_note(save, rank) for rank in range(self.world)]
+        for rank, note in enumerate(notes):
+            parts.Part(parts.file_of(save, rank), note["file"])
+            if note["shards"] != notes[0]["shards"]:
+                raise MismatchError(f"rank {rank} has other shards of optimizer state than rank 0")
+        has_local = any(note["has_local"] for note in notes)
+        index = {
+            "files": [note["file"] for note in notes],
+            **notes[0]["rest"],
+            "shared": [entry for note in notes for entry in note["shared"]],
+            "local": [note["local"] for note in notes] if has_local else None,
+        }
+        data = json.dumps(index, separators=(",", ":")).encode()
+        pointer.write_durably(save / INDEX, data)
+        pointer.commit(save, parts.digest(data), self._alone)
+        pointer.sweep(save.parent)
+
+    def _add_weights(self, weights: dict[str, Any]) -> None:
+        nodes: dict[int, values.Node] = {}  # Tied weights are written once.
+        for name, value in weights.items():
+            param, key = whole.freed(value), f"model/{name}"
+            if param is None and not self._writes(value):
+                continue
+            if id(value) in nodes:
+                pass
+            elif param is not None and param.shard is not None:
+                nodes[id(value)] = self._shard(key, param.shard, param)
+            elif isinstance(value, torch.Tensor):
+                nodes[id(value)] = self._encode(key, self._whole(key, value))
+            else:
+                nodes[id(value)] = self._encode(key, value)
+            if param is None or self.rank == 0:
+                self._enter(value, {"weight": name, "value": nodes[id(value)]})
+
+    def _add_optimizer(self, at: int, optimizer: Optimizer) -> dict[str, Any]:
+        """Returns what is not state, with any state that belongs to no parameter."""
+        saved, members = whole.own_state(self._parallel, optimizer)
+        tensors, owners = list(tensors_of(optimizer)), whole.owners(self._parallel, optimizer)
+        loose = {key: own for key, own in saved["state"].items() if type(key) is not int}
+        for number, own in saved["state"].items():
+            if number in loose:
+                continue
+            tensor, param, prefix = tensors[number], members[number], f"optimizer{at}/{number}"
+            flat = param is not None and param not in owners
+            mine = self._writes(tensor) if param is None else owners.get(param, 0) == self.rank
+            if not (flat or mine) or (param in owners and not own):
+                continue
+            shape, state = tensor.shape if param is None else param.shape, dict(own)
+            for key, value in own.items():
+                if not is_per_element(key, value, tensor.shape if flat else shape):
+                    continue
+                if param is not None and flat:
+                    state[key] = self._shard(f"{prefix}/{key}", value, param)
+                else:
+                    state[key] = self._whole(f"{prefix}/{key}", value)
+            if mine:
+                entry = {"optimizer": at, "number": number, "shape": list(shape)}
+                self._enter(tensor, entry | {"value": self._encode(prefix, state)})
+        return {**saved, "state": loose}
+
+    def _writes(self, value: object) -> bool:
+        param = self._params.get(id(value))
+        return id(value) in self._local or self._writers.get(param, 0) == self.rank
+
+    def _enter(self, holder: object, entry: dict[str, Any]) -> None:
+        self._note["local" if id(holder) in self._local else "shared"].append(entry)
+
+    def _encode(self, key: str, value: object) -> values.Node:
+        return values.encode(value, lambda tensor: self._put(f"{key}/#", tensor))
+
+    def _whole(self, key: str, tensor: torch.Tensor) -> object:
+        """Such that a load can read just a shard of it, if it is dense."""
+        tensor = tensor.detach()
+        return values.Described(flat=self._put(key, tensor)) if values.is_dense(tensor) else tensor
+
+    def _shard(self, key: str, shard: torch.Tensor, param: Param) -> values.Described:
+        if not values.is_dense(shard := shard.detach()):
+            raise InputError(f"{key}: expected a dense shard, got {type(shard).__name__}")
+        unpadded = shard[: max(param.numel - self.rank * len(shard), 0)]
+        found = self._put(key, unpadded) | {"rank": None, "shape": list(param.shape)}
+        self._shards.append(found)
+        return values.Described(flat=found)
+
+    def _put(self, key: str, tensor: torch.Tensor) -> dict[str, Any]:
+        key = key.encode(errors="backslashreplace").decode()
+        while key in self._tensors:
+            key += str(len(self._tensors))
+        host = tensor.detach().to("cpu", copy=self._copied, memory_format=torch.contiguous_format)
+        self._tensors[key] = host.resolve_conj().resolve_neg().contiguous()
+        dtype = parts.dtype_name(tensor.dtype)
+        return {"key": key, "rank": self.rank, "dtype": dtype, "shape": list(tensor.shape)}
+
+
+def local_ids(parallel: Parallel) -> set[int]:
+    named = (*parallel.model.named_parameters(), *parallel.model.named_buffers())
+    return {id(tensor) for name, tensor in named if parallel.is_local(name)}
+
+
+def note_of(save: Path, rank: int) -> Path:
+    return save / f"note-{rank}"
+
+
+def _take_note(save: Path, rank: int) -> Any:
+    file = note_of(save, rank)
+    try:
+        check, _, text = file.read_bytes().partition(b"\n")
+    except OSError as error:
+        cause = parts.unreadable(file, error)
+        raise InputError(f"what rank {rank} wrote does not reach rank 0: {cause}") from error
+    if check != parts.digest(text).encode():
+        raise parts.damaged(file, f"it is not what rank {rank} wrote")
+    file.unlink()
+    return json.loads(text)
+
+
+def _deal(params: list[Param], world: int) -> dict[Param | None, int]:
+    """The largest first, each to the rank that has least. Every rank comes to the same result."""
+    loads, writers = [(0, rank) for rank in range(world)], dict[Param | None, int]()
+    alike = (param for param in params if param.placement in ("none", "optimizer"))
+    for param in sorted(alike, key=lambda param: -param.numel):
+        load, writers[param] = loads[0]
+        heapq.heapreplace(loads, (load + param.numel, writers[param]))
+    return writers
