@@ -149,7 +149,7 @@ class Witness:
                 statuses = self._statuses(call)
                 known = [each["verdict"] for each in statuses.values() if each.get("verdict")]
                 found = next((text for number, text in known if number > self._settled), None)
-                awaited = any(each.get("state") in (None, "silent") for each in statuses.values())
+                awaited = any(map(_is_incomplete, statuses.values()))
                 if found or not awaited or time.monotonic() > deadline:
                     break
                 self._changed.wait(0.02)
@@ -278,6 +278,7 @@ class Witness:
             if answer.get("call", 0) >= call:
                 status["state"] = "alive"
             # One who still hears from it may not have its last words yet.
+            status["unread"] = any(e["state"] == "silent" and e.get("at") for e in reports)
             for heard in sorted(reports, key=lambda each: each["state"] != "silent"):
                 if heard["state"] != "silent" or status["state"] == "silent":
                     status.update(heard)
@@ -291,6 +292,11 @@ class Witness:
 
 class Lost(FusedCommError):
     """A backend's error, already worded. `Witness.call` finds out which rank caused it."""
+
+
+def _is_incomplete(status: blame.Status) -> bool:
+    state = status.get("state")
+    return state in (None, "silent") or (state == "dead" and status["unread"])
 
 
 def _line_of(thread: int) -> str:

@@ -37,7 +37,7 @@ def _other_routes(rank, world):
         check_all(range(100, 108))
     with mock.patch.object(uneven, "_ENCLOSED_BYTES", 0):
         check_all(range(110, 118))
-    with mock.patch.object(uneven, "_RELAYED_WORLDS", ()):  # As in a large world.
+    with mock.patch.object(uneven, "MESH_RANKS", 2):  # As in a large world.
         check_all(range(120, 128))
     with mock.patch.object(uneven, "_TEXT_BYTES", 60):
         check_all(range(130, 138))

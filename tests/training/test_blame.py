@@ -66,7 +66,7 @@ def check(said, use, culprit, fate):
     operation = {"scheduler": "'loss'", "ragged": "fc.ragged.all_gather"}.get(use, f"fc.{use}")
     where = f"step {STEPS}, " if use in [*MODES, "scheduler"] else ""
     where += "last operation: " + (
-        r"(the )?(all-reduce|reduce-|gather)" if use in MODES else operation
+        r"the (all-reduce|reduce-scatter|gather|norms)" if use in MODES else operation
     )
     expected = rf"rank {culprit} {fate} \[host {re.escape(socket.gethostname())}, {where}"
     for rank, text in enumerate(said):

@@ -18,8 +18,11 @@ from tests.support import ranks, scale
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts through /proc")
 def test_on_real_processes():
-    (_, few), (stored, many) = scale.on_processes(8), scale.on_processes(16)
-    assert sorted(stored)[-2] < 10_000 < 15_000 < max(stored) < 40_000  # One stores the terms.
+    (less, few), (stored, many) = scale.on_processes(8), scale.on_processes(16)
+    # Rank 0 is left out: torch's store has it poll for as long as the others take to start.
+    *others, most = sorted(stored[1:])
+    assert max(others) < 10_000 and most < 40_000 and max(stored) > 15_000  # One stores the terms.
+    assert statistics.median(stored) < 1.5 * statistics.median(less)
     # A rank has seven neighbours in both. A lazy gloo group takes one descriptor more.
     assert max(many[1:]) <= max(few[1:]) + 2
     assert many[0] <= few[0] + 2 + 2 * 8  # The store's connection, and ours.
