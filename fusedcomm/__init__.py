@@ -13,10 +13,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DeadlineError", "FusedBuffer", "FusedCommError", "Handle", "InputError", "MismatchError",
-    "Plan", "Profile", "Scheduler", "all_reduce", "average_gradients", "barrier", "broadcast",
-    "clip_grad_norm_", "flatten", "gathered", "init", "join", "load_checkpoint", "load_state_dict",
-    "parallelize", "plan_of", "print_once", "profile_of", "ragged", "release", "report",
-    "save_checkpoint", "state_dict", "synchronize", "unflatten",
+    "Plan", "Profile", "SaveHandle", "Scheduler", "all_reduce", "average_gradients", "barrier",
+    "broadcast", "clip_grad_norm_", "dropped_steps", "flatten", "gathered", "init", "join",
+    "load_checkpoint", "load_state_dict", "parallelize", "plan_of", "print_once", "profile_of",
+    "ragged", "release", "report", "save_checkpoint", "state_dict", "synchronize", "unflatten",
 ]  # fmt: skip
 
 _MODULES = {
@@ -38,8 +38,10 @@ _MODULES = {
         "synchronize",
     ),
     "training.report": ("report",),
+    "checkpoint.background": ("SaveHandle",),
     "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.state": ("load_state_dict", "state_dict"),
+    "checkpoint.survivor": ("dropped_steps",),
     "transport.fused": ("all_reduce", "average_gradients", "broadcast"),
     "transport.launch": ("init",),
 }
@@ -48,8 +50,10 @@ if TYPE_CHECKING:
     from . import ragged
     from .buffers.flatten import flatten, unflatten
     from .buffers.fused import FusedBuffer
+    from .checkpoint.background import SaveHandle
     from .checkpoint.folder import load_checkpoint, save_checkpoint
     from .checkpoint.state import load_state_dict, state_dict
+    from .checkpoint.survivor import dropped_steps
     from .planning.plan import Plan
     from .planning.profile import Profile
     from .ragged.everyone import barrier, print_once

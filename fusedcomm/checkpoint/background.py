@@ -27,7 +27,7 @@ from .writing import Share, note_of
 _log = logging.getLogger("fusedcomm")
 _PULSE_SECONDS = 1.0
 _SILENCE_SECONDS = 5.0  # After a rank is lost, nobody waits for the whole timeout.
-_CLAIM = "survivor-is-saving"
+_STALE_SECONDS = 60.0  # For which NFS remembers a folder's entries, by default.
 _unsettled: list["SaveHandle"] = []
 
 
@@ -119,7 +119,8 @@ def save_alone(parallel: Parallel, share: Share, folder: Path) -> None:
     Each has a whole step, so any one's will do. The claim only spares the disk a copy from each.
     If two come to hold it, Note [Tickets] still keeps the folder whole.
     """
-    limit, claim, before = waiting.disk_seconds(parallel), folder / _CLAIM, pointer.peek(folder)
+    limit, claim = waiting.disk_seconds(parallel), folder / pointer.CLAIM
+    before = pointer.peek(folder)
 
     def saved_meanwhile() -> bool:
         if found := (now := pointer.peek(folder)) is not None and now != before and now.alone:
@@ -134,9 +135,7 @@ def save_alone(parallel: Parallel, share: Share, folder: Path) -> None:
             share.commit(save)
         except Exception:
             pointer.discard(save)
-            if (
-                (now := pointer.peek(folder)) and now.current == save.name
-            ) or not saved_meanwhile():
+            if _is_current(save) or not saved_meanwhile():
                 raise
 
     try:
@@ -181,23 +180,19 @@ class _Writer:
             self._busy = True
             if share.rank == 0:
                 share.commit(save)
-            elif self._is_current():
+            elif _becomes_current(save):
                 pointer.sync(save.parent)
             else:
                 raise FusedCommError("another save to the same folder has removed it")
         except Exception as error:
             why = self._excuse() or self._give_excuse(error)
             pointer.discard(save)
-            if share.rank and isinstance(error, DeadlineError) and self._is_current():
+            if share.rank and isinstance(error, DeadlineError) and _is_current(save):
                 return  # Rank 0 came in time after all.
             kind = DeadlineError if isinstance(error, DeadlineError) else InputError
             failure = kind(f"the save to {save.parent} in the background failed on {why}")
             self._session.log(failure)  # The program may exit without asking.
             raise failure from error
-
-    def _is_current(self) -> bool:
-        found = pointer.peek(self._save.parent)
-        return found is not None and found.current == self._save.name
 
     def _missing(self) -> list[int]:
         names, save = set(os.listdir(self._save)), self._save
@@ -230,6 +225,21 @@ class _Writer:
                 bare = os.strerror(int(number)) if int(number) else "its log says why"
                 return f"rank {rank}: {file.read_text('utf-8', 'replace') or bare}"
         return None
+
+
+def _is_current(save: Path) -> bool:
+    found = pointer.peek(save.parent)
+    return found is not None and found.current == save.name
+
+
+def _becomes_current(save: Path) -> bool:
+    """Its ticket is gone. A network client may show the old pointer for a while yet."""
+    deadline = time.monotonic() + _STALE_SECONDS
+    while not _is_current(save):
+        if not (save / pointer.INDEX).exists() or time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def _take(claim: Path) -> bool:

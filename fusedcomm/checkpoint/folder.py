@@ -8,8 +8,8 @@ A save fills a new subfolder, and only then replaces checkpoint.json. So one tha
 the save before it whole.
 """
 
-import contextlib
 import os
+import warnings
 import zlib
 from concurrent import futures
 from pathlib import Path
@@ -17,17 +17,17 @@ from typing import Any, Literal, overload
 
 from torch import nn
 
-from ..errors import DeadlineError, FusedCommError, InputError, MismatchError
+from ..errors import InputError
+from ..runtime.replay import Answer
 from ..runtime.variables import parse_path
 from ..training.api import Optimizers, parallel_of
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import tensors_of
-from ..transport import streams
-from . import background, pointer, reading, version1, waiting
+from . import background, pointer, reading, survivor, version1, waiting
 from . import state as whole
 from .background import SaveHandle
 from .loading import Load
-from .writing import Share, local_ids
+from .writing import Share
 
 _Path = str | os.PathLike[str]
 
@@ -52,7 +52,8 @@ def save_checkpoint(
 ) -> SaveHandle | None:
     """Write each rank's shards under the folder `path`, without gathering them. All ranks call it.
 
-    Once a rank is lost, each survivor of a model without shards may call it by itself.
+    Once a rank is lost, each survivor of a model without shards may call it by itself. See
+    `dropped_steps` for the step that it then saves.
 
     Args:
         extra: Rank 0's own state, such as a step count or an LR scheduler's `state_dict()`. It
@@ -63,19 +64,10 @@ def save_checkpoint(
     folder, parallel = Path(parse_path(path, "path")).absolute(), parallel_of(model)
     optimizers = whole.own_optimizers(parallel, optimizer)
     earlier = background.unsettled(parallel, folder)
-    if (parallel.session.failure or parallel.session.stopped) is not None:
-        share = _survivor_s_share(parallel, optimizers, extra)
-        with contextlib.suppress(FusedCommError):  # It is logged, and must not cost this save too.
-            background.settle(earlier)
-        background.save_alone(parallel, share, folder)
+    told = survivor.is_told(parallel)
+    if (answer := _meet_for_save(parallel, optimizers, wait, bool(earlier))) is None:
+        survivor.save(parallel, optimizers, extra, folder, earlier, told)
         return None if wait else background.finished(parallel, folder)
-
-    whole.settled(model)
-    parallel.runner.joining.refuse("fc.save_checkpoint")
-    first = parallel.session.peers.rank == 0
-    call = "fc.save_checkpoint" if wait else "fc.save_checkpoint(wait=False)"
-    subject = f"{call} with {_order_of(parallel, optimizers)}"
-    answer = parallel.replay.meet(subject, pointer.new_name() if first else None, bool(earlier))
     if answer.flagged:
         waiting.on_all(parallel, "the save before this one", lambda: background.settle(earlier))
     share = waiting.here(
@@ -83,14 +75,15 @@ def save_checkpoint(
     )
     save = folder / answer.value
     try:
-        waiting.on_first(parallel, "starting a save", lambda: pointer.begin(save))
+        current = waiting.on_first(parallel, "starting a save", lambda: pointer.begin(save))
+        survivor.remember(folder, current, save.name)
         waiting.on_all(parallel, "finding a save's folder", lambda: pointer.check_visible(save))
         if not wait:
             return background.save_behind(parallel, share, save)
         waiting.on_all(parallel, "writing a save", lambda: share.write(save))
         waiting.on_first(parallel, "finishing a save", lambda: share.commit(save))
     except Exception:
-        if first:
+        if parallel.session.peers.rank == 0:
             futures.wait([waiting.start(lambda: pointer.discard(save))], parallel.session.timeout)
         raise
     return None
@@ -123,27 +116,27 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
     saved = waiting.on_all(parallel, "opening a save", open_save)
     load = waiting.here(parallel, "fitting a save", lambda: Load(parallel, optimizers, saved))
     waiting.on_all(parallel, "reading a save", load.read)
+    if saved.ahead:
+        warnings.warn(f"fusedcomm: {folder} is from a survivor. {survivor.AHEAD}", stacklevel=2)
     load.apply()
+    survivor.remember(folder, found.current)
     return saved.extra
 
 
-def _survivor_s_share(parallel: Parallel, optimizers: list[Optimizer], extra: object) -> Share:
-    """All of the last whole step, if this rank has it and it can be trusted."""
-    session = parallel.session
-    with contextlib.suppress(FusedCommError):  # What was pending is then applied, or dropped.
-        parallel.synchronize()
-    cause, obstacle = session.failure or session.stopped, None
-    if isinstance(cause, MismatchError):
-        obstacle = "the ranks may have come to different weights"
-    elif parallel.has_shards or (session.peers.world > 1 and local_ids(parallel)):
-        obstacle = "the other ranks hold a part of this model or its optimizer"
-    elif not streams.Moment(parallel.device).wait(session.timeout):
-        raise DeadlineError(f"{cause}. Nothing was saved: the device is still waiting for a peer.")
-    if obstacle is not None:
-        assert cause is not None
-        kind = MismatchError if isinstance(cause, MismatchError) else FusedCommError
-        raise kind(f"{str(cause).rstrip('.')}. This rank cannot save alone: {obstacle}.")
-    return Share(parallel, optimizers, extra, copied=False, alone=True)
+def _meet_for_save(
+    parallel: Parallel, optimizers: list[Optimizer], wait: bool, unsettled: bool
+) -> Answer | None:
+    """None if a rank was lost before the save, whether or not this one had noticed."""
+    if survivor.cause_of(parallel) is not None:
+        return None
+    parallel.runner.joining.refuse("fc.save_checkpoint")
+    call = "fc.save_checkpoint" if wait else "fc.save_checkpoint(wait=False)"
+    name = None if parallel.session.peers.rank else pointer.new_name()
+    with survivor.outliving(parallel):
+        whole.settled(parallel.model)
+        subject = f"{call} with {_order_of(parallel, optimizers)}"
+        return parallel.replay.meet(subject, name, unsettled)
+    return None
 
 
 def _order_of(parallel: Parallel, optimizers: list[Optimizer]) -> str:

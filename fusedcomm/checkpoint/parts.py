@@ -4,6 +4,7 @@ The library writes it. It is read here, straight into the tensor that is wanted,
 is verified while it is in the cache, and a bad disk gives an error where a mapping gives SIGBUS.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -54,9 +55,12 @@ def write(file: Path, tensors: dict[str, torch.Tensor], mode: int) -> dict[str, 
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(file)) from error
         raise
     with open(file, "r+b") as stream:
-        if os.chmod in os.supports_fd and file.stat().st_mode != mode:
-            os.chmod(stream.fileno(), mode)  # The library makes it for its owner alone.
-        os.fsync(stream.fileno())
+        with contextlib.suppress(OSError):  # Not every file system has modes.
+            file.chmod(mode)  # The library makes it for its owner alone.
+        try:
+            os.fsync(stream.fileno())  # On a network, only this may find the disk full.
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(file)) from error
         size = os.fstat(stream.fileno()).st_size
         return {"bytes": size, "header": digest(_header(stream, size))}
 

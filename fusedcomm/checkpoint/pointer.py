@@ -14,13 +14,14 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
 from .parts import damaged, digest, unreadable
 
-NAME = "checkpoint.json"
+NAME, INDEX, CLAIM = "checkpoint.json", "index.json", "survivor-is-saving"
 _FORMAT, _VERSION = "fusedcomm-checkpoint", 2
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 _EXCUSE = re.compile(r"save-[0-9a-f]{32}\.failed-\d+-\d+")
@@ -72,16 +73,21 @@ def peek(folder: Path) -> Pointer | None:
     return None
 
 
-def begin(save: Path) -> None:
-    """Make room by removing what killed saves have left, then the new folder and its ticket."""
+def begin(save: Path) -> str | None:
+    """Remove what killed saves have left, then make the new folder and its ticket.
+
+    Returns the name of the current save.
+    """
+    current = None
     try:
-        read(save.parent)
+        current = read(save.parent)
     except InputError as error:  # A damaged one of ours must not stop the job from saving.
         if isinstance(error, Foreign) or not any(save.parent.glob("save-*")):
             raise
     sweep(save.parent)
     save.mkdir(parents=True)
     (save / NAME).touch(exist_ok=False)
+    return current.current if current else None
 
 
 def commit(save: Path, index_digest: str, alone: bool) -> None:
@@ -95,6 +101,9 @@ def commit(save: Path, index_digest: str, alone: bool) -> None:
             sync(parent)
     os.replace(save / NAME, folder / NAME)
     sync(folder)
+    if not alone:
+        with contextlib.suppress(OSError):
+            (folder / CLAIM).unlink()  # A killed survivor's.
 
 
 def sweep(folder: Path) -> None:
@@ -105,21 +114,15 @@ def sweep(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 each.unlink()
         elif _SAVE.fullmatch(each.name) and (current is None or each.name != current.current):
-            discard(each)
+            _remove(each, _is_outdated)
 
 
 def discard(save: Path) -> None:
-    """Remove it, unless it is the current save or may be. See Note [Tickets]."""
-    with contextlib.suppress(OSError):
-        return save.rmdir()  # Before its ticket is made, it is empty.
-    with contextlib.suppress(OSError, InputError):
-        try:
-            (save / NAME).unlink()
-        except FileNotFoundError:
-            if (pointer := read(save.parent)) is not None and pointer.current == save.name:
-                return
-            sync(save.parent)  # After a power cut, the pointer must not lead here again.
-        shutil.rmtree(save, ignore_errors=True)
+    """Remove a save that this rank has worked on, unless it may have been committed.
+
+    The pointer is not asked: on a network, a rank may see an old one for a while.
+    """
+    _remove(save, lambda _: not (save / INDEX).exists())
 
 
 def check_visible(save: Path) -> None:
@@ -152,6 +155,27 @@ def sync(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _remove(save: Path, may_go: Callable[[Path], bool]) -> None:
+    """`may_go` decides about one that has no ticket. See Note [Tickets]."""
+    with contextlib.suppress(OSError):
+        return save.rmdir()  # Before its ticket is made, it is empty.
+    with contextlib.suppress(OSError, InputError):
+        try:
+            (save / NAME).unlink()
+        except FileNotFoundError:
+            if not may_go(save):
+                return
+        shutil.rmtree(save, ignore_errors=True)
+
+
+def _is_outdated(save: Path) -> bool:
+    """If the pointer is lost, a whole save is all that is left. It stays until there is another."""
+    if (pointer := read(save.parent)) is None:
+        return not any((save / name).exists() for name in (INDEX, ".metadata"))
+    sync(save.parent)  # After a power cut, the pointer must not lead here again.
+    return pointer.current != save.name
 
 
 def _fields(pointer: Pointer) -> dict[str, object]:

@@ -15,7 +15,7 @@ import torch
 from ..buffers.layout import shard_numel
 from ..errors import InputError
 from . import parts, values
-from .writing import INDEX
+from .pointer import INDEX
 
 
 class Flat(NamedTuple):
@@ -53,6 +53,7 @@ class Saved(NamedTuple):
     groups: list[dict[str, Any]]  # Each optimizer's state dict, less its parameters' state.
     states: list[dict[int, State]]
     extra: Any
+    ahead: bool = False  # Whether `extra` may count a step that was dropped.
 
 
 def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
@@ -83,7 +84,7 @@ def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
             states[entry["optimizer"]][entry["number"]] = State(tuple(entry["shape"]), read)
     names = {entry["weight"] for entry in own if "weight" in entry}
     modules, extra = files.decode(index["modules"]), files.decode(index["extra"])
-    return Saved(weights, names, modules, groups, states, extra)
+    return Saved(weights, names, modules, groups, states, extra, index["ahead"])
 
 
 class _Files:

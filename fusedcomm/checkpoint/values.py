@@ -7,6 +7,7 @@ whose first key names its kind. What is no container or dense tensor is describe
 
 import copyreg
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -33,9 +34,21 @@ def is_dense(value: object) -> bool:
     )
 
 
-def encode(value: object, put: Callable[[torch.Tensor], Node]) -> Node:
-    """`put` stores a dense tensor, and returns what will find it again."""
-    return _Encoder(put).node(value)
+def encode(
+    value: object, put: Callable[[torch.Tensor], Node], get: Callable[[Node], torch.Tensor]
+) -> Node:
+    """`put` stores a dense tensor, and returns what `get` finds it by.
+
+    An object is rebuilt once on trial, or a save that cannot be loaded might replace one that can.
+    """
+    encoder = _Encoder(put)
+    node = encoder.node(value)
+    if encoder.has_objects:
+        try:
+            decode(node, get, lambda _: None)
+        except Exception as error:
+            raise InputError(f"a value could be saved, but not loaded again: {error!r}") from error
+    return node
 
 
 def decode(node: Node, get: Callable[[Node], torch.Tensor], flat: Callable[[Node], object]) -> Any:
@@ -45,6 +58,7 @@ def decode(node: Node, get: Callable[[Node], torch.Tensor], flat: Callable[[Node
 
 class _Encoder:
     def __init__(self, put: Callable[[torch.Tensor], Node]) -> None:
+        self.has_objects = False
         self._put = put
         self._seen: dict[int, tuple[int, Node, object]] = {}  # Keeps each alive, and so its id.
         self._names: dict[int, str] = {}
@@ -97,12 +111,14 @@ class _Encoder:
             raise _refusal(value) from error
         if isinstance(reduced, str):
             raise _refusal(value)
-        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        padded: list[Any] = [*reduced, None, None, None]
+        maker, arguments, state, items, pairs = padded[:5]
         how = "call"
         if getattr(maker, "__name__", None) == "__newobj__":
             how, maker, arguments = "new", arguments[0], arguments[1:]
         if id(maker) not in self._names:
             raise _refusal(value)
+        self.has_objects = self.has_objects or type(value) is not OrderedDict
         return {
             how: self._names[id(maker)],
             "arguments": list(map(self.node, arguments)),

@@ -49,6 +49,8 @@ class _Inert(pickle.Unpickler):
 
 def open_save(save: Path) -> Saved:
     rest, metadata = _archive(save / "rest.pt"), save / ".metadata"
+    if not isinstance(rest, dict):
+        raise damaged(save / "rest.pt", "it is another file of the save")
     listed = _list_pieces(metadata)
 
     def flat(key: str, shape: tuple[int, ...]) -> Flat:
@@ -98,7 +100,8 @@ def _fill(pieces: list[_Piece], start: int, out: torch.Tensor) -> None:
         first, last = max(piece.start, start), min(piece.stop, start + len(out))
         if first < last:
             tensor = _archive(piece.file, piece.offset, piece.length)
-            if (tensor.shape, tensor.dtype) != ((piece.stop - piece.start,), out.dtype):
+            found = torch.is_tensor(tensor) and (tensor.shape, tensor.dtype)
+            if found != ((piece.stop - piece.start,), out.dtype):
                 raise damaged(piece.file, "it does not have the tensors that .metadata lists")
             out[first - start : last - start] = tensor[first - piece.start : last - piece.start]
 

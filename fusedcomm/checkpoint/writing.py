@@ -16,8 +16,6 @@ from ..training.shard_optimizer import is_per_element
 from . import parts, pointer, values
 from . import state as whole
 
-INDEX = "index.json"
-
 
 class Share:
     """This rank's tensors, on the host, and a note that describes them.
@@ -33,6 +31,7 @@ class Share:
         extra: object,
         copied: bool,
         alone: bool = False,
+        ahead: bool = False,
     ) -> None:
         """Unless `copied`, it shares memory with the model, and must be written before a step."""
         peers = parallel.session.peers
@@ -49,7 +48,8 @@ class Share:
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
         self._note["has_local"] = bool(self._local)
         if self.rank == 0:
-            rest = {"extra": extra, "modules": _torch.module_versions(weights), "groups": groups}
+            modules = _torch.module_versions(weights)
+            rest = {"extra": extra, "ahead": ahead, "modules": modules, "groups": groups}
             self._note["rest"] = {key: self._encode(key, value) for key, value in rest.items()}
 
     def write(self, save: Path) -> None:
@@ -58,7 +58,7 @@ class Share:
         mode = (save / pointer.NAME).stat().st_mode
         self._note["file"] = parts.write(parts.file_of(save, self.rank), tensors, mode)
         text, draft = json.dumps(self._note).encode(), save / f"draft-{self.rank}"
-        draft.write_bytes(parts.digest(text).encode() + b"\n" + text)
+        pointer.write_durably(draft, parts.digest(text).encode() + b"\n" + text)
         os.replace(draft, note_of(save, self.rank))
 
     def commit(self, save: Path) -> None:
@@ -76,7 +76,7 @@ class Share:
             "local": [note["local"] for note in notes] if has_local else None,
         }
         data = json.dumps(index, separators=(",", ":")).encode()
-        pointer.write_durably(save / INDEX, data)
+        pointer.write_durably(save / pointer.INDEX, data)
         pointer.commit(save, parts.digest(data), self._alone)
         pointer.sweep(save.parent)
 
@@ -131,7 +131,11 @@ class Share:
         self._note["local" if id(holder) in self._local else "shared"].append(entry)
 
     def _encode(self, key: str, value: object) -> values.Node:
-        return values.encode(value, lambda tensor: self._put(f"{key}/#", tensor))
+        return values.encode(
+            value,
+            lambda tensor: self._put(f"{key}/#", tensor),
+            lambda found: self._tensors[found["key"]].clone(),
+        )
 
     def _whole(self, key: str, tensor: torch.Tensor) -> object:
         """Such that a load can read just a shard of it, if it is dense."""

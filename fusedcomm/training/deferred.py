@@ -118,7 +118,7 @@ class Step:
 
     def __init__(self, optimizer: Optimizer, counts: bool = True) -> None:
         # The program may replace the state before we step, and a scheduler edits a tensor rate.
-        groups = [_settings(group) for group in optimizer.param_groups]
+        self.settings = groups = [_settings(group) for group in optimizer.param_groups]
         self._then = stand_in(optimizer, groups, state_of(optimizer))
         self._foreign = type(self._then) not in INDEPENDENT
         self.state = self._then.state

@@ -94,7 +94,8 @@ class Pending:
         if held is not None and not held.scatters:
             self._agreement.expect(held)
         self._flying, self._received, self._replicates = flying, 0, bool(flying)
-        self._held, self._last = held, flying[-1].ticket if flying else None
+        latest = [operation for operation in flying if operation.halved] or flying
+        self._held, self._last = held, latest[-1].ticket if latest else None
         self._note_stream()
         replicated = [param for param in self._runner.averaged if param.placement == "none"]
         if not (self.defers and self._flying):
@@ -208,6 +209,7 @@ class Pending:
             )
             return False
         step = deferred.Step(optimizer)
+        self.undo.noted(optimizer.param_groups, step.settings)
         for param, number in later:
             param.step, param.group = step, number
         self._note_stream()
@@ -224,7 +226,9 @@ class Pending:
 
     def _take(self, step: deferred.Step, members: dict[int, list[torch.Tensor]]) -> None:
         self.undo.before_step(step.state, chain.from_iterable(members.values()), self._last)
+        self.undo.stepping = True
         step.apply(members)
+        self.undo.stepping = False
 
     def _note_stream(self) -> None:
         self._home = streams.current(self._device)
@@ -336,8 +340,7 @@ class Pending:
         dropped = [param for param in self._params if param.state is REDUCING]
         for param in dropped:
             param.show()
-        if not self._applying:
-            self.undo.put_back(any(param.step is not None for param in dropped))
+        self.undo.put_back(torn=self._applying)
         self.averages.abandon()
         self._end_reducing(dropped, None)
         self._applying = False

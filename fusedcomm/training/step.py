@@ -189,11 +189,14 @@ class Stepper:
         has_arguments = any(each is not None for each in (*args, *kwargs.values()))
         result, recorder, sharded = None, self._runner.recorder, self.sharded.get(optimizer)
         with contextlib.nullcontext() if sharded is None else sharded.stepping(original, recorder):
-            with self._pending.lock:
+            undo = self._pending.undo
+            with self._pending.lock, undo.asking():
                 noted = self._pending.defer(optimizer, original, has_arguments)
             if not noted:
+                undo.stepping = True
                 with contextlib.nullcontext() if recorder is None else recorder.stepping():
                     result = original(*args, **kwargs)
+                undo.stepping = False
         if optimizer in self._unstepped:  # Only now, since a closure runs its own backward.
             self._unstepped.remove(optimizer)
             self._agreement.steps += self._steps_shared(optimizer)

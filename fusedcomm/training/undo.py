@@ -3,15 +3,17 @@
 Note [Whole steps]
 With overlap, some parameters are stepped while the averages of others are still in flight, and
 those may never come. So what such a part overwrites is copied first, and put back if the ranks
-stop. The copies go as soon as the last average is there.
+stop, along with the settings that the step found. The copies go as soon as the last average is
+there.
 
 That needs a wire whose host knows what has arrived. On NCCL the host queues steps behind transfers
 that have yet to run, and an aborted one lets them run on what it leaves. Nothing can be put back
-then, and `in_doubt` says so.
+then, and `in_doubt` says so. Nor can a step that an exception has cut short.
 """
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,29 +23,54 @@ from ..runtime.session import Session
 from ..runtime.ticket import Ticket
 
 Tensor = torch.Tensor
+_Group = dict[str, Any]
 
 
 class Undo:
     """See Note [Whole steps]. Call it unguarded."""
 
     def __init__(self, session: Session, device: torch.device) -> None:
-        self.dropped = False  # Whether a step that the program has asked for will never be taken.
+        self.dropped = False  # Whether a step whose call has returned will never be taken.
+        self.stepping = False  # Set while an optimizer is at work, and left so if it raises.
         self._session, self._device = session, device
         self._tensors: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._states: list[tuple[dict[Any, Any], Tensor, dict[str, Any] | None]] = []
+        self._groups: list[tuple[_Group, _Group]] = []
         self._ahead_of: Ticket | None = None
+        self._uncopied = self._torn = self._abandoned = False
 
     @property
-    def in_doubt(self) -> bool:
-        """After the ranks have stopped: whether a step was queued behind an unfinished average."""
-        return self._ahead_of is not None and not self._ahead_of.complete
+    def in_doubt(self) -> str | None:
+        """After the ranks have stopped: why the weights may not be those of a whole step."""
+        if self.stepping or self._torn:
+            return "an optimizer's step was cut short"
+        if self._ahead_of is not None and not self._ahead_of.complete:
+            return "a step is queued on the GPU behind an average that never arrived"
+        return None
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        """Around a call's attempt to defer its step. If that raises, the program counts none."""
+        dropped = self.dropped
+        try:
+            yield
+            if self._abandoned:  # Its gradients are this rank's own, and no averages.
+                self._session.raise_if_stopped()
+        except BaseException:
+            self.dropped = dropped
+            raise
+
+    def noted(self, groups: list[_Group], settings: list[_Group]) -> None:
+        """A step has been deferred. `settings` are copies of those in its optimizer's groups."""
+        self._groups += zip(groups, settings)
 
     def before_step(
         self, state: dict[Any, Any], parameters: Iterable[Tensor], last: Ticket | None
     ) -> None:
         """`last` is the last transfer of the averages, and `state` the optimizer's."""
         if last is None or last.complete:
+            self._uncopied = self._uncopied or any(True for _ in parameters)
             return
         if self._session.engine.wire(self._device).on_stream:
             self._ahead_of = last
@@ -63,9 +90,14 @@ class Undo:
             self._tensors += tensors
             self._copies += copies
 
-    def put_back(self, pending: bool) -> None:
-        """`pending` is whether the rest of a step has been dropped."""
-        self.dropped = self.dropped or pending or bool(self._states)
+    def put_back(self, torn: bool) -> None:
+        """The averages will never come. `torn` is whether an exception came in mid-step."""
+        self._abandoned, self._torn = True, self._torn or torn or self._uncopied
+        if self._torn:
+            return self.forget()
+        self.dropped = self.dropped or bool(self._groups)
+        for group, settings in reversed(self._groups):
+            _restore(group, settings)
         for tensor, before in zip(reversed(self._tensors), reversed(self._copies)):
             tensor.copy_(before)
         for state, parameter, own in reversed(self._states):
@@ -77,4 +109,16 @@ class Undo:
         self.forget()
 
     def forget(self) -> None:
-        self._tensors, self._copies, self._states = [], [], []
+        self._tensors, self._copies, self._states, self._groups = [], [], [], []
+        self._uncopied = False
+
+
+def _restore(group: _Group, settings: _Group) -> None:
+    """A scheduler has moved the rate on since, and some optimizers count their steps here."""
+    for key in group.keys() - settings.keys() - {"params"}:
+        del group[key]
+    for key, value in settings.items():
+        if torch.is_tensor(value) and torch.is_tensor(group.get(key)):
+            group[key].copy_(value)
+        else:
+            group[key] = value

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .. import _torch
 from ..errors import FusedCommError
 from ..units import parse_timeout
-from . import claims, gloo_groups, network, streams
+from . import attempts, claims, gloo_groups, network, streams
 from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
 from .peers import Peers, local_gpu
 from .rendezvous import Rendezvous
@@ -54,10 +54,12 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
     one_machine = launch.world in (1, launch.local_world) or address in ("localhost", "127.0.0.1")
     if not one_machine and (interface := network.for_gloo()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface.name)  # For later groups too.
+    store = attempts.fresh_store(launch, limit)
     with gloo_groups.lazily(launch.world):
         dist.init_process_group(
-            backend, rank=launch.rank, world_size=launch.world, timeout=limit, device_id=bound
-        )
+            backend, store=store, rank=launch.rank, world_size=launch.world, timeout=limit,
+            device_id=bound,
+        )  # fmt: skip
     atexit.register(_leave, os.getpid(), device, limit.total_seconds())
     peers = Peers.of(None)
     with witness_of(peers).call("fc.init"):

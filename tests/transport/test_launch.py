@@ -134,6 +134,7 @@ def test_it_picks_the_local_gpu_and_nccl():
     cuda.set_device.assert_called_with(2)
     start.assert_called_once_with(
         "cpu:gloo,cuda:nccl",
+        store=None,
         rank=6,
         world_size=8,
         timeout=timedelta(minutes=10),
