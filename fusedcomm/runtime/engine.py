@@ -13,6 +13,7 @@ import torch
 from ..transport import streams
 from ..transport.collective import Collective, Finish, Wire
 from ..transport.streams import Event
+from ..transport.witness import is_out_of_memory
 from .timeline import Timeline, profiled
 
 # Memory of transfers that a GPU may still be running after a failure. It is never reused.
@@ -157,6 +158,8 @@ class Engine:
                     transfer, collective.kind, lane.wire.start(collective), collective, packed
                 )
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 raise WireError(f"{transfer.label} could not start: {error}") from error
             issued = None if lane.wire.on_stream else streams.record(device)
         self.launched_bytes += transfer.nbytes
@@ -201,6 +204,8 @@ class Engine:
                     assert flight.finish is not None
                     flight.finish()
             except (RuntimeError, TimeoutError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise WireError(f"{transfer.label} failed: {error}") from error
             arrived, self._unpacking = time.monotonic(), True
             with profiled("unpack", transfer.label):

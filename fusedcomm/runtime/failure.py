@@ -46,7 +46,8 @@ def explain(error: BaseException, witness: Witness, topic: str) -> Failure:
         if verdict := witness.accuse(topic, overdue, getattr(error, "ranks", ())):
             text = verdict if isinstance(error, HungUp) else f"{verdict}. Rank {rank} saw: {text}"
         elif not overdue and not isinstance(error, HungUp):
-            text = f"rank {rank} has stopped, though no other rank is lost: {text}"
+            where = witness.whereabouts()
+            text = f"rank {rank} has stopped{where}, though no other rank is lost: {text}"
     elif not isinstance(error, FusedCommError):
         text = verdict = f"rank {rank} raised {describe(error)}{witness.whereabouts()}"
     elif re.match(rf"rank {rank}\b", text):

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ..errors import DeadlineError, FusedCommError, MismatchError
 from ..transport.peers import Peers, first_difference, name_ranks
@@ -57,17 +56,10 @@ def compare(place: Rendezvous, terms: Sequence[tuple[str, str]], what: str) -> N
     raise error
 
 
-def agree(
-    peers: Peers, terms: Sequence[tuple[str, str]], timeout: float, what: str, own: object = None
-) -> tuple[list[Any], Any]:
-    """Raise unless the (subject, value) pairs match. Returns each rank's `own`, and a store.
-
-    Where `own` differs between the ranks, each reads all of them.
-    """
+def agree(peers: Peers, terms: Sequence[tuple[str, str]], timeout: float, what: str) -> None:
+    """A meeting that only compares."""
     with meeting(peers, timeout, what) as place:
-        place.offer("own", own)
         compare(place, terms, what)
-        return list(place.offers("own").values()), place.store
 
 
 def decline(peers: Peers, error: Exception, what: str) -> None:

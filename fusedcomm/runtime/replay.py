@@ -103,7 +103,7 @@ class Replay(Order):
         session.raise_if_stopped()
         self._meetings = number = self._meetings + 1
         own = {"count": self.count, "subject": subject, "value": value, "flag": flag}
-        session.witness.reach(f"meeting the others for {subject or _LISTENING}")
+        session.reach(f"meeting the others for {subject or _LISTENING}")
         self._outbox.append({"arrive": number, **own})
         session.wake()
         with session.meter.waiting():

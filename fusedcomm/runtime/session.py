@@ -89,10 +89,11 @@ class Session:
             connections.open(terms, what, timeline, window or Window(), self._deliver)
         except BaseException:
             connections.hang_up()
+            if connections.timeline is not None:
+                connections.timeline.close()
             raise
         self.traced, self.timeline = connections.traced, connections.timeline
         self._topic = f"session {connections.number}"
-        self.witness.step = 0
         if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
             watchdog.allow(peers, timeout)
 
@@ -101,7 +102,7 @@ class Session:
         self.engine = Engine(
             lambda device: wire_for(self.peers, device, self._gloo, order),
             self.timeline,
-            self.witness.reach,
+            self.reach,
             self._finished,
             self.fail,
             order.poll_seconds,
@@ -114,10 +115,14 @@ class Session:
         atexit.register(_close_all)
         self._thread.start()
 
+    def reach(self, operation: str | None = None) -> None:
+        """Sessions of one group share a witness, and each has its own count of steps."""
+        self.witness.reach(operation, self.step)
+
     def end_step(self, device: torch.device | None = None) -> None:
         """With a `device`, steps are timed on its current stream."""
-        self.witness.step = self.step = self.step + 1
-        self.witness.reach()
+        self.step += 1
+        self.reach()
         if device is not None:
             self.meter.begin(self.step, device)
         if self.timeline is not None:
@@ -437,7 +442,7 @@ class Session:
 
 def _close_all() -> None:
     """A thread that is still inside gloo when Python finalizes would abort the process."""
-    reason = (error := uncaught()) and f"it raised {describe(error)}"
+    reason = None if (error := uncaught()) is None else f"it raised {describe(error)}"
     for session in list(_live):
         with contextlib.suppress(FusedCommError):  # The scheduler thread has logged it.
             session.close(reason, session.order.exit_seconds)

@@ -15,6 +15,7 @@ error, when: its own exception, and the time at which it exited.
 work: for each topic, whether it waits for other ranks, and how far it has got.
 still: the seconds since it reached that operation.
 line, handling: what its main thread is running, and the exception which that is handling.
+in torch: whether that thread is in a call of torch.distributed.
 """
 
 _DESCRIBED = 3
@@ -70,7 +71,14 @@ def _behind(
             return []
     last = min(places[rank] for rank in suspects or places)
     behind = [rank for rank in suspects or places if places[rank] == last]
-    return behind if len(behind) < len(places) else []
+    if len(behind) == len(places):
+        return []
+    # Some may be held up by the rest, in a collective of another kind.
+    return [rank for rank in behind if not _waits(statuses[rank])] or behind
+
+
+def _waits(status: Status) -> bool:
+    return status.get("in torch") or any(waiting for waiting, _ in status.get("work", {}).values())
 
 
 def _fate(status: Status) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .peers import Peers
 from .switchboard import Message, Switchboard
 
-__all__ = ["Control", "Message"]
+__all__ = ["Control", "Message", "allow_descriptors"]
 
 
 class Control:
@@ -22,14 +22,14 @@ class Control:
         self.absent = set() if peers.rank else set(range(1, peers.world))  # Those yet to call.
         self._complete = threading.Event()
         self._neighbours = [0] if peers.rank else range(1, peers.world)
-        self._deliver = deliver
+        self._rank, self._deliver = peers.rank, deliver
         if peers.rank == 0:
-            _allow_descriptors(peers.world)
-        self._board = Switchboard("fusedcomm-listen", peers.rank, self._receive, peers.rank == 0)
+            allow_descriptors(peers.world)
+        self._board = Switchboard("fusedcomm-listen", self._receive, self.absent)
         self.address = self._board.address
 
     def connect(self, address: Message, timeout: float) -> None:
-        self._board.dial(0, address, timeout)
+        self._board.dial(0, self._rank, address, timeout)
 
     def await_calls(self, timeout: float, hopeless: Callable[[], object]) -> None:
         deadline = time.monotonic() + timeout
@@ -53,7 +53,7 @@ class Control:
             self._complete.set()
 
 
-def _allow_descriptors(world: int) -> None:
+def allow_descriptors(world: int) -> None:
     """The usual limit of 1,024 has no room for a line, and one of the store's, to every rank."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 8 * world:

@@ -13,6 +13,7 @@ from .. import _torch
 from ..errors import FusedCommError
 from ..units import parse_timeout
 from . import attempts, claims, gloo_groups, network, streams
+from .control import allow_descriptors
 from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
 from .peers import Peers, local_gpu
 from .rendezvous import Rendezvous
@@ -54,6 +55,8 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
     one_machine = launch.world in (1, launch.local_world) or address in ("localhost", "127.0.0.1")
     if not one_machine and (interface := network.for_gloo()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface.name)  # For later groups too.
+    if launch.rank == 0:
+        allow_descriptors(launch.world)
     store = attempts.fresh_store(launch, limit)
     with gloo_groups.lazily(launch.world):
         dist.init_process_group(

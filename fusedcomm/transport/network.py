@@ -1,5 +1,6 @@
 """This machine's addresses, chosen by NCCL's rules. The host's name plays no part in them."""
 
+import contextlib
 import ctypes
 import ipaddress
 import os
@@ -35,7 +36,7 @@ def named() -> Interface | None:
     if not rule:
         return None
     excludes, names = rule.startswith("^"), tuple(rule.lstrip("^=").split(","))
-    for each in _interfaces():
+    for each in sorted(_interfaces(), key=lambda each: is_loopback(each.address)):
         matches = each.name in names if "=" in rule else each.name.startswith(names)
         if matches != excludes:
             return each
@@ -51,16 +52,16 @@ def outward() -> list[Interface]:
 def for_gloo() -> Interface | None:
     """Where gloo must listen to be reached from other machines; None if it finds that itself.
 
-    It takes what the host's name resolves to, or else loopback.
+    It takes what the host's name resolves to, if that is an address of ours, or else loopback.
     """
     if chosen := named():
         return chosen
-    try:
-        if not is_loopback(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])):
+    own = outward()
+    with contextlib.suppress(OSError, UnicodeError):
+        resolved = socket.getaddrinfo(socket.gethostname(), None)[0][4][0]
+        if resolved in [each.address for each in own]:
             return None
-    except OSError:
-        pass
-    return next(iter(outward()), None)
+    return next(iter(own), None)
 
 
 def is_loopback(address: str) -> bool:

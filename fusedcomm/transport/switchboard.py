@@ -1,7 +1,7 @@
 """JSON messages between ranks over plain TCP. One thread serves all lines, and no send blocks.
 
 A rank that listens publishes its `address` through the store. That holds a random key, without
-which a caller is hung up on.
+which a caller is hung up on. It stops listening once it has a line to everyone that it expects.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -25,14 +25,16 @@ Message: TypeAlias = dict[str, Any]
 _LOOPBACK = "127.0.0.1"
 _WELCOME = b"+"
 _HELLO_BYTES = 256
+_MOST_STRANGERS = 16  # Callers that have yet to give the key, beyond the number expected.
 _CONNECT_SECONDS = 3.0  # For each of a machine's addresses.
-# The kernel holds such a message for up to 0.2 s, and sends it even if we are stopped or killed.
+# The kernel holds such a message for up to 0.2 s, and sends it even if we are stopped or killed,
+# unless we die with something unread on that line.
 _UNHURRIED = getattr(socket, "MSG_MORE", 0)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _boards: "weakref.WeakSet[Switchboard]" = weakref.WeakSet()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     socket: socket.socket
     peer: int | None = None  # Until it has said who it is.
@@ -44,19 +46,21 @@ class Switchboard:
     """At most one line to each peer.
 
     Its thread calls `deliver` with {} when a peer has called, with each message in order, and with
-    None once the line is gone.
+    None once the line is gone. Only the peers in `callers` may call, and each of them once.
     """
 
     def __init__(
-        self, name: str, rank: int, deliver: Callable[[int, Message | None], None], listens: bool
+        self, name: str, deliver: Callable[[int, Message | None], None], callers: Collection[int]
     ) -> None:
         self.address: Message = {}
-        self._rank, self._deliver = rank, deliver
+        self._deliver = deliver
+        self._expected = set(callers)
+        self._strangers: list[_Line] = []
         self._lock = threading.RLock()  # A finalizer may send.
         self._lines: dict[int, _Line] = {}
-        self._dialling: int | None = None
+        self._dialling: tuple[int, int] | None = None
         self._closes_at: float | None = None
-        self._listener = self._listen() if listens else None
+        self._listener = self._listen() if callers else None
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
@@ -69,18 +73,22 @@ class Switchboard:
     def peers(self) -> list[int]:
         return list(self._lines)
 
-    def dial(self, peer: int, address: Message, seconds: float) -> None:
-        """From one thread at a time. If both ends dial at once, the higher rank gets an OSError."""
+    def dial(self, peer: int, own: int, address: Message, seconds: float) -> None:
+        """From one thread at a time. `own` is the number by which the peer knows us.
+
+        If both ends dial at once, the one with the higher number gets an OSError.
+        """
         with self._lock:
             if peer in self._lines:
                 return
-            self._dialling = peer
+            self._dialling = peer, own
         try:
-            connection = _call(address, self._rank, seconds)
+            connection = _call(address, own, seconds)
             with self._lock:
                 if self._closes_at is not None:
                     return connection.close()
                 self._lines[peer] = self._register(connection, peer)
+                self._expected.discard(peer)
             self._ring()
         finally:
             self._dialling = None
@@ -146,6 +154,8 @@ class Switchboard:
                         self._accept()
                     else:
                         self._serve(key.data, events)
+                if self._listener is not None:
+                    self._turn_away()
         finally:
             with self._lock:
                 self._drop_everything()
@@ -160,9 +170,21 @@ class Switchboard:
         assert self._listener is not None
         try:
             with self._lock:
-                self._register(self._listener.accept()[0], None)
+                self._strangers.append(self._register(self._listener.accept()[0], None))
         except OSError:  # The caller has gone, or we are out of descriptors and must not spin.
             time.sleep(0.01)
+
+    def _turn_away(self) -> None:
+        """Callers that say nothing must not use up our descriptors."""
+        assert self._listener is not None
+        room = len(self._expected) + _MOST_STRANGERS if self._expected else 0
+        while len(self._strangers) > room:
+            self._drop(self._strangers[0])
+        if not room:
+            with self._lock:
+                self._selector.unregister(self._listener)
+                self._listener.close()
+                self._listener = None
 
     def _serve(self, line: _Line, events: int) -> None:
         if events & selectors.EVENT_WRITE:
@@ -188,13 +210,16 @@ class Switchboard:
         hello, ended, rest = line.incoming.partition(b"\n")
         if not ended:
             return len(hello) < _HELLO_BYTES
-        key, _, rank = hello.partition(b" ")
-        if not hmac.compare_digest(key, self.address["key"].encode()) or not rank.isdigit():
+        key, _, number = hello.partition(b" ")
+        if not hmac.compare_digest(key, self.address["key"].encode()) or not number.isdigit():
             return False
         with self._lock:
-            peer = int(rank)
-            if peer in self._lines or (peer == self._dialling and self._rank < peer):
+            peer = int(number)
+            called, own = self._dialling or (None, 0)
+            if peer not in self._expected or (peer == called and own < peer):
                 return False
+            self._expected.remove(peer)
+            self._strangers.remove(line)
             line.peer, line.incoming = peer, rest
             line.outgoing += _WELCOME
             _write(line, 0)
@@ -207,7 +232,7 @@ class Switchboard:
             self._selector.unregister(line.socket)
             line.socket.close()
             if line.peer is None:
-                return
+                return self._strangers.remove(line)
             self._lines.pop(line.peer, None)
         self._deliver(line.peer, None)
 
@@ -230,11 +255,12 @@ def _write(line: _Line, flags: int) -> bool:
     return not line.outgoing
 
 
-def _call(address: Message, rank: int, seconds: float) -> socket.socket:
+def _call(address: Message, number: int, seconds: float) -> socket.socket:
     hosts = address["hosts"]
     if address["everywhere"]:
         own = {each.address for each in network.outward()}
-        hosts = [_LOOPBACK] if hosts[0] in own else [host for host in hosts if host not in own]
+        # An address that we have too means this machine, or a bridge that every machine has.
+        hosts = [_LOOPBACK] * (hosts[0] in own) + [host for host in hosts if host not in own]
     causes = []
     for host in hosts:
         with contextlib.ExitStack() as stack:
@@ -243,7 +269,7 @@ def _call(address: Message, rank: int, seconds: float) -> socket.socket:
                 patience = seconds if len(hosts) == 1 else min(seconds, _CONNECT_SECONDS)
                 connection = stack.enter_context(socket.create_connection(place, patience))
                 connection.settimeout(seconds)
-                connection.sendall(f"{address['key']} {rank}\n".encode())
+                connection.sendall(f"{address['key']} {number}\n".encode())
                 if connection.recv(1) != _WELCOME:
                     raise ConnectionError("it hung up")
             except OSError as error:

@@ -6,7 +6,9 @@ rank that the others depend on. A rank that meets trouble calls the roll: every 
 answers, whatever its program is doing, and passes on the answers that are new to it.
 
 A rank that is stopped or killed cannot answer. So it has told each operation, as it reached it, to
-its farthest neighbour, which is the least likely to share its machine. That one answers for it.
+its keeper: its farthest neighbour, which is the least likely to share its machine. That one answers
+for its ward. They have a second line for this, which runs one way: if a rank dies with something
+unread on a line, the kernel drops what it had yet to send there.
 """
 
 import contextlib
@@ -22,22 +24,27 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _torch
 from ..errors import DeadlineError, FusedCommError
 from . import blame
 from .bounded import within
-from .peers import Peers, neighbours
+from .peers import Peers, distances, neighbours
 from .switchboard import Message, Switchboard
 
 ROLL_CALL_SECONDS = 2.0
-_JOIN_SECONDS = 5.0
+_JOIN_SECONDS = 5.0  # After that it goes on in the background.
+_DIAL_SECONDS = 60.0  # A neighbour cannot pick up while its program holds Python's lock.
 _MOST_CHARACTERS = 1000
 _CALLS = "calls"  # The topic of blocking collectives.
+_CERTAINTY = "silent", "dead", "exited"  # Of what neighbours say of a rank, the last counts.
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
+_TORCH_COLLECTIVES = str(Path(dist.__file__).with_name("distributed_c10d.py"))
 
 _log = logging.getLogger("fusedcomm")
 _witnesses: "weakref.WeakKeyDictionary[object, Witness]" = weakref.WeakKeyDictionary()
@@ -68,11 +75,16 @@ def describe(error: BaseException) -> str:
     return text[:_MOST_CHARACTERS]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The host's allocator raises a plain RuntimeError, as a backend does."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 class Witness:
     """See Note [Roll call]."""
 
     def __init__(self, peers: Peers) -> None:
-        self.step: int | None = None
+        self._step: int | None = None
         self.lost = False  # Whether a neighbour has gone.
         self.probes: dict[str, Callable[[], tuple[bool, int]]] = {}
         """By topic: whether this rank waits for others, and how far it has got."""
@@ -86,7 +98,11 @@ class Witness:
         self._error: str | None = None
         self._verdict: tuple[int, str] | None = None  # With the roll call that it came from.
         self._board: Switchboard | None = None
-        self._keeper: list[int] = []
+        world = peers.world
+        far = max(distances(world), key=lambda gap: min(gap, world - gap), default=0)
+        self._keeper, self._ward = (peers.rank + far) % world, (peers.rank - far) % world
+        self._to_keeper, self._from_ward = world, world + 1  # The numbers of those two lines.
+        self._neighbours = neighbours(peers.rank, world)
         self._changed = threading.Condition()
         self._heard: dict[int, Message] = {}  # From neighbours, outside any roll call.
         self._answers: dict[int, Message] = {}
@@ -96,14 +112,16 @@ class Witness:
 
     def join(self, store: Any) -> None:
         """Of two neighbours, the later one finds the other's address."""
-        self._board = board = Switchboard("fc-witness", self._rank, self._receive, listens=True)
+        lines = {peer: (peer, self._rank) for peer in self._neighbours}  # Whose, and our number.
+        lines[self._to_keeper] = self._keeper, self._from_ward
+        lines[self._from_ward] = self._ward, self._to_keeper
+        self._board = board = Switchboard("fc-witness", self._receive, lines)
         store.set(f"fusedcomm/witness/{self._rank}", json.dumps(board.address))
-        keys = {p: f"fusedcomm/witness/{p}" for p in neighbours(self._rank, len(self._ranks))}
-        for peer, key in keys.items():
-            if peer not in board.peers() and store.check([key]):
+        for line, (peer, own) in lines.items():
+            if line not in board.peers() and store.check([key := f"fusedcomm/witness/{peer}"]):
                 with contextlib.suppress(OSError):
-                    board.dial(peer, json.loads(store.get(key)), _JOIN_SECONDS)
-                    self._greet(peer)
+                    board.dial(line, own, json.loads(store.get(key)), _DIAL_SECONDS)
+                    self._greet(line)
 
     def leave(self) -> None:
         """The group is gone, or the program ends. It may be inside a `finally`."""
@@ -112,19 +130,19 @@ class Witness:
             if error is not None and not isinstance(error, SystemExit):
                 self._error = describe(error)
             last = {**self._status(), "state": "exited", "when": time.time()}
-            self._board.send(self._board.peers(), {"heard": last})
+            self._board.send(self._neighbours, {"heard": last})
             self._board.close()
 
-    def reach(self, operation: str | None = None) -> None:
-        """Note the step, and this operation. It wakes no thread here or there."""
+    def reach(self, operation: str | None = None, step: int | None = None) -> None:
+        """Note the operation or step that this rank has come to. It wakes no thread."""
+        self._step = self._step if step is None else step
         self._operation = operation[:_MOST_CHARACTERS] if operation else self._operation
         self._reached = time.monotonic()
         self._error = self._verdict = None
-        if self._board is not None:
-            self._board.send(self._keeper, {"at": (self.step, self._operation)}, hurry=False)
+        self._tell_keeper()
 
     def whereabouts(self) -> str:
-        status = {"host": self._host, "step": self.step, "operation": self._operation}
+        status = {"host": self._host, "step": self._step, "operation": self._operation}
         return "" if self.alone else blame.whereabouts(status)
 
     @property
@@ -134,8 +152,9 @@ class Witness:
 
     def conclude(self, verdict: str) -> None:
         """Ranks that ask later are told this, rather than find that we too have stopped."""
-        self._settled = self._call = max(self._call, self._settled + 1)
-        self._verdict = self._settled, verdict
+        if verdict != self.verdict:
+            self._settled = self._call = max(self._call, self._settled + 1)
+            self._verdict = self._settled, verdict
 
     def accuse(self, topic: str, overdue: bool, suspects: Collection[int] = ()) -> str | None:
         """Call the roll, and see `blame.verdict`. It has a short deadline of its own."""
@@ -173,7 +192,7 @@ class Witness:
             backend = self.waiting and isinstance(error, (RuntimeError, TimeoutError))
             if isinstance(error, FusedCommError) and not isinstance(error, Lost):
                 raise
-            if not backend or isinstance(error, torch.OutOfMemoryError):
+            if not backend or is_out_of_memory(error):
                 self._error = describe(error)
                 raise
             text = str(error)
@@ -190,35 +209,36 @@ class Witness:
             self.waiting = False
             self._calls += 1
 
-    def _greet(self, peer: int) -> None:
-        assert self._board is not None
-        self._board.send([peer], {"heard": {"host": self._host}})
-        self._choose_keeper()
+    def _tell_keeper(self) -> None:
+        if self._board is not None:
+            self._board.send([self._to_keeper], {"at": (self._step, self._operation)}, hurry=False)
 
-    def _choose_keeper(self) -> None:
+    def _greet(self, line: int) -> None:
         assert self._board is not None
-        world = len(self._ranks)
-        with self._changed:
-            gaps = {peer: (peer - self._rank) % world for peer in self._board.peers()}
-            farthest = sorted(gaps, key=lambda peer: min(gaps[peer], world - gaps[peer]))[-1:]
-            if farthest != self._keeper:
-                self._board.send(self._keeper, {"at": None})
-                self._keeper = farthest
-                self._board.send(farthest, {"at": (self.step, self._operation)})
+        if line == self._to_keeper:
+            self._tell_keeper()
+        elif line != self._from_ward:
+            self._board.send([line], {"heard": {"host": self._host}})
 
-    def _receive(self, peer: int, message: Message | None) -> None:
+    def _receive(self, line: int, message: Message | None) -> None:
         if message == {}:
-            return self._greet(peer)
+            return self._greet(line)
+        if line == self._to_keeper:
+            return
         with self._changed:
-            heard = self._heard.setdefault(peer, {"state": "silent"})
+            peer = self._ward if line == self._from_ward else line
+            if (heard := self._heard.get(peer)) is None:
+                heard = self._heard[peer] = {"state": "silent"}
             if message is None:
-                self.lost = True
-                heard["state"] = "dead" if heard["state"] == "silent" else heard["state"]
-                self._choose_keeper()
+                if line == self._from_ward:
+                    heard["kept"] = False
+                elif "host" in heard:  # Otherwise it had given up before we picked up.
+                    self.lost = True
+                    heard["state"] = "dead" if heard["state"] == "silent" else heard["state"]
                 if time.monotonic() - self._called_at < 2 * self._patience:
                     self._answer(self._call)
             elif "at" in message:
-                heard["at"] = message["at"]
+                heard["at"], heard["kept"] = message["at"], True
             elif "heard" in message:
                 heard.update(message["heard"])
             else:
@@ -240,7 +260,7 @@ class Witness:
         news = [e for e in answers if e["serial"] > known.get(e["rank"], {}).get("serial", 0)]
         if news:
             known.update({each["rank"]: each for each in news})
-            self._board.send([p for p in self._board.peers() if p != source], {"answers": news})
+            self._board.send([p for p in self._neighbours if p != source], {"answers": news})
             call = max(each["call"] for each in news)
             if call > known.get(self._rank, {}).get("call", 0):
                 self._answer(call)
@@ -249,17 +269,20 @@ class Witness:
         error, main = uncaught(), threading.main_thread().ident or 0
         handled: Any = sys._current_exceptions().get(main)
         handled = handled[1] if isinstance(handled, tuple) else handled  # Before Python 3.12.
+        frame = sys._current_frames().get(main)
+        stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
         work = {topic: probe() for topic, probe in list(self.probes.items())}
         return {
             "state": "alive",
             "host": self._host,
-            "step": self.step,
+            "step": self._step,
             "operation": self._operation,
             "still": time.monotonic() - self._reached,
             "work": {_CALLS: (self.waiting, self._calls), **work},
             "error": self._error or (error and describe(error)),
             "verdict": self._verdict,
-            "line": _line_of(main),
+            "line": _line_of(stack),
+            "in torch": any(code.co_filename == _TORCH_COLLECTIVES for code, _ in stack),
             "handling": handled and describe(handled),
         }
 
@@ -277,13 +300,13 @@ class Witness:
             status = {**answer, "state": "silent"} if answer or reports else {}
             if answer.get("call", 0) >= call:
                 status["state"] = "alive"
-            # One who still hears from it may not have its last words yet.
-            status["unread"] = any(e["state"] == "silent" and e.get("at") for e in reports)
-            for heard in sorted(reports, key=lambda each: each["state"] != "silent"):
+            for heard in sorted(reports, key=lambda each: _CERTAINTY.index(each["state"])):
                 if heard["state"] != "silent" or status["state"] == "silent":
                     status.update(heard)
-                    if heard.get("at") and heard["state"] != "exited":
-                        status["step"], status["operation"] = heard["at"]
+            for heard in reports:  # Its keeper's. While that is on the line, more may come.
+                if "at" in heard and status["state"] in ("silent", "dead"):
+                    status["step"], status["operation"] = heard["at"]
+                    status["kept"] = heard["kept"]
             if status.get("state") == "silent":  # It may have got over those.
                 status["error"] = status["verdict"] = None
             statuses[name] = status
@@ -296,13 +319,11 @@ class Lost(FusedCommError):
 
 def _is_incomplete(status: blame.Status) -> bool:
     state = status.get("state")
-    return state in (None, "silent") or (state == "dead" and status["unread"])
+    return state in (None, "silent") or (state == "dead" and status.get("kept", False))
 
 
-def _line_of(thread: int) -> str:
+def _line_of(places: list[tuple[CodeType, int]]) -> str:
     """The innermost line of the program's own, or failing that of any code."""
-    frame = sys._current_frames().get(thread)
-    places = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
     own = [place for place in places if not place[0].co_filename.startswith(_LIBRARIES)]
     for code, line in own or places:
         return f"{code.co_filename}:{line} in {code.co_name}"

@@ -117,10 +117,10 @@ class NcclPeers(Peers):
 class Board:
     """A Switchboard without sockets. Each line stands for a descriptor."""
 
-    everyone, lock = [], threading.Lock()
+    everyone, lock, here = [], threading.Lock(), threading.local()
 
-    def __init__(self, name, rank, deliver, listens):
-        self.rank, self.deliver, self.lines = rank, deliver, {}
+    def __init__(self, name, deliver, callers):
+        self.rank, self.deliver, self.lines = self.here.rank, deliver, {}
         with self.lock:
             self.address = {"board": len(self.everyone), "as long as a real one": "x" * 70}
             self.everyone.append(self)
@@ -128,14 +128,14 @@ class Board:
     def peers(self):
         return list(self.lines)
 
-    def dial(self, peer, address, seconds):
+    def dial(self, peer, own, address, seconds):
         other = self.everyone[address["board"]]
-        self.lines[peer], other.lines[self.rank] = other, self
-        self.post(other.deliver, self.rank, {})
+        self.lines[peer], other.lines[own] = (other, own), (self, peer)
+        self.post(other.deliver, own, {})
 
     def send(self, peers, message, hurry=True):
-        for peer in peers:
-            self.post(self.lines[peer].deliver, self.rank, message)
+        for other, own in filter(None, map(self.lines.get, peers)):
+            self.post(other.deliver, own, message)
 
     def close(self, patience=0):
         self.send = lambda *_, **__: None
@@ -151,6 +151,7 @@ def on_threads(world):
     groups = [Group(shared) for _ in range(world)]
 
     def live(rank):
+        Board.here.rank = rank
         session = Session(NcclPeers(groups[rank], rank, world), 600.0, terms)
         session.start(replay := Replay(session))
         assert replay.meet("the start", rank).value == world - 1

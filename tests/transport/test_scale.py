@@ -36,7 +36,7 @@ def test_1024_ranks_in_one_process():
     [((few, _), (stored, lines))] = ranks.run(1, _on_threads, backend=None)
     assert statistics.median(stored) < 3 * statistics.median(few)
     assert sorted(stored)[-2] < 10_000 < max(stored) < 40_000
-    assert lines == [19 + 1023] + [19 + 1] * 1023
+    assert lines == [21 + 1023] + [21 + 1] * 1023  # The roll call's lines, and the session's.
 
 
 def _integers(rank, *shape):
