@@ -310,7 +310,7 @@ def seconds_compiling() -> float:
 def safe_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` may look up, with what the program has added."""
     own = _weights_only_unpickler
-    return own._get_allowed_globals() | own._get_user_allowed_globals()
+    return {**own._get_allowed_globals(), **own._get_user_allowed_globals()}
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

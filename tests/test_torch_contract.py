@@ -89,7 +89,26 @@ def test_operators_on_lists():
     assert _torch.chunk_cat([tensors[1]], 0, 2).tolist() == [[2, 2], [2, 0]]
     _torch.unscale_([tensors[1].fill_(torch.inf)], found := torch.zeros(1), torch.ones(1))
     assert found == 1
-    assert all(callable(each) for each in _torch.FOREACH_ELEMENTWISE)
+    assert _torch.foreach_norm([torch.tensor([3.0, -4.0])], 1)[0] == 7
+    for name, edit in _torch.FOREACH_EDITS.items():
+        numbers, tensor = () if name == "zero" else (2,), torch.arange(5.0)
+        edit([tensor], *numbers)
+        assert tensor.equal(getattr(torch.arange(5.0), f"{name}_")(*numbers)), name
+
+
+def test_a_tensor_without_memory_and_the_norm_that_it_is_part_of():
+    summed = []
+
+    class Empty(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            summed.append(len(_torch.in_total_norm()))
+            return torch.tensor(3.0)
+
+    empty = _torch.without_memory(Empty, (1 << 40,), (1,), dtype=torch.float32, device="cpu")
+    assert empty.sum() == 3
+    assert nn.utils.get_total_norm([empty, torch.tensor([4.0])]) == 5
+    assert summed == [0, 2]
 
 
 def test_the_guard_tells_tensors_apart():

@@ -89,9 +89,13 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         names.remove("FSDP2")
         notes.append("FSDP2 is left out: on a GPU it needs NCCL, and so a GPU for each rank.")
 
-    loop = {"clip": options.clip, "accumulate": options.accumulate}
     backend = options.backend or "inductor"
-    make = functools.partial(train.Contender, **loop, compiled=options.compile, backend=backend)
+
+    def make(name: str, own: "Workload") -> "Contender":
+        return train.Contender(
+            name, own, options.clip, options.accumulate, options.compile, backend
+        )
+
     make("compute", workload).step()  # Libraries make their workspaces once.
     rate = None
     if options.wire and measuring.is_limited(options):

@@ -163,9 +163,7 @@ class Contender:
             with self._without_sync():
                 self._loss(self._called).backward()
         self._loss(self._called).backward()
-        if self._clip and self.ours and "none" not in self.name:
-            api.clip_grad_norm_(self.model, 1.0)
-        elif self._clip:
+        if self._clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
 

@@ -5,7 +5,7 @@ end of the next forward pass. So the link is idle at both ends, and one step is 
 The passes before the last of an accumulating loop send no gradient, and are added on.
 
 If the loop clips, an all-reduce that overlaps is played as two halves. The first is due when
-backward ends, and the second halves follow in forward order.
+backward ends, and the second halves follow in forward order. The first few may go `unhalved`.
 """
 
 from collections.abc import Sequence
@@ -108,7 +108,9 @@ class Machine:
             return self.turn + 1 + (self.placements[index] == "parameters"), self.need[index]
         return self.ready[index], self.turn if kind == "reduce_scatter" else self.need[index]
 
-    def launches(self, operations: Sequence[Operation], limit: int | None) -> Launches | None:
+    def launches(
+        self, operations: Sequence[Operation], limit: int | None, unhalved: int = 0
+    ) -> Launches | None:
         """None if the order deadlocks or breaks the memory limit."""
         starts: dict[int, tuple[int, int]] = {}  # When each is launched, and when it is due.
         peak = event = 0
@@ -120,6 +122,8 @@ class Machine:
                 starts[number] = self.event(first), self.event(last)
             peak = walk.peak_bytes
         timed = []
+        reducing = [number for number, (kind, _) in enumerate(operations) if kind == "all_reduce"]
+        halves = set(reducing[unhalved:] if self.halved else ())
         for number, (kind, parts) in enumerate(operations):
             if number in starts:
                 first, last = starts[number]
@@ -131,7 +135,8 @@ class Machine:
             if kind == "all_reduce" or first == self.turn + 1:
                 last = min([self.need[part[0]] for part in parts])
             if kind == "all_reduce" and self.halved:
-                timed += [(first, 0, number, self.turn), (self.turn, last, number, last)]
+                timed.append((first, 0, number, self.turn))
+                timed += [(self.turn, last, number, last)] if number in halves else []
             else:
                 timed.append((first, 0, number, last))
         timed.sort()
@@ -143,7 +148,7 @@ class Machine:
             launches.order.append(number)
             launches.at.append(first)
             launches.due.append(last)
-            share = 0.5 if kind == "all_reduce" and self.halved else 1
+            share = 0.5 if number in halves else 1
             launches.seconds.append(self.links[kind].seconds(nbytes * share))
             launches.fetching.append(number in starts and kind not in REDUCTIONS)
             launches.held.append(nbytes if kind == "reduce_scatter" else 0)

@@ -24,6 +24,7 @@ _SMALL = 12
 # What a sturdier order may lose: this share of the step, and this share of the link's time.
 _TOLERANCE, _LINK_TOLERANCE = 0.01, 0.03
 _JITTER = 1.15
+_COUNTS_TRIED = 32
 # Sturdiness counts each operation as this share of the step, and the longest as this share of its
 # own time, since the copies into and out of its buffer cannot overlap with it.
 _PER_OPERATION, _PER_LONGEST = 0.0002, 0.05
@@ -84,6 +85,18 @@ def fitted_order(
     searching.effort = int(effort * searching.effort)
     starts = [*mixed.STARTS, mixed.LEAN] if budget < inf else mixed.STARTS
     return searching.run([*known, builder.build(mixed.STARTS[0])], starts)
+
+
+def best_unhalved(machine: Machine, order: Order, limit: int | None) -> int:
+    """How many all-reduces to finish in backward, where the link would otherwise idle."""
+
+    def seconds(unhalved: int) -> float:
+        launches = machine.launches(order, limit, unhalved)
+        assert launches is not None
+        return sum(machine.play(launches, factor) for factor in (1.0, _JITTER, 1 / _JITTER))
+
+    count = sum(kind == "all_reduce" for kind, _ in order) if machine.halved else 0
+    return count and min([*range(0, count, -(-count // _COUNTS_TRIED)), count], key=seconds)
 
 
 def default_limit(machine: Machine) -> int:

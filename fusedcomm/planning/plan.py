@@ -34,7 +34,8 @@ class Plan:
 
     `parameters` are those of the profile that it was made for. Their times are kept for the order
     that they give, which the deadlock and memory rules depend on. `shard` is the placement that
-    they all have, or "mixed", and only then must `placements` be given.
+    they all have, or "mixed", and only then must `placements` be given. Where a loop that clips
+    has its all-reduces cut in halves, the first `unhalved` of them stay in one piece.
     """
 
     shard: str
@@ -42,6 +43,7 @@ class Plan:
     operations: tuple[Operation, ...]
     memory_limit_bytes: int | None = None
     placements: tuple[str, ...] = ()
+    unhalved: int = 0
 
     def __post_init__(self) -> None:
         parameters = checked_parameters(self.parameters)
@@ -54,6 +56,7 @@ class Plan:
             placements=placements,
             operations=tuple(_checked(entry, number) for number, entry in enumerate(operations)),
             memory_limit_bytes=rules.checked_limit(shard, placements, self.memory_limit_bytes),
+            unhalved=whole(self.unhalved, "unhalved"),
         )
         self.check()
 
@@ -78,7 +81,8 @@ class Plan:
         """Covers everything that a runtime acts on, and so not the times."""
         model = [(p.name, p.numel, p.dtype, p.trainable, p.layer) for p in self.parameters]
         shard = self.placements if self.shard == "mixed" else self.shard
-        text = json.dumps([shard, self.memory_limit_bytes, model, self.operations])
+        facts = [shard, self.memory_limit_bytes, model, self.operations]
+        text = json.dumps([*facts, self.unhalved] if self.unhalved else facts)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def check(self, profile: Profile | None = None) -> None:
@@ -122,15 +126,16 @@ class Plan:
         return itemsize * sum(part.stop - part.start for part in operation.parts)
 
     def to_json(self) -> dict[str, Any]:
-        """Version 2 gives each parameter a placement. A plan that needs none stays version 1."""
+        """Version 2 has `unhalved` and placements. A plan that needs neither stays version 1."""
         names = [p.name for p in self.parameters]
         entries = [dict(vars(p)) for p in self.parameters]
-        if placed := self.shard not in KINDS:
+        if newer := self.shard not in KINDS or self.unhalved:
             for entry, how in zip(entries, self.placements):
                 entry["placement"] = how
-        return files.header("plan", 2 if placed else 1) | {
+        return files.header("plan", 2 if newer else 1) | {
             "shard": self.shard,
             "memory_limit_bytes": self.memory_limit_bytes,
+            **({"unhalved": self.unhalved} if self.unhalved else {}),
             "parameters": entries,
             "operations": [
                 {"kind": kind, "parts": [[names[index], *bounds] for index, *bounds in parts]}
@@ -140,8 +145,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, document: object) -> "Plan":
-        required = ("shard", "parameters", "operations")
-        found = record(files.body(document, "plan"), "plan", required, ("memory_limit_bytes",))
+        keys = ("shard", "parameters", "operations"), ("memory_limit_bytes", "unhalved")
+        found = record(files.body(document, "plan"), "plan", *keys)
         entries = found["parameters"]
         placements: list[str] = []
         if isinstance(document, dict) and document["version"] >= 2:
@@ -154,8 +159,8 @@ class Plan:
             _from_json(entry, f"operation {number}", indices)
             for number, entry in enumerate(items(found["operations"], "operations", MAX_OPERATIONS))
         )
-        limit = found.get("memory_limit_bytes")
-        return cls(found["shard"], parameters, operations, limit, tuple(placements))
+        limit, unhalved = found.get("memory_limit_bytes"), found.get("unhalved", 0)
+        return cls(found["shard"], parameters, operations, limit, tuple(placements), unhalved)
 
     def save(self, path: files.Path) -> None:
         files.save(path, self.to_json())
@@ -184,6 +189,8 @@ class Plan:
             placed = (f'{count} "{how}"' for how, count in Counter(self.placements).items())
             facts[-1] += f" ({', '.join(placed)})"
         facts += [f"{count} {kind}" for kind, count in counts.items()]
+        if self.unhalved:
+            facts.append(f"{self.unhalved} unhalved")
         if self.memory_limit_bytes is not None:
             facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
         return f"Plan {self.fingerprint}: {', '.join(facts)}"

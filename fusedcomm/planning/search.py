@@ -6,6 +6,7 @@ from . import ordering, rules
 from .choosing import Allowed, Chooser
 from .fields import PlanError
 from .machine import Machine
+from .moves import Order
 from .placement import Shard, mode_of
 from .plan import Plan
 from .profile import Profile, checked_profile
@@ -36,8 +37,8 @@ def search(
         ceiling = rules.checked_size(memory_limit_bytes, "memory_limit_bytes")
         chooser = Chooser(profile, allowed, overlap_forward, ceiling)
         best = chooser.fastest(inf if budget is None else budget)
-        mode = mode_of(best.placements)
-        return Plan(mode, profile.parameters, best.order, best.limit, best.placements)
+        machine = Machine(profile, best.placements, overlap_forward)
+        return _plan(mode_of(best.placements), machine, best.order, best.limit)
     for name, value in (("budget_bytes", budget_bytes), ("allowed", allowed)):
         if value is not None:
             raise PlanError(f'{name} needs shard="auto"')
@@ -46,7 +47,12 @@ def search(
     if machine.fetches:
         rules.check_limit(machine.course, limit)
         limit = ordering.default_limit(machine) if limit is None else limit
-    return Plan(mode, profile.parameters, ordering.best_order(machine, limit), limit, placements)
+    return _plan(mode, machine, ordering.best_order(machine, limit), limit)
+
+
+def _plan(mode: str, machine: Machine, order: Order, limit: int | None) -> Plan:
+    unhalved = ordering.best_unhalved(machine, order, limit)
+    return Plan(mode, machine.parameters, order, limit, machine.placements, unhalved)
 
 
 def least_budget(

@@ -33,7 +33,7 @@ class Prediction:
     `peak_bytes` counts weights, gradients, optimizer state and buffers, but no activations.
     `peak_whole_bytes` is the part that `memory_limit_bytes` bounds. `compute_lane` has the passes
     and the waits between them; `link_lane` has the plan's operations, in the plan's order, and both
-    halves of each all-reduce if the loop clips with overlap. The lanes show a step's last pass.
+    halves of an all-reduce that has two. The lanes show a step's last pass.
     """
 
     step_seconds: float
@@ -71,7 +71,7 @@ def simulate(
         if planned != asked:
             raise PlanError(f'shard: the plan places {p.name!r} as "{planned}", not as "{asked}"')
     machine = Machine(profile.at_world(world), plan.placements, overlap_forward)
-    return _predict(machine, plan.operations, plan.memory_limit_bytes)
+    return _predict(machine, plan.operations, plan.memory_limit_bytes, plan.unhalved)
 
 
 def simulate_ddp(
@@ -107,8 +107,10 @@ def lower_bound(
     return least_seconds(Machine(profile.at_world(world), placements, overlap_forward), limit)
 
 
-def _predict(machine: Machine, operations: Sequence[Operation], limit: int | None) -> Prediction:
-    launches = machine.launches(operations, limit)
+def _predict(
+    machine: Machine, operations: Sequence[Operation], limit: int | None, unhalved: int = 0
+) -> Prediction:
+    launches = machine.launches(operations, limit, unhalved)
     assert launches is not None  # The plan has been checked.
     trace = Trace([(0.0, 0.0)] * len(launches.order), [])
     step = machine.play(launches, trace=trace)

@@ -17,7 +17,7 @@ import torch
 from .. import _torch
 from ..errors import FusedCommError
 from .grad_calls import Edit
-from .gradients import Gradient, StandIn, mark, own, unmark
+from .gradients import Gradient, Source, StandIn, mark, own, unmark
 from .habits import Habits
 from .halves import Halves, pieces_of
 from .norms import Norms
@@ -47,7 +47,7 @@ class Averages:
         self._runner, self._params, self._habits = runner, params, habits
         self._lock, self._note_stream = lock, note_stream
         self._norms = Norms(runner.replay, params)
-        self._self = weakref.ref(self)
+        self._self: weakref.ref[Source] = weakref.ref(self)
         self._stand_ins: dict[Param, weakref.ref[StandIn]] = {}
         self._edits: dict[Param, list[Edit]] = defaultdict(list)
         self._watched: dict[Param, Tensor] = {}
@@ -72,10 +72,11 @@ class Averages:
             lacking,
         )
         position = self._runner.forward_order
-        halves.sort(key=lambda each: min([position[param] for param in each.params]))
-        for operation in halves:
+        late = [operation for operation in halves if not operation.at_once]
+        late.sort(key=lambda each: min([position[param] for param in each.params]))
+        for operation in late:
             operation.gather()
-        return [*halves, *again]
+        return [*(operation for operation in halves if operation.at_once), *late, *again]
 
     def stand_in(self, param: Param, last: Reduce) -> Tensor | None:
         """The `.grad` of a parameter that is REDUCING, whose last all-reduce is given."""

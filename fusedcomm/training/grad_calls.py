@@ -47,7 +47,8 @@ class Edit(NamedTuple):
     def rescale(self, norms: Tensor) -> Tensor:
         if self.name == "zero":
             return torch.zeros_like(norms)
-        return norms / abs(self.numbers[0]) if self.name == "div" else norms * abs(self.numbers[0])
+        factor = abs(self.numbers[0])
+        return norms.div(factor) if self.name == "div" else norms.mul(factor)
 
     def kept(self) -> "Edit":
         """For later, when the program may have changed the tensors that it gave."""

@@ -99,7 +99,9 @@ class StandIn(Gradient):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """For the calls of Note [Unseen reads]."""
         with unguarded():
             args, kwargs = _wholes((args, kwargs or {}), func)
@@ -192,7 +194,7 @@ def _edit(tensors: Sequence[Any], edit: Edit, found: Tensor | None) -> None:
     for (source, _), positions in _by_source(tensors).items():
         gradients = [tensors[at] for at in positions]
         if found is not None:
-            if (flag := source and source.non_finite(gradients)) is None:
+            if source is None or (flag := source.non_finite(gradients)) is None:
                 _torch.unscale_(_wholes(gradients, None), found, torch.ones_like(found))
             else:
                 found.masked_fill_(flag, 1.0)

@@ -5,6 +5,9 @@ A loop that clips needs the norm of every average before it steps any, so an all
 on into the next pass. Its second half can. Each buffer is reduce-scattered in place during
 backward. When that ends, every rank measures its rows, a small all-reduce adds up the norms, and
 the rows are gathered in place, in forward order. No byte is copied or sent that would not be.
+
+First halves alone may leave the link idle in backward. The plan then has the first few all-reduces
+go in one piece.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,6 +25,7 @@ class Halves(Reduce):
     """`send` launches the first and `gather` the second. `ticket` is that of the latest."""
 
     halved = True
+    at_once = False  # Whether `send` launches both.
     _pieces: list[Piece] | None = None
 
     def own_pieces(self) -> list[Piece]:
@@ -47,6 +51,8 @@ class Halves(Reduce):
         return lines.filled(row, self._dtype, self._replay.session.peers.world)
 
     def _first(self, collective: Collective) -> Reducing:
+        if self.at_once:
+            return super()._first(collective)
         first = Collective("reduce_scatter", *self._cut())
         return Reducing(self._replay.session, first, f"the first half of {self._label}", None)
 

@@ -317,7 +317,7 @@ class Passes:
         if not self._calls or self._calls[-1] is not module:
             return
         if self._caught is not None and self._caught[0] == len(self._calls):
-            (_, region), self._caught = self._caught, None
+            region, self._caught = self._caught[1], None
             region.close()
         self._calls.pop()
         if self._calls:

@@ -89,6 +89,9 @@ class Runner:
                 for at, (gathers, ranges) in enumerate(backward)
             ]
         )
+        halves = [each for each in self._backward.operations if isinstance(each, Halves)]
+        for operation in halves[: plan.unhalved if plan and self.early else 0]:
+            operation.at_once = True
         self._counts = [len(operation.params) for operation in self._backward.operations]
         self.planned = plan is not None
         self.regathers = not self.planned or bool(self._backward.gathers)

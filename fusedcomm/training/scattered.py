@@ -13,7 +13,7 @@ from .._torch import unguarded
 from ..buffers.layout import shard_numel
 from ..errors import FusedCommError
 from .grad_calls import ZERO, Edit, edits_elementwise
-from .gradients import Gradient, StandIn, mark, own
+from .gradients import Gradient, Source, StandIn, mark, own
 from .ops import Reduce, alignment
 from .params import Param
 from .runner import Runner
@@ -27,7 +27,7 @@ class Scattered:
         self.gradients: dict[Param, torch.Tensor] = {}  # Each is its shard's `.grad`.
         self.spread = Spread(runner, params, self.gradients)
         self._runner, self._params = runner, params
-        self._self = weakref.ref(self)
+        self._self: weakref.ref[Source] = weakref.ref(self)
 
     def receive(self, sent: list[tuple[Reduce, int]]) -> None:
         """Wait for the reduce-scatters, and add them to the gradients."""

@@ -12,7 +12,8 @@ from .model_buffers import broadcast
 
 def share(replay: Replay, device: torch.device, value: Any, source: int, what: str) -> Any:
     """Rank `source`'s value. Tensors that are not on the host arrive on `device`."""
-    file, own, note = io.BytesIO(), replay.session.peers.rank == source, None
+    file, own = io.BytesIO(), replay.session.peers.rank == source
+    note: int | str | None = None  # Its size, or why it cannot be sent.
     if own:
         try:
             torch.save(value, file)

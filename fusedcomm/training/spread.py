@@ -16,7 +16,7 @@ import torch
 
 from .. import _torch
 from .grad_calls import Edit
-from .gradients import Gradient, mark, own, unmark
+from .gradients import Gradient, Source, mark, own, unmark
 from .norms import Norms, Piece
 from .params import Param
 from .runner import Runner
@@ -33,7 +33,7 @@ class Spread:
         self._locals = [param for param in params if param.placement == "local"]
         self._watched: dict[Param, Tensor] = {}
         self._versions: dict[Param, int] = {}
-        self._self = weakref.ref(self)
+        self._self: weakref.ref[Source] = weakref.ref(self)
 
     @property
     def params(self) -> list[Param]:

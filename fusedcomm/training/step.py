@@ -163,7 +163,7 @@ class Stepper:
     def unwatch(self, optimizer: Optimizer | None = None) -> None:
         """Its whole gradients, or else all, are plain tensors again."""
         for source in (self._pending.averages, self.scattered.spread):
-            source.unwatch(optimizer and tensors_of(optimizer))
+            source.unwatch(None if optimizer is None else tensors_of(optimizer))
 
     def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
         with self._pending.lock, unguarded():

@@ -190,7 +190,7 @@ class Trial:
 
     def _first_state(self, example: torch.Tensor, parameter: torch.Tensor) -> dict[str, Any]:
         """Some optimizers make it in their constructor, or note there how to treat each one."""
-        state = {}
+        state: dict[str, Any] = {}
         for key, value in dict.get(self._state, example, {}).items():
             if isinstance(value, torch.Tensor) and value.dim() and value.shape == example.shape:
                 state[key] = parameter.detach().abs().to(value.dtype)

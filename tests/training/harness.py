@@ -1,6 +1,7 @@
 """Runs one training loop under DDP and under fc.parallelize, and compares what comes out."""
 
 import contextlib
+import dataclasses
 import warnings
 from unittest import mock
 
@@ -105,7 +106,8 @@ def quick_plans(seed=None):
     """Skip measuring the link. With a seed, take a random plan in place of the searched one."""
 
     def draw(profile, *, shard, overlap_forward, memory_limit_bytes):
-        return fc.Plan.random(profile, seed, shard=shard, memory_limit_bytes=memory_limit_bytes)
+        plan = fc.Plan.random(profile, seed, shard=shard, memory_limit_bytes=memory_limit_bytes)
+        return dataclasses.replace(plan, unhalved=seed % 4)
 
     with (
         mock.patch.object(probe, "measure", lambda *_: probe.Speed(1e-5, 1e6, 1e-5)),

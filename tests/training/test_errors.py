@@ -164,16 +164,14 @@ def _sharded_misuse(rank, world, shard):
     run, model, optimizer = _trained(rank, world, {"shard": shard})
     shards = optimizer.param_groups[0]["params"]
     for misuse in (
-        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda: nn.utils.clip_grad_norm_(shards, 1.0),
-        lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda: model.out.weight.grad.sum(),
+        lambda: model.out.weight.grad.norm(dim=0),
+        lambda: torch.as_tensor(model.out.weight.grad, dtype=torch.float64),
         lambda: shards[0].grad.isfinite().all(),
         lambda: optim.SGD(model.parameters(), 0.1).step(),
     ):
-        with pytest.raises(fc.FusedCommError, match=r"fc\.clip_grad_norm_|fc\.state_dict"):
+        with pytest.raises(fc.FusedCommError, match=r"which is sharded|fc\.state_dict"):
             misuse()
-    with pytest.raises(fc.FusedCommError, match=r"fc\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     states = [None] * world
     with pytest.warns(match="only this rank's shards"):
         dist.all_gather_object(states, optimizer.state_dict())
