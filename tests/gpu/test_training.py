@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.gpus import ARRANGEMENTS, full_except, on_gpus
+from tests.training.clipping_loops import CLIPPING
 from tests.training.harness import MODES, Net, compare
 from tests.training.loops import LOOPS, Loop
 
@@ -43,6 +44,15 @@ def _compare(rank, world, device, name):
 @pytest.mark.parametrize("name", CASES)
 def test_same_result_as_ddp(name):
     on_gpus("nccl", _compare, name)
+
+
+def _compare_clipping(rank, world, device, name):
+    compare(rank, world, CLIPPING[name], seed=list(CLIPPING).index(name), device=device)
+
+
+@pytest.mark.parametrize("name", full_except(["by_norm", "by_hand", "scaled_and_fused"], CLIPPING))
+def test_clipping_keeps_the_overlap(name):
+    on_gpus("nccl", _compare_clipping, name)
 
 
 @pytest.mark.parametrize("name", full_except(["fused_adamw"], CASES))

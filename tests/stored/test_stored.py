@@ -23,6 +23,15 @@ def test_a_plan_and_a_profile_open_whole():
         assert json.loads(json.dumps(loaded.to_json())) == json.loads((V1 / name).read_text())
 
 
+def test_a_plan_and_a_profile_of_a_loop_that_clips_open_whole():
+    paths = V1.with_name("v2") / "unhalved.json", V1.with_name("v2") / "profile.json"
+    plan, profile = fc.Plan.load(paths[0]), fc.Profile.load(paths[1])
+    assert (plan.fingerprint, plan.unhalved) == ("52464cd57c962d3b", 2)
+    assert (profile.clips, profile.passes, profile.master_itemsize) == (True, 4, 8)
+    for loaded, path in zip((plan, profile), paths):
+        assert json.loads(json.dumps(loaded.to_json())) == json.loads(path.read_text())
+
+
 def test_a_mixed_plan_opens_whole():
     path = V1.with_name("v2") / "plan.json"
     plan = fc.Plan.load(path)

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import fusedcomm as fc
 from fusedcomm.training.api import parallel_of
-from fusedcomm.training.params import ARRIVING, REDUCING
+from fusedcomm.training.params import ARRIVING, FREED, REDUCING
 from tests.training.harness import MODES, REPLICATED, Net
 from tests.training.loops import OVERLAP, Loop
 
@@ -35,7 +35,8 @@ def overlaps(run):
     if not (run.options or {}).get("overlap_forward"):
         return True
     params = [p for p in parallel_of(run.model).params if p.trainable]
-    return all(p.state is (REDUCING if p.placement == "none" else ARRIVING) for p in params)
+    pending = {"none": REDUCING, "optimizer": ARRIVING, "parameters": FREED}
+    return all(p.state is pending[p.placement] for p in params)
 
 
 def _train(run, between, steps=8, keeps=range(STEADY, 8), make=Net, optimizer=sgd):

@@ -82,6 +82,9 @@ class Case(NamedTuple):
     options: dict
     plan_seed: int | None
     delay_seed: int | None
+    clip_by: str
+    scaled: bool
+    compiled: bool  # Whether the blocks are.
 
 
 def draw(seed):
@@ -122,6 +125,9 @@ def draw(seed):
         options=options,
         plan_seed=None if shard == "auto" or dice.random() < 0.2 else seed,
         delay_seed=seed if dice.random() < 0.3 else None,
+        clip_by=dice.choice(["ours", "norm", "norm", "two calls", "value"]),
+        scaled=dice.random() < 0.25,
+        compiled=dice.random() < 0.08,
     )
 
 
@@ -156,6 +162,20 @@ def computing_in(dtype, model):
         own[name] = p
 
 
+def clip(case, run):
+    parameters = list(run.model.parameters())
+    if case.clip_by == "ours":
+        run.see(run.clip(0.5, case.clip))
+    elif case.clip_by == "norm":
+        run.see(nn.utils.clip_grad_norm_(parameters, 0.5, case.clip))
+    elif case.clip_by == "value":
+        nn.utils.clip_grad_value_(parameters, 0.1)
+    else:
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        run.see(norm := nn.utils.get_total_norm(gradients, case.clip))
+        nn.utils.clip_grads_with_norm_(parameters, 0.5, norm)
+
+
 def train(case, run):
     torch.manual_seed(run.rank)
     model, ours = Model(case).to(run.device), run.options is not None
@@ -166,6 +186,11 @@ def train(case, run):
     optimizers = [OPTIMIZERS[name](every[at::count]) for at, name in enumerate(case.optimizers)]
     optimizers += [optim.Muon(list(matrices), 0.01)] if matrices else []
     schedulers = [optim.lr_scheduler.ExponentialLR(o, 0.9) for o in optimizers if case.scheduled]
+    scaler = torch.amp.GradScaler(torch.device(run.device).type, 64.0, enabled=case.scaled)
+    if case.compiled and ours:
+        torch.compiler.reset()
+        for block in model.blocks:
+            block.compile(backend="aot_eager")
     # DDP averages only what is trained when it is made, so for it blocks are frozen afterwards.
     net = None if ours else run.wrap(model, optimizers, find_unused_parameters=True)
     for at in case.frozen:
@@ -196,10 +221,15 @@ def train(case, run):
             ):
                 loss = loss_of(run.batch(10 * step + micro, 5, WIDTH), step)
                 zero("between" if not micro else None)
-                loss.backward()
+                scaler.scale(loss).backward()
         if case.clip:
-            run.see(run.clip(0.5, case.clip))
-        for each in (*optimizers, *schedulers):
+            for each in optimizers:
+                scaler.unscale_(each)
+            clip(case, run)
+        for each in optimizers:
+            scaler.step(each)
+        scaler.update()
+        for each in schedulers:
             each.step()
         zero("after"), zero("in place")
         if case.zeroing == "by the model":

@@ -178,8 +178,10 @@ def _uneven(rank, world, mode, counts, clips):
                     optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
                     optimizer.zero_grad()
                     model(run.batch(step)).pow(3).mean().backward()
-                    if clips:
+                    if clips and epoch:
                         fc.clip_grad_norm_(model, 0.3)
+                    elif clips:
+                        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
                     optimizer.step()
             for step in range(max(counts)):
                 plain_optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
@@ -206,7 +208,7 @@ def _uneven_in_every_mode(rank, world, counts, clips):
 
 
 @pytest.mark.filterwarnings("ignore:fusedcomm")
-@pytest.mark.parametrize(("counts", "clips"), [((5, 8), False), ((0, 6, 2), True)])
+@pytest.mark.parametrize(("counts", "clips"), [((5, 8), False), ((0, 6, 2), True), ((9, 6), True)])
 def test_ranks_may_run_out_of_batches_inside_join(counts, clips):
     first, *others = ranks.run(len(counts), _uneven_in_every_mode, counts, clips)
     for buffers in others:

@@ -74,6 +74,38 @@ def test_a_rank_opens_only_its_own_device(steps):
     assert [step["contexts"] for step in steps] == [[0], [1]]
 
 
+def _waits_of_clipping(rank, world, device, options, scaled):
+    run = Run(rank, world, options, device)
+    scaler = torch.amp.GradScaler(enabled=scaled)
+    with quick_plans():
+        model, optimizer = run.build(optimizer=lambda ps: torch.optim.SGD(ps, 0.1, 0.9))
+        batch, counts = run.batch(0), []
+        for _ in range(WARM_UP + COUNTED):
+            scaler.scale(model(batch).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            counts.append(standin.counters())
+        run.close()
+    torch.cuda.synchronize()
+    first, last = counts[WARM_UP - 1], counts[-1]
+    return [last[name] - first[name] for name in ("sync", "blocking copy", "malloc")]
+
+
+def _clipping_beside_ddp(rank, world, device, scaled):
+    theirs = _waits_of_clipping(rank, world, device, None, scaled)
+    assert any(theirs) == scaled
+    for mode, options in MODES.items():
+        assert _waits_of_clipping(rank, world, device, options, scaled) == theirs, mode
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_and_a_scaler_wait_no_more_than_under_ddp(scaled):
+    on_gpus("nccl", _clipping_beside_ddp, scaled)
+
+
 def _on_nccl_alone(rank, world, use, folder):
     torch.cuda.set_device(device := torch.device("cuda", rank))
     if use == "parallelize":
