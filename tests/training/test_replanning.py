@@ -41,10 +41,10 @@ def _steps_until_wished(periods):
 
 
 def test_only_a_lasting_change_of_pace_counts():
-    assert 64 < _steps_until_wished([1.0] * 40 + [1.5] * 60) < 90
-    assert 64 < _steps_until_wished([1.0] * 40 + [0.6] * 60) < 90
+    assert _steps_until_wished([1.0] * 48 + [1.5] * 60) == 48 + 32
+    assert _steps_until_wished([1.0] * 48 + [0.6] * 60) == 48 + 32
     assert _steps_until_wished([1.0] * 40 + [1.2] * 200) is None
-    assert _steps_until_wished([1.0] * 40 + [9.0] * 18 + [1.0] * 100) is None
+    assert _steps_until_wished([1.0] * 48 + [9.0] * 20 + [1.0] * 100) is None
     assert _steps_until_wished([1.0, 1.0, 1.0, 60.0] * 50) is None  # An evaluation now and then.
     assert _steps_until_wished([0.001] * 40 + [0.002] * 500) is None  # For a second only.
 
