@@ -7,6 +7,7 @@ attempt, and closes it once all have entered. The others enter whichever is the 
 closed. An old one that is still open will never be closed, so they move on when the next appears.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -20,11 +21,15 @@ from .launchers import Launch
 
 _LATEST = "fusedcomm/attempts"
 _MOST_PAUSE = 0.5
+_starts = itertools.count()
 
 
 def fresh_store(launch: Launch, limit: timedelta) -> Any:
-    """None if the store does not outlast the ranks, and torch may as well make it."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    """None if the store is sure to be new, and torch may as well make it.
+
+    That of a group which was destroyed lives on for as long as anything refers to the group.
+    """
+    if not next(_starts) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.world, timeout=limit))
     return enter(store, launch.rank, launch.world, limit.total_seconds())

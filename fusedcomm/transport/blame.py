@@ -1,6 +1,7 @@
 """Finds the rank at fault from the answers to a roll call, and says what became of it."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
@@ -11,7 +12,8 @@ Status: TypeAlias = Mapping[str, Any]
 
 host, step, operation: where it is, and the last that it reached.
 state: "alive", "silent" (it does not answer), "dead", or "exited".
-error, when: its own exception, and the time at which it exited.
+error: its own exception.
+when: the time at which it exited, or was first seen dead.
 work: for each topic, whether it waits for other ranks, and how far it has got.
 still: the seconds since it reached that operation.
 line, handling: what its main thread is running, and the exception which that is handling.
@@ -20,6 +22,8 @@ in torch: whether that thread is in a call of torch.distributed.
 
 _DESCRIBED = 3
 _SUSPICIOUS_SECONDS = 1.0
+_NOTICE_SECONDS = 0.05  # A death is timed by others, who notice it late and have other clocks.
+_PASSED_ON = re.compile(r"fusedcomm\.errors\.\w+: rank (\d+) ")
 
 
 def whereabouts(status: Status) -> str:
@@ -43,10 +47,12 @@ def verdict(
     def having(state: str | None) -> list[int]:
         return [rank for rank, status in statuses.items() if status.get("state") == state]
 
-    # A loss makes others raise, in collectives of their own. So does a raise, but later.
+    # A loss makes others raise in collectives of their own, and a launcher kill the rest.
     raised = [rank for rank, status in statuses.items() if status.get("error")]
-    raised.sort(key=lambda rank: statuses[rank].get("when", math.inf))
-    guilty = list(dict.fromkeys(having("dead") + raised + having("silent")))
+    victims = [rank for rank in raised if _blames_another(rank, statuses[rank])]
+    lost = [rank for rank in having("dead") + raised if rank not in victims]
+    lost.sort(key=lambda rank: _lost_at(statuses[rank]))
+    guilty = list(dict.fromkeys(lost + having("silent"))) or victims
     guilty = guilty or [rank for rank in having(None) if not suspects or rank in suspects]
     guilty = guilty or _behind(statuses, topic, overdue, suspects)
     if not guilty:
@@ -54,6 +60,17 @@ def verdict(
     told = [f"rank {rank} {_fate(statuses[rank])}" for rank in guilty[:_DESCRIBED]]
     rest = guilty[_DESCRIBED:]
     return "; ".join(told) + (f"; see also {name_ranks(rest)}" if rest else "")
+
+
+def _blames_another(rank: int, status: Status) -> bool:
+    """As when a rank of another of its groups is at fault."""
+    named = _PASSED_ON.match(status["error"])
+    return named is not None and int(named[1]) != rank
+
+
+def _lost_at(status: Status) -> float:
+    when: float = status.get("when", math.inf)
+    return when - _NOTICE_SECONDS if status["state"] == "dead" else when
 
 
 def _behind(

@@ -42,7 +42,6 @@ _JOIN_SECONDS = 5.0  # After that it goes on in the background.
 _DIAL_SECONDS = 60.0  # A neighbour cannot pick up while its program holds Python's lock.
 _MOST_CHARACTERS = 1000
 _CALLS = "calls"  # The topic of blocking collectives.
-_CERTAINTY = "silent", "dead", "exited"  # Of what neighbours say of a rank, the last counts.
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
 _TORCH_COLLECTIVES = str(Path(dist.__file__).with_name("distributed_c10d.py"))
 
@@ -52,7 +51,7 @@ _witnesses: "weakref.WeakKeyDictionary[object, Witness]" = weakref.WeakKeyDictio
 
 def witness_of(peers: Peers) -> "Witness":
     """The group's own, which lasts as long as the group. Making it waits for no other rank."""
-    if peers.world == 1:
+    if peers.group is None or peers.world == 1:
         return Witness(peers)
     if (witness := _witnesses.get(peers.group)) is None:
         witness = _witnesses[peers.group] = Witness(peers)
@@ -101,6 +100,7 @@ class Witness:
         world = peers.world
         far = max(distances(world), key=lambda gap: min(gap, world - gap), default=0)
         self._keeper, self._ward = (peers.rank + far) % world, (peers.rank - far) % world
+        self._far = far
         self._to_keeper, self._from_ward = world, world + 1  # The numbers of those two lines.
         self._neighbours = neighbours(peers.rank, world)
         self._changed = threading.Condition()
@@ -126,10 +126,11 @@ class Witness:
     def leave(self) -> None:
         """The group is gone, or the program ends. It may be inside a `finally`."""
         if self._board is not None and os.getpid() == self._pid:
-            error = uncaught() or sys.exception()
+            error = sys.exception() if uncaught() is None else uncaught()
             if error is not None and not isinstance(error, SystemExit):
                 self._error = describe(error)
             last = {**self._status(), "state": "exited", "when": time.time()}
+            last["ward at"] = self._heard.get(self._ward, {}).get("at")
             self._board.send(self._neighbours, {"heard": last})
             self._board.close()
 
@@ -234,7 +235,8 @@ class Witness:
                     heard["kept"] = False
                 elif "host" in heard:  # Otherwise it had given up before we picked up.
                     self.lost = True
-                    heard["state"] = "dead" if heard["state"] == "silent" else heard["state"]
+                    if heard["state"] == "silent":
+                        heard.update(state="dead", when=time.time())
                 if time.monotonic() - self._called_at < 2 * self._patience:
                     self._answer(self._call)
             elif "at" in message:
@@ -279,11 +281,11 @@ class Witness:
             "operation": self._operation,
             "still": time.monotonic() - self._reached,
             "work": {_CALLS: (self.waiting, self._calls), **work},
-            "error": self._error or (error and describe(error)),
+            "error": self._error or (None if error is None else describe(error)),
             "verdict": self._verdict,
             "line": _line_of(stack),
             "in torch": any(code.co_filename == _TORCH_COLLECTIVES for code, _ in stack),
-            "handling": handled and describe(handled),
+            "handling": None if handled is None else describe(handled),
         }
 
     def _statuses(self, call: int) -> dict[int, blame.Status]:
@@ -300,13 +302,17 @@ class Witness:
             status = {**answer, "state": "silent"} if answer or reports else {}
             if answer.get("call", 0) >= call:
                 status["state"] = "alive"
-            for heard in sorted(reports, key=lambda each: _CERTAINTY.index(each["state"])):
+            for heard in sorted(reports, key=_certainty):
                 if heard["state"] != "silent" or status["state"] == "silent":
                     status.update(heard)
-            for heard in reports:  # Its keeper's. While that is on the line, more may come.
-                if "at" in heard and status["state"] in ("silent", "dead"):
-                    status["step"], status["operation"] = heard["at"]
-                    status["kept"] = heard["kept"]
+            if status.get("state") in ("silent", "dead"):
+                for keeper in hearsay.get((rank + self._far) % len(self._ranks), []):
+                    if keeper.get("ward at"):  # It said so as it exited.
+                        status["step"], status["operation"] = keeper["ward at"]
+                for heard in reports:  # Its keeper's. While that is on the line, more may come.
+                    if "at" in heard:
+                        status["step"], status["operation"] = heard["at"]
+                        status["kept"] = heard["kept"]
             if status.get("state") == "silent":  # It may have got over those.
                 status["error"] = status["verdict"] = None
             statuses[name] = status
@@ -315,6 +321,11 @@ class Witness:
 
 class Lost(FusedCommError):
     """A backend's error, already worded. `Witness.call` finds out which rank caused it."""
+
+
+def _certainty(heard: Message) -> tuple[int, float]:
+    """Of what neighbours say of a rank, the greatest counts: the worst, and the first to see it."""
+    return ("silent", "dead", "exited").index(heard["state"]), -heard.get("when", 0)
 
 
 def _is_incomplete(status: blame.Status) -> bool:

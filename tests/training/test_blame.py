@@ -196,3 +196,50 @@ def test_a_rank_that_is_lost_before_set_up(fault, culprit):
     arguments = ranks.free_port(), fault, culprit
     said = ranks.run(3, _before_set_up, *arguments, lost=[culprit], backend=None, deadline=60)
     check(said, "barrier", culprit, FAULTS[fault][1])
+
+
+def _one_after_another(rank, world, port, fault):
+    os.environ.update(ranks.launch_variables(rank, world, port))
+    fc.init(backend="gloo", timeout=60)
+    fc.barrier()
+    if rank == 3:
+        FAULTS[fault][0](None)
+    _await_loss(3)
+    if rank == 2:  # As torchrun ends the ranks beside one that has failed.
+        time.sleep(0.5)
+        ranks.die()
+    _await_loss(2)
+    return error_of(fc.barrier)
+
+
+def _await_loss(rank):
+    with pytest.raises(RuntimeError):
+        dist.recv(torch.empty(1), rank)
+
+
+@pytest.mark.parametrize("fault", ["dies", "raises"])
+def test_the_first_rank_to_be_lost_is_named_first(fault):
+    said = ranks.run(4, _one_after_another, ranks.free_port(), fault, lost=[2, 3], backend=None)
+    check(said[:2], "barrier", 3, FAULTS[fault][1])
+    assert all("; rank 2 has died" in text for text in said[:2])
+
+
+def _in_two_groups(rank, world, port):
+    os.environ.update(ranks.launch_variables(rank, world, port))
+    fc.init(backend="gloo", timeout=60)
+    pair = dist.new_group([1, 3])
+    if rank % 2:
+        fc.barrier(group=pair)
+    fc.barrier()
+    if rank == 3:
+        ranks.die()
+    if rank == 1:  # It alone knew where rank 3 was, in the larger group too.
+        ranks.exit_over(fc.FusedCommError(error_of(lambda: fc.barrier(group=pair))))
+    _await_loss(1)
+    return error_of(fc.barrier)
+
+
+def test_a_rank_that_failed_over_another_group_is_not_blamed():
+    said = ranks.run(4, _in_two_groups, ranks.free_port(), lost=[1, 3], backend=None)[::2]
+    check(said, "barrier", 3, "has died")
+    assert not any("rank 1 raised" in text for text in said)

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -78,6 +79,21 @@ def _as_srun(rank, world, job):
 
 def test_with_the_variables_of_srun():
     assert ranks.run(2, _as_srun, str(os.getpid()), backend=None) == [(0, 2), (1, 2)]
+
+
+def _twice(rank, world, port):
+    os.environ.update(ranks.launch_variables(rank, world, port))
+    kept = []  # As by a model or a closed scheduler. Each keeps the store up, with its old keys.
+    for late in 0, 1, 0:
+        time.sleep(0.2 * (rank == late))
+        fc.init(backend="gloo", timeout=10)
+        kept.append(dist.group.WORLD)
+        assert len(fc.ragged.all_gather(torch.ones(1))) == world
+        dist.destroy_process_group()
+
+
+def test_again_after_the_group_is_destroyed():
+    ranks.run(2, _twice, ranks.free_port(), backend=None)
 
 
 def test_alone_it_makes_no_group():
