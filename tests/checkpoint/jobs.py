@@ -15,7 +15,8 @@ class Job:
     def __init__(self, rank, mode="parameters", steps=1, device="cpu", timeout=60):
         self.rank, self.done, self.device = rank, 0, device
         self.model, self.optimizer = reference.build(device=device)
-        fc.parallelize(self.model, self.optimizer, **MODES[mode], timeout=timeout)
+        with quick_plans(1):
+            fc.parallelize(self.model, self.optimizer, **MODES[mode], timeout=timeout)
         self.train(steps)
 
     def train(self, steps):

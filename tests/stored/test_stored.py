@@ -1,10 +1,12 @@
 """Files that a release wrote must open in every later one. Never write those here anew.
 
 v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
-v2/ has a plan for the same profile with all four placements.
+v2/ has a plan for the same profile with all four placements, and the same state saved with EXTRA by
+two ranks that placed "first" as "optimizer", "out" as "none" and the rest as "parameters".
 """
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import fusedcomm as fc
 from tests.training.harness import MODES, Run, assert_same, quick_plans
 
 V1 = Path(__file__).parent / "v1"
+EXTRA = {"step": 6, 7: (b"\xff", {2}, [float("inf"), None], Counter(a=1), torch.tensor(3))}
 
 
 def test_a_plan_and_a_profile_open_whole():
@@ -41,11 +44,12 @@ def test_a_mixed_plan_opens_whole():
 
 
 @pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])
-def test_a_checkpoint_opens_whole(mode):
+@pytest.mark.parametrize(("version", "extra"), [("v1", {"step": 6}), ("v2", EXTRA)])
+def test_a_checkpoint_opens_whole(version, extra, mode):
     state, run = torch.load(V1 / "state.pt"), Run(0, 1, MODES[mode])
     with quick_plans():
         model, optimizer = run.build()
-    assert fc.load_checkpoint(V1 / "checkpoint", model, optimizer) == {"step": 6}
+    assert fc.load_checkpoint(V1.with_name(version) / "checkpoint", model, optimizer) == extra
     expected = {"weights": dict(state["model"]), "state": [state["optimizer"]["state"]], "seen": []}
     assert_same(run.result(), expected, tolerance=0)
     run.close()
