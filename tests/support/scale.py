@@ -1,8 +1,12 @@
-"""Counts what set-up costs each rank: on real processes, and on threads of one process."""
+"""Counts what set-up costs each rank: on real processes, and on threads of one process.
+
+Usage: python -m tests.support.scale processes|threads RANKS...
+"""
 
 import contextlib
 import os
 import socket
+import statistics
 import struct
 import sys
 import threading
@@ -178,3 +182,21 @@ def on_threads(world):
             lines[board.rank] += len(board.lines)
             board.close()
     return [group.counts["bytes"] for group in groups], lines
+
+
+def _on_threads(rank, world, threads):
+    return on_threads(threads)
+
+
+def main():
+    print("Ranks; then bytes, and descriptors: the median rank, the most of ranks 1 and up, rank 0")
+    for world in map(int, sys.argv[2:]):
+        if sys.argv[1] == "processes":
+            counts = on_processes(world)
+        else:
+            [counts] = ranks.run(1, _on_threads, world, backend=None, deadline=300)
+        print(world, *((statistics.median_low(c), max(c[1:]), c[0]) for c in counts), flush=True)
+
+
+if __name__ == "__main__":
+    main()
