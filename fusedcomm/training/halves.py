@@ -25,7 +25,6 @@ class Halves(Reduce):
     """`send` launches the first and `gather` the second. `ticket` is that of the latest."""
 
     halved = True
-    at_once = False  # Whether `send` launches both.
     _pieces: list[Piece] | None = None
 
     def own_pieces(self) -> list[Piece]:

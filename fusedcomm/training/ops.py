@@ -77,6 +77,7 @@ class Reduce:
     """
 
     halved = False  # See Note [Halves].
+    at_once = False  # Whether `send` launches both halves.
 
     def __init__(
         self, replay: Replay, ranges: list[Range], wire_dtype: torch.dtype | None, extra: int = 0

@@ -30,7 +30,6 @@ from .agreement import Agreement
 from .averages import Averages
 from .gates import param_of
 from .habits import Habits
-from .halves import Halves
 from .ops import Reduce
 from .options import Notices
 from .params import ARRIVING, READY, REDUCING, Arrival, Param, tensors_of
@@ -95,9 +94,7 @@ class Pending:
         if held is not None and not held.scatters:
             self._agreement.expect(held)
         self._flying, self._received, self._replicates = flying, 0, bool(flying)
-        latest = [
-            each for each in flying if isinstance(each, Halves) and not each.at_once
-        ] or flying
+        latest = [each for each in flying if each.halved and not each.at_once] or flying
         self._held, self._last = held, latest[-1].ticket if latest else None
         self._note_stream()
         replicated = [param for param in self._runner.averaged if param.placement == "none"]

@@ -299,8 +299,8 @@ class Runner:
 
     def reduce(self, operation: Reduce, gradients: list[torch.Tensor | None], turn: int) -> None:
         """Reductions of one `turn` are parts of one average, and those of the next add to it."""
-        ranges = operation.ranges
-        self.joining.announce("a reduction", ranges, operation.extra, turn)
+        details = operation.ranges, operation.extra, turn, operation.at_once
+        self.joining.announce("a reduction", *details)
         if operation.scatters:
             with self._paused():
                 self.free_staging(_STAGED - 1)

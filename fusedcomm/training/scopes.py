@@ -102,11 +102,12 @@ def _follow(
                 param.parameter.grad = None
     elif action in ("a gather", "a reduction"):
         ranges = [Range(params[index], start, stop) for index, start, stop in details[0]]
-        extra, turn = (0, 0) if action == "a gather" else details[1:]
+        extra, turn, at_once = (0, 0, False) if action == "a gather" else details[1:]
         operation = runner.cached(action == "a gather", ranges, extra, again=bool(turn))
         if isinstance(operation, Gather):
             operation.send({}, details[1])
         elif isinstance(operation, Reduce):
+            operation.at_once = at_once
             runner.reduce(operation, [None] * len(operation.params), turn)
     elif action == "the end of backward":
         runner.free_staging(0)
