@@ -60,6 +60,7 @@ class _Block(NamedTuple):
     flat: torch.Tensor
     cutter: Copier
     like: Like
+    addresses: list[int]  # Of the shards. A step that assigns to `.data` moves one out of `flat`.
 
 
 class Shards:
@@ -96,7 +97,7 @@ class Shards:
             own = rows.window(self._rank * row.numel, (self._rank + 1) * row.numel)
             shapes, dtypes = [param.shape for param in members], [dtype] * len(members)
             cutter = Copier(own, shapes, dtypes, dtype, self._device, keep_views=True)
-            self._blocks.append(_Block(members, flat, cutter, Like(members)))
+            self._blocks.append(_Block(members, flat, cutter, Like(members), _addresses(members)))
             self._copies += [param.shard for param in members if param.shard is not None]
         self._refresh()
         self._seal()
@@ -164,18 +165,27 @@ class Shards:
         vars(param.shard).update({k: v for k, v in vars(param.parameter).items() if k != gates.KEY})
 
     def _refresh(self) -> None:
-        for params, flat, cutter, like in self._blocks:
+        for params, flat, cutter, like, addresses in self._blocks:
             tensors: list[torch.Tensor | None] = [param.parameter for param in params]
             checked = like.check(tensors)
             if checked is not None and len(set(checked.addresses)) < len(params):
                 check_apart(params)
-            cutter.pack(tensors, flat, checked=checked)
+            if addresses == _addresses(params):
+                cutter.pack(tensors, flat, checked=checked)
+                continue
+            for param in params:
+                assert param.shard is not None
+                param.shard.detach().copy_(self.cut(param.parameter))
 
     def _seal(self, classes: bool = True) -> None:
         with unguarded():
             self._versions = list(map(_torch.version, self._copies))
         for shard in self._copies if classes else ():
             shard.__class__ = Sealed
+
+
+def _addresses(params: list[Param]) -> list[int]:
+    return [param.shard.data_ptr() for param in params if param.shard is not None]
 
 
 def check_apart(sharded: list[Param], others: Sequence[Param] = ()) -> None:
