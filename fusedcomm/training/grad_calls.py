@@ -4,6 +4,7 @@ Clipping, GradScaler and the logging of norms are made of these alone.
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -87,12 +88,17 @@ def as_edit(
     numbers = [*args[1:], *map(kwargs.get, keys[len(args) - 1 :])]
     if name in ("mul", "div"):
         if type(factor := numbers[0]) is Tensor and factor.shape in ((), (1,)):
-            plain = factor.is_floating_point() and not factor.requires_grad
+            plain = not (factor.is_complex() or factor.dtype == torch.bool or factor.requires_grad)
             return (tensors, Edit(name, (factor.reshape(()),))) if plain else None
-        return (tensors, Edit(name, (factor,))) if isinstance(factor, int | float) else None
-    if not all(number is None or isinstance(number, int | float) for number in numbers):
+        return (tensors, Edit(name, (_built_in(factor),))) if isinstance(factor, Real) else None
+    if not all(number is None or isinstance(number, Real) for number in numbers):
         return None
-    return tensors, Edit(name, tuple(numbers))
+    return tensors, Edit(name, tuple(map(_built_in, numbers)))
+
+
+def _built_in(number: Any) -> float | None:
+    """NumPy's numbers are neither ints nor floats."""
+    return number if number is None or type(number) is int else float(number)
 
 
 _Parsed = tuple[Sequence[Tensor], Any, Any, bool]  # The last: whether it asks for anything else.

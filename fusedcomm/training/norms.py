@@ -81,7 +81,7 @@ class Norms:
         parts = torch.cat([nothing, *measured], 1)[:, self._upload(index)]
         sums = [parts[row].pow(p).sum(1) for row, p in enumerate(ordered) if math.isfinite(p)]
         absent = {param.index for param in lacking}
-        having = self._upload(tuple(float(at not in absent) for at in range(self._count)))
+        having = self._upload(tuple(int(at not in absent) for at in range(self._count)))
         table = torch.stack([*sums, having.double()])
         self._launch(table, "sum", label, table[-1] if lacking else None)
         if math.inf in ordered:
@@ -158,5 +158,6 @@ def _measure(tensors: list[Tensor], order: float) -> Tensor:
 
 
 def _upload(values: tuple[object, ...], device: torch.device) -> Tensor:
+    """Only for integers: the cache cannot tell them from equal floats."""
     with torch.inference_mode(False):
         return streams.upload(torch.tensor(values, device="cpu"), device)

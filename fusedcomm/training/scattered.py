@@ -102,6 +102,21 @@ class Scattered:
                 if versions != list(map(_torch.version, gradients.values())):
                     self.spread.table.follow(list(gradients), None)
 
+    def follow_fused(self, optimizer: torch.optim.Optimizer, in_place: bool) -> None:
+        """After a step. Under GradScaler a fused one unscales the gradients, and counts no write.
+
+        Unless `in_place`, it has done so to copies.
+        """
+        if (scale := getattr(optimizer, "grad_scale", None)) is None:
+            return
+        fused = {id(e) for g in optimizer.param_groups if g.get("fused") for e in g["params"]}
+        if params := [param for param in self.gradients if id(param.shard) in fused]:
+            skipped = torch.as_tensor(getattr(optimizer, "found_inf", 0), device=scale.device) != 0
+            edit = Edit("div", (scale.masked_fill(skipped, 1.0).reshape(()),))
+            if not in_place:
+                edit.apply([self.gradients[param] for param in params])
+            self.spread.table.follow(params, edit)
+
     def change(self, params: list[Param], edit: Edit) -> None:
         """Every rank must, or their shards would part."""
         numbers = [number for number in edit.numbers if not isinstance(number, torch.Tensor)]

@@ -102,6 +102,7 @@ class Stepper:
         ):
             self._step(optimizer, original, (), {})
         with self._pending.lock, unguarded(), _torch.outside_modes():
+            self.scattered.follow_fused(optimizer, in_place=not sharded.owners)
             self._pending.arrivals = True
             exposed = exposed_among(list(stepped)) if self._pending.defers else []
             self._runner.gather_weights(
