@@ -27,6 +27,8 @@ Tensor = torch.Tensor
 _NOTHING = contextlib.nullcontext()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TOTAL_NORM = inspect.unwrap(torch.nn.utils.get_total_norm).__code__
+_CLIP_WITH_NORM = inspect.unwrap(torch.nn.utils.clip_grads_with_norm_).__code__
+_CLIP = inspect.unwrap(torch.nn.utils.clip_grad_norm_).__code__
 
 # Tensors.
 
@@ -68,9 +70,23 @@ without_memory: Callable[..., Any] = Tensor._make_wrapper_subclass
 
 def in_total_norm() -> Sequence[Tensor]:
     """The tensors of torch's `get_total_norm`, if that is what has called us."""
-    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 10):
-        if frame.f_code is _TOTAL_NORM:
-            return frame.f_locals["tensors"]  # type: ignore[no-any-return]
+    return _variable_of(_TOTAL_NORM, "tensors")
+
+
+def in_clipping() -> Sequence[Tensor]:
+    """Likewise the gradients of `clip_grads_with_norm_`,"""
+    return _variable_of(_CLIP_WITH_NORM, "grads")
+
+
+def clipped_parameters() -> Sequence[Tensor]:
+    """and the parameters of `clip_grad_norm_`, which calls both."""
+    return _variable_of(_CLIP, "parameters")
+
+
+def _variable_of(code: types.CodeType, name: str) -> Sequence[Tensor]:
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 16):
+        if frame.f_code is code:
+            return frame.f_locals[name]  # type: ignore[no-any-return]
     return ()
 
 

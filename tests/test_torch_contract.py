@@ -112,6 +112,24 @@ def test_a_tensor_without_memory_and_the_norm_that_it_is_part_of():
     assert summed == [0, 2]
 
 
+def test_what_torch_s_clipping_is_working_on():
+    seen = []
+
+    class Telling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func in (torch.linalg.vector_norm, torch.Tensor.mul_):
+                seen.append((len(_torch.clipped_parameters()), len(_torch.in_clipping())))
+            with _torch.unguarded():
+                return func(*args, **(kwargs or {}))
+
+    used, unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    used.grad = torch.ones(2).as_subclass(Telling)
+    nn.utils.clip_grad_norm_(iter([used, unused]), 1.0)
+    used.grad.mul_(2)
+    assert seen == [(2, 0), (2, 1), (0, 0)]
+
+
 def test_the_guard_tells_tensors_apart():
     matches = _torch.tensor_guard([torch.ones(2, 3)])
     others = torch.ones(3, 2), torch.ones(3, 2).t(), torch.ones(2, 3).double()

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _BITS = 16  # Of each field: a difference slips through one check in 65,536.
 _FIELDS = ("path", "steps", "passes", "settings", "wishes")
+# Signs travel in the top bits of the wishes. See `spread.py`.
+CLIPS_LOCAL, LACKS_LOCAL = 1 << _BITS - 1, 1 << _BITS - 2
 _HEAD = 2 * _BITS * len(_FIELDS)
 _PAIRS = [
     bytes((octet >> bit & 1) ^ flip for bit in range(8) for flip in (0, 1)) for octet in range(256)
@@ -55,6 +57,7 @@ class Agreement:
         self.passes = 0  # Forward passes that a backward could follow.
         self.steps = 0  # Of the optimizers, each counted once after a backward.
         self.wishes = 0  # Bits, which need not agree. See Note [Wishes].
+        self.signs = 0  # Likewise, and only for the next stamp.
         self.abstains = False
         self._replay, self._optimizers, self._drift = replay, optimizers, drift
         self._lock = threading.Lock()
@@ -82,11 +85,12 @@ class Agreement:
     def stamp(self, rows: torch.Tensor) -> None:
         """Fill each row, on the current stream. The weights are those of before this step."""
         self._stamps += 1
+        signs, self.signs = self.signs, 0
         if self.abstains:
             rows.zero_()
             return
         path = hash((self._replay.history, self.trace))
-        fields = path, self.steps, self.passes, self._settings(), self.wishes
+        fields = path, self.steps, self.passes, self._settings(), self.wishes | signs
         octets = struct.pack(f"<{len(fields)}H", *[field & 0xFFFF for field in fields])
         pairs = bytearray().join([_PAIRS[octet] for octet in octets]).ljust(self.size, b"\0")
         rows.copy_(streams.upload(torch.frombuffer(pairs, dtype=torch.uint8), rows.device))
@@ -108,8 +112,7 @@ class Agreement:
         if not self._wishing or self._wishing[0].step != self._stamps - _WISH_STEPS:
             return None
         ticket, size, *_ = self._wishing[0]
-        ones = ticket.read_trailer()[-size:][_HEAD - 2 * _BITS : _HEAD : 2]
-        return sum(bool(one) << bit for bit, one in enumerate(ones))
+        return _wishes_in(ticket.read_trailer()[-size:])
 
     def check(self, wait: bool = False) -> None:
         """Of the stamps that have arrived; with `wait`, of all. It launches nothing."""
@@ -118,6 +121,13 @@ class Agreement:
             sums = ticket.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
             split = [at // _BITS for at, pair in enumerate(zip(sums[::2], sums[1::2])) if all(pair)]
             self._judge({_FIELDS[at] for at in split if at < len(_FIELDS)}, step)
+            if (heard := _wishes_in(sums)) & CLIPS_LOCAL and heard & LACKS_LOCAL:
+                self._report(
+                    "local",
+                    f"in step {step - 1}, local gradients were clipped together with shared ones, "
+                    "but a rank had none. Its norm lacked those of the others, so the ranks have "
+                    "clipped differently. Use fc.clip_grad_norm_.",
+                )
             for at, param in enumerate(digested, len(_FIELDS)):
                 if at in split:
                     self._report(
@@ -182,6 +192,12 @@ class Agreement:
             if not self.shared.isdisjoint(map(id, group["params"]))
         ]
         return zlib.crc32(repr(settings).encode())
+
+
+def _wishes_in(sums: list[float]) -> int:
+    """The bits that any rank has set."""
+    ones = sums[_HEAD - 2 * _BITS : _HEAD : 2]
+    return sum(1 << bit for bit, one in enumerate(ones) if one)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -117,6 +117,10 @@ class Runner:
         """Something that every rank must do alike. The next stamp tells if one has not."""
         self.trace = zlib.crc32(deed.encode(), self.trace)
 
+    def signal(self, sign: int) -> None:
+        """Something that the next stamp tells all ranks."""
+        self._agreement.signs |= sign
+
     def fail(self, message: str) -> NoReturn:
         """Stop every rank."""
         session = self.replay.session

@@ -5,7 +5,9 @@ the table lacks, as after a clamp, need a meeting of all ranks.
 
 This is also the source of local gradients: see Note [Gradients]. Each is its rank's own, with its
 own norm. But where it is clipped together with shared ones, and in GradScaler's flag, those of all
-ranks count, or the ranks would step their shared weights differently.
+ranks count, or the ranks would step their shared weights differently. The table follows only those
+edits of local gradients that every rank is known to make alike. A rank that has no local gradient
+at all sees none of these calls, and so cannot count the others': the stamp reports that.
 """
 
 import weakref
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .agreement import CLIPS_LOCAL, LACKS_LOCAL
 from .grad_calls import Edit
 from .gradients import Gradient, Source, mark, own, unmark
 from .norms import Norms, Piece
@@ -33,6 +36,8 @@ class Spread:
         self._locals = [param for param in params if param.placement == "local"]
         self._watched: dict[Param, Tensor] = {}
         self._versions: dict[Param, int] = {}
+        self._absent: list[Param] = []  # The local ones that had no gradient here, as last sent.
+        self._summed = False  # Whether they have been in one norm with shared ones since.
         self._self: weakref.ref[Source] = weakref.ref(self)
 
     @property
@@ -49,6 +54,10 @@ class Spread:
                 if type(gradient) is Tensor:
                     self._versions[param] = _torch.version(gradient)
                     self._watched[param] = mark(gradient, self._self, param.index)
+        self._absent = [param for param in self._locals if param.parameter.grad is None]
+        self._summed = False
+        if self._locals and not self._watched and not self._runner.joining.listening:
+            self._runner.signal(LACKS_LOCAL)
         self.table.send([pieces], self._params, {*self.table.orders, *orders}, label)
 
     def refresh(self, order: float, label: str) -> None:
@@ -83,8 +92,11 @@ class Spread:
         if len(ours) == len(summed) or not all(map(self._is_watched, gradients)):
             return [None] * len(gradients)
         params = [self._params[gradient.number] for gradient in gradients]
-        absent = self._absent() if gradients[0] is ours[0] else []
+        absent = self._absent if gradients[0] is ours[0] else []
+        if absent and (clipped := set(map(id, _torch.clipped_parameters()))):
+            absent = [param for param in absent if id(param.parameter) in clipped]
         norms = self.read([*params, *absent], order)
+        self._summed = True
         if absent:  # Other ranks may have them, and must come to the same total.
             norms[0] = torch.linalg.vector_norm(torch.cat([norms[:1], norms[len(params) :]]), order)
         return list(norms[: len(params)].to(dtype).unbind())
@@ -93,15 +105,19 @@ class Spread:
         if not all(map(self._is_watched, gradients)):
             return None
         params = [self._params[gradient.number] for gradient in gradients]
-        return ~self.read([*params, *self._absent()], 2.0).isfinite().all()
+        return ~self.read([*params, *self._absent], 2.0).isfinite().all()
 
     def edit(self, gradients: list[Gradient], edit: Edit) -> None:
         params = [self._params[each.number] for each in gradients if self._is_watched(each)]
         unwritten = [p for p in params if _torch.version(self._watched[p]) == self._versions[p]]
         edit.apply(list(gradients))
-        # What is done to all the local gradients here is done to those that only others have.
-        absent = self._absent() if len(params) == len(self._watched) else []
-        self.table.follow([*params, *absent], edit.kept())
+        with_shared = not all(map(self._is_watched, _torch.in_clipping()))
+        if with_shared and self._summed:
+            self._runner.signal(CLIPS_LOCAL)
+        if (with_shared or edit.name == "unscale") and len(params) == len(self._watched):
+            self.table.follow([*params, *self._absent], edit.kept())
+        elif params and self.table.knows(params[0], 2.0):
+            self.table.follow(self._locals, None)
         self._versions.update((p, _torch.version(self._watched[p])) for p in unwritten)
 
     def whole(self, gradient: Gradient, func: Any) -> Tensor:
@@ -111,6 +127,3 @@ class Spread:
         if not isinstance(tensor, Gradient) or tensor.source() is not self:
             return False
         return self._watched.get(self._params[tensor.number]) is own(tensor)
-
-    def _absent(self) -> list[Param]:
-        return [param for param in self._locals if param.parameter.grad is None]
