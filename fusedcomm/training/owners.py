@@ -27,6 +27,7 @@ from ..runtime.ticket import Bare
 from ..transport import lines
 from ..transport.collective import Collective
 from . import deferred, wholes
+from .gates import substitute
 from .ops import alignment
 from .params import Param
 from .recorder import Recorder
@@ -116,7 +117,7 @@ class Owners:
                     arrived |= each
                     each.clear()
             others = self._shards.difference(id(param.shard) for param in arrived)
-            with _lent(arrived) as stepped, deferred.without(optimizer, others):
+            with _lent(arrived, optimizer) as stepped, deferred.without(optimizer, others):
                 yield
             with _ours():
                 self._send_back(itertools.repeat(stepped))
@@ -134,7 +135,7 @@ class Owners:
             for param in arrived:
                 members[numbers[id(param.shard)]].append(_shard(param))
             timed = contextlib.nullcontext() if recorder is None else recorder.stepping()
-            with _lent(arrived) as stepped, timed:
+            with _lent(arrived, self._optimizer) as stepped, timed:
                 step.apply(members)
             return stepped
 
@@ -245,7 +246,7 @@ def _finish(leaving: list[Callable[[], None]]) -> None:
 
 
 @contextlib.contextmanager
-def _lent(arrived: _Wholes) -> Iterator[dict[Param, torch.Tensor]]:
+def _lent(arrived: _Wholes, optimizer: Optimizer) -> Iterator[dict[Param, torch.Tensor]]:
     """Within it the shards are those wholes. Afterwards, what it yields has their weights."""
     stepped: dict[Param, torch.Tensor] = {}
     with _torch.unguarded():
@@ -255,6 +256,19 @@ def _lent(arrived: _Wholes) -> Iterator[dict[Param, torch.Tensor]]:
     finally:
         with _torch.unguarded():
             stepped |= {param: _swap(_shard(param), *own)[0] for param, own in kept.items()}
+            for param, weights in stepped.items():
+                if param.placement == "optimizer" and not weights.is_set_to(param.parameter):
+                    _detach_state(deferred.state_of(optimizer).get(param.shard, {}), param)
+
+
+def _detach_state(state: dict[str, Any], param: Param) -> None:
+    """A step that assigns to `.data` may keep the old weights, which the gather will overwrite."""
+    memory = param.parameter.untyped_storage().data_ptr()
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor.untyped_storage().data_ptr() == memory else tensor
+
+    state.update({key: substitute(value, own) for key, value in state.items()})
 
 
 def _swap(
