@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -106,7 +106,9 @@ class Norms:
         if edit is None or not edit.scales:
             self._known.difference_update(params)
         elif self._known:
-            self._edits.append((params, edit))
+            self._edits.append((once := list(dict.fromkeys(params)), edit))
+            if len(once) < len(params):  # A tied one may be listed under each of its modules.
+                self.follow(list((Counter(params) - Counter(once)).elements()), edit)
 
     def read(self, params: Sequence[Param], order: float) -> Tensor:
         """A new tensor, for the current stream."""

@@ -198,6 +198,7 @@ class Pending:
         if not later:
             # Norms that the plan lacks are no fault of the loop's: the next plan will have them.
             excused = self.habits.tame and not self.habits.spoiled
+            excused = excused or self._runner.joining.listening  # It settles at once.
             if self._left_pending and not (self.any or excused or self._notices.said):
                 self._notices.lose_overlap(
                     "gradients or parameters are read between backward and step"

@@ -107,12 +107,12 @@ class Scattered:
 
         Unless `in_place`, it has done so to copies.
         """
-        if (scale := getattr(optimizer, "grad_scale", None)) is None:
+        if not isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
             return
         fused = {id(e) for g in optimizer.param_groups if g.get("fused") for e in g["params"]}
         if params := [param for param in self.gradients if id(param.shard) in fused]:
             skipped = torch.as_tensor(getattr(optimizer, "found_inf", 0), device=scale.device) != 0
-            edit = Edit("div", (scale.masked_fill(skipped, 1.0).reshape(()),))
+            edit = Edit("div", (torch.where(skipped, 1.0, scale).reshape(()),))
             if not in_place:
                 edit.apply([self.gradients[param] for param in params])
             self.spread.table.follow(params, edit)

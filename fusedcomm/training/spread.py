@@ -114,7 +114,8 @@ class Spread:
         with_shared = not all(map(self._is_watched, _torch.in_clipping()))
         if with_shared and self._summed:
             self._runner.signal(CLIPS_LOCAL)
-        if (with_shared or edit.name == "unscale") and len(params) == len(self._watched):
+        each_once = len(params) == len(set(params)) == len(self._watched)
+        if each_once and (with_shared or edit.name == "unscale"):
             self.table.follow([*params, *self._absent], edit.kept())
         elif params and self.table.knows(params[0], 2.0):
             self.table.follow(self._locals, None)

@@ -19,10 +19,13 @@ class Assigning(optim.Optimizer):
     def step(self, closure=None):
         for group in self.param_groups:
             for p in (each for each in group["params"] if each.grad is not None):
-                p.data = p.data - group["lr"] * p.grad
+                before = self.state[p].get("before", p.data)
+                self.state[p]["before"] = p.data
+                p.data = p.data - group["lr"] * p.grad + 0.5 * (p.data - before)
 
 
-def test_edited_weights_reach_an_optimizer_that_assigns_to_data():
+@pytest.mark.parametrize("declare", [{Assigning: "elementwise"}, None])
+def test_an_optimizer_may_assign_to_data_and_keep_the_old_weights(declare):
     def trained(**options):
         torch.manual_seed(0)
         run, model = Run(0, 1, options), Net()
@@ -35,7 +38,7 @@ def test_edited_weights_reach_an_optimizer_that_assigns_to_data():
         run.train(model, optimizer, steps=range(1, 3))
         return model.state_dict()
 
-    sharded = trained(shard="optimizer", declare={Assigning: "elementwise"})
+    sharded = trained(shard="optimizer", declare=declare)
     torch.testing.assert_close(sharded, trained())
 
 
@@ -66,6 +69,35 @@ def _as_ddp(rank, world):
 
 def test_norms_follow_integer_factors_and_a_fused_step_that_unscales():
     ranks.run(2, _as_ddp)
+
+
+def test_a_gradient_that_is_listed_twice_is_scaled_twice():
+    def norms(**options):
+        run, model = Run(0, 1, options), Net()
+        model.load_state_dict(start)
+        if options:
+            run.wrap(model, sgd(model.parameters()))
+        model(run.batch(0)).sum().backward()
+        twice = [*model.parameters(), model.out.weight]
+        return [nn.utils.clip_grad_norm_(twice, 0.1) for _ in range(2)]
+
+    start = Net().state_dict()
+    torch.testing.assert_close(norms(shard="optimizer"), norms())
+
+
+def _joined(run):
+    model, optimizer = run.build(optimizer=sgd)
+    with fc.join(model):
+        run.train(model, optimizer, steps=range(5 + 2 * run.rank))
+
+
+def _no_warning_in_join(rank, world):
+    options = {"shard": {"first": "optimizer"}, "overlap_forward": True}
+    assert not outcome(_joined, rank, world, options)[1]
+
+
+def test_a_rank_that_has_run_out_of_batches_is_not_blamed_for_reading_gradients():
+    ranks.run(2, _no_warning_in_join)
 
 
 class Experts(nn.Module):
