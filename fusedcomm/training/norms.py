@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from .params import Param
 
 Tensor = torch.Tensor
 _INDICES_KEPT = 16
+_RUN = 1 << 17  # Over many more elements, the host's float32 sum is off in the third digit.
 
 
 class Piece(NamedTuple):
@@ -150,11 +152,14 @@ class Norms:
 def _measure(tensors: list[Tensor], order: float) -> Tensor:
     """The host can afford to try float32 first, which is several times quicker there."""
     dtype = tensors[0].dtype
-    if streams.runtime(tensors[0].device) is None:
+    if streams.runtime(tensors[0].device) is None and order in (2.0, math.inf):
         narrow = torch.promote_types(dtype, torch.float32)
-        norms = torch.stack(_torch.foreach_norm(tensors, order, narrow))
+        runs = [each.flatten().split(_RUN) if each.numel() > _RUN else [each] for each in tensors]
+        norms = torch.stack(_torch.foreach_norm(list(chain(*runs)), order, narrow)).double()
         if math.isfinite(norms.sum()):
-            return norms.double()
+            if len(norms) == len(tensors):
+                return norms
+            return torch.stack(_torch.foreach_norm(norms.split(list(map(len, runs))), order))
     wide = torch.promote_types(dtype, torch.float64)
     return torch.stack(_torch.foreach_norm(tensors, order, wide))
 

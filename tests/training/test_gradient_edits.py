@@ -85,6 +85,17 @@ def test_a_gradient_that_is_listed_twice_is_scaled_twice():
     torch.testing.assert_close(norms(shard="optimizer"), norms())
 
 
+@pytest.mark.parametrize("order", [1, 2, torch.inf])
+def test_the_table_is_exact_for_a_large_gradient(order):
+    """A rank that alone has read one would take a table that is far off for a stale one."""
+    model = nn.Linear(1 << 21, 1)
+    Run(0, 1, {"shard": "optimizer"}).wrap(model, sgd(model.parameters()))
+    x = torch.randn(1 << 21, generator=torch.Generator().manual_seed(0)) ** 3
+    model(x).backward()
+    norms = [each.grad.norm(order).item() for each in model.parameters()]
+    assert norms == pytest.approx([x.double().norm(order).item(), 1.0], rel=2e-5)
+
+
 def _joined(run):
     model, optimizer = run.build(optimizer=sgd)
     with fc.join(model):
