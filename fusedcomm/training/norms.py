@@ -107,7 +107,7 @@ class Norms:
         """Their gradients are edited so; by None, in some other way."""
         if edit is None or not edit.scales:
             self._known.difference_update(params)
-        elif self._known:
+        elif self._known and params:
             self._edits.append((once := list(dict.fromkeys(params)), edit))
             if len(once) < len(params):  # A tied one may be listed under each of its modules.
                 self.follow(list((Counter(params) - Counter(once)).elements()), edit)

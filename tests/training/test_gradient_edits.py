@@ -58,7 +58,20 @@ def _scaled_and_logged(run):
         optimizer.zero_grad()
 
 
+def _clamped_then_scaled(run):
+    model, optimizer = run.build(optimizer=sgd)
+    for step in range(6):
+        model(run.batch(step)).square().mean().backward()
+        run.model.gain.grad.clamp_(-0.01, 0.01).mul_(2)
+        run.see(nn.utils.clip_grad_norm_(run.model.out.parameters(), 0.1))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def _as_ddp(rank, world):
+    assert_same(
+        *(outcome(_clamped_then_scaled, rank, world, each)[0] for each in (MODES[OVERLAP], None))
+    )
     expected, _ = outcome(_scaled_and_logged, rank, world, None)
     owned = {"shard": "parameters", "declare": {optim.AdamW: "per-parameter"}}
     for options in (MODES[OVERLAP], MODES["optimizer"], owned):
@@ -67,7 +80,7 @@ def _as_ddp(rank, world):
         assert not said
 
 
-def test_norms_follow_integer_factors_and_a_fused_step_that_unscales():
+def test_norms_follow_clamps_integer_factors_and_a_fused_step_that_unscales():
     ranks.run(2, _as_ddp)
 
 
