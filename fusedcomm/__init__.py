@@ -16,7 +16,8 @@ __all__ = [
     "Plan", "Profile", "SaveHandle", "Scheduler", "all_reduce", "average_gradients", "barrier",
     "broadcast", "clip_grad_norm_", "dropped_steps", "flatten", "gathered", "init", "join",
     "load_checkpoint", "load_state_dict", "parallelize", "plan_of", "print_once", "profile_of",
-    "ragged", "release", "report", "save_checkpoint", "state_dict", "synchronize", "unflatten",
+    "ragged", "register_ddp_hook", "release", "report", "save_checkpoint", "state_dict",
+    "synchronize", "unflatten",
 ]  # fmt: skip
 
 _MODULES = {
@@ -37,6 +38,7 @@ _MODULES = {
         "release",
         "synchronize",
     ),
+    "training.ddp_hook": ("register_ddp_hook",),
     "training.report": ("report",),
     "checkpoint.background": ("SaveHandle",),
     "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
         release,
         synchronize,
     )
+    from .training.ddp_hook import register_ddp_hook
     from .training.report import report
     from .transport.fused import all_reduce, average_gradients, broadcast
     from .transport.launch import init

@@ -44,6 +44,8 @@ unflatten_dense: Callable[..., tuple[Tensor, ...]] = _utils._unflatten_dense_ten
 chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
 foreach_zero_ = torch._foreach_zero_
 foreach_norm = torch._foreach_norm
 FOREACH_EDITS: dict[str, Callable[..., None]] = {
@@ -410,6 +412,18 @@ def hold_stream(cycles: int) -> None:
 
 def store_of(group: "dist.ProcessGroup") -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def private_nccl_group(
+    store: Any, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> "dist.ProcessGroup":
+    """One that only its members make. With `new_group`, all ranks of the job may have to."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, dist.ProcessGroupNCCL(store, rank, size, options))
+    return group
 
 
 def abort_groups() -> None:

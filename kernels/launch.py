@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import triton
 
@@ -22,7 +24,7 @@ from .table import WORDS, Geometry, Segment, address_array, build_table
 
 # Triton is changing its default for fusion, which would move the last bits of the stats.
 # Its overflow checks never run without `debug`, but take time to compile.
-_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "sanitize_overflow": False}
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "sanitize_overflow": False}
 _STREAMS_KEPT = 4
 # The allocator tends to alternate between a few sets of addresses from step to step.
 _ADDRESS_SETS_KEPT = 4
@@ -30,7 +32,7 @@ _held_for_graphs: dict[int, torch.Tensor] = {}
 
 
 @dataclass
-class _Resident:
+class Resident:
     """What one stream has on the device."""
 
     table: torch.Tensor
@@ -41,6 +43,39 @@ class _Resident:
         for known, uploaded in self.address_sets:
             if known == addresses:
                 return uploaded
+        return None
+
+
+class Tables:
+    """One table, and the addresses that go with it. See Note [Table lifetime]."""
+
+    def __init__(self, entries: npt.NDArray[np.int64], device: torch.device) -> None:
+        self._entries, self._device = entries, device
+        self._streams: dict[int, Resident] = {}
+
+    def find(self, stream: int, addresses: list[int]) -> tuple[Resident, torch.Tensor] | None:
+        """None if a graph is being captured, and an upload is needed."""
+        if gpu.capturing():
+            return self._for_graph(addresses)
+        resident = self._streams.get(stream)
+        if resident is None:
+            resident = Resident(gpu.upload(self._entries, self._device))
+            self._streams = dict([*self._streams.items(), (stream, resident)][-_STREAMS_KEPT:])
+        uploaded = resident.find(addresses)
+        if uploaded is None:
+            uploaded = gpu.upload(address_array(addresses), self._device)
+            kept = resident.address_sets[: _ADDRESS_SETS_KEPT - 1]
+            resident.address_sets = [(addresses, uploaded), *kept]
+        return resident, uploaded
+
+    def _for_graph(self, addresses: list[int]) -> tuple[Resident, torch.Tensor] | None:
+        """Any stream's tables will do: `torch.cuda.graph` waits for the device as it begins."""
+        for resident in self._streams.values():
+            uploaded = resident.find(addresses)
+            if uploaded is not None:
+                _held_for_graphs.update({id(held): held for held in (resident.table, uploaded)})
+                # Scratch comes from the graph's own pool, so replays share it with no one.
+                return Resident(resident.table), uploaded
         return None
 
 
@@ -55,8 +90,7 @@ class Launcher:
         device: torch.device,
     ) -> None:
         self._table = build_table(segments, tensors, flat_dtype)
-        self._device = device
-        self._streams: dict[int, _Resident] = {}
+        self._tables, self._device = Tables(self._table.entries, device), device
         self._compiled: dict[tuple[bool, bool], Any] = {}
 
     def run(
@@ -82,13 +116,12 @@ class Launcher:
         previous = gpu.select(self._device)
         try:
             stream, measured = gpu.stream_id(self._device), stats is not None
-            if gpu.capturing():
-                tables = self._for_graph(addresses, measured)
-                if tables is None:
-                    return False
-            else:
-                tables = self._for_stream(stream, addresses, measured)
-            entries, uploaded, scratch = tables
+            if (found := self._tables.find(stream, addresses)) is None:
+                return False
+            resident, uploaded = found
+            if measured and resident.scratch is None:
+                resident.scratch = self._new_scratch()
+            entries, scratch = resident.table, resident.scratch if measured else None
             (scale_bits,) = struct.unpack("q", struct.pack("d", scale))
             arguments = (
                 entries, uploaded, flat, scale_bits, scratch, stats,
@@ -100,7 +133,7 @@ class Launcher:
             if (compiled := self._compiled.get((pack, measured))) is not None:
                 compiled[grid](*arguments, stream=stream)
             else:
-                self._compiled[pack, measured] = move[grid](*arguments, **_OPTIONS)
+                self._compiled[pack, measured] = move[grid](*arguments, **OPTIONS)
         finally:
             gpu.restore(previous)
         return True
@@ -113,35 +146,6 @@ class Launcher:
             return 0
         narrow = (word for word in range(2) if words >> word & 1)
         return sum(_rounds_directly(WORDS[word], self._device) << word for word in narrow)
-
-    def _for_stream(
-        self, stream: int, addresses: list[int], stats: bool
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """See Note [Table lifetime]."""
-        resident = self._streams.get(stream)
-        if resident is None:
-            resident = _Resident(gpu.upload(self._table.entries, self._device))
-            self._streams = dict([*self._streams.items(), (stream, resident)][-_STREAMS_KEPT:])
-        uploaded = resident.find(addresses)
-        if uploaded is None:
-            uploaded = gpu.upload(address_array(addresses), self._device)
-            kept = resident.address_sets[: _ADDRESS_SETS_KEPT - 1]
-            resident.address_sets = [(addresses, uploaded), *kept]
-        if stats and resident.scratch is None:
-            resident.scratch = self._new_scratch()
-        return resident.table, uploaded, resident.scratch if stats else None
-
-    def _for_graph(
-        self, addresses: list[int], stats: bool
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] | None:
-        """Any stream's tables will do: `torch.cuda.graph` waits for the device as it begins."""
-        for resident in self._streams.values():
-            uploaded = resident.find(addresses)
-            if uploaded is not None:
-                _held_for_graphs.update({id(held): held for held in (resident.table, uploaded)})
-                # Scratch comes from the graph's own pool, so replays share it with no one.
-                return resident.table, uploaded, self._new_scratch() if stats else None
-        return None
 
     def _new_scratch(self) -> torch.Tensor:
         return torch.zeros(1 + self._table.blocks, dtype=torch.float64, device=self._device)

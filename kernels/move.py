@@ -1,4 +1,4 @@
-"""The one kernel: it moves segments between tensors and a flat buffer.
+"""The kernel that moves segments between tensors and a flat buffer.
 
 Each program moves one block: a part of one segment, or several tiny ones. `table.py` describes the
 table that it reads, and `launch.py` is its only caller. Everything here counts words, not bytes.
@@ -6,7 +6,7 @@ table that it reads, and `launch.py` is its only caller. Everything here counts 
 Note [Hints]
 `tl.multiple_of` makes accesses 128 bits wide. Each hinted pointer is cast on the spot and used
 nowhere else: a hint on a shared pointer would reach an unaligned loop and fault. A hint on the
-result of a call, such as `_pointer`, is silently lost.
+result of a call, such as `typed_pointer`, is silently lost.
 """
 
 import triton
@@ -24,7 +24,7 @@ _WIDE_TILE = tl.constexpr(layout.WIDE_TILE)
 
 
 @triton.jit
-def _pointer(address: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def typed_pointer(address: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
     # The codes are positions in table.WORDS.
     if WORD == 0:
         pointer = address.to(tl.pointer_type(tl.float16))
@@ -124,7 +124,7 @@ def _copy(
 
 
 @triton.jit
-def _strided(index: tl.tensor, strides: tl.tensor, ndim: tl.tensor) -> tl.tensor:
+def strided_offsets(index: tl.tensor, strides: tl.tensor, ndim: tl.tensor) -> tl.tensor:
     """Turn row-major indices into offsets."""
     last = 2 * ndim
     offset = tl.zeros(index.shape, tl.int64)
@@ -156,7 +156,7 @@ def _stir(words: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _width(pointer: tl.dtype) -> int:
+def word_bytes(pointer: tl.dtype) -> int:
     return int(pointer.element_ty.primitive_bitwidth) // 8
 
 
@@ -221,8 +221,8 @@ def _move_pieces(
     vectors = tl.arange(0, _PIECES * LANES)
     entry, lane = pieces + vectors // LANES * _ENTRY, vectors % LANES
     address = tl.load(addresses + tl.load(entry))
-    first = address + tl.load(entry + 1) * _width(TO_WORD)
-    place = flat + tl.load(entry + 2) * _width(TO_FLAT)
+    first = address + tl.load(entry + 1) * word_bytes(TO_WORD)
+    place = flat + tl.load(entry + 2) * word_bytes(TO_FLAT)
     count = tl.load(entry + 3).to(tl.int32) & 0xFFFF
     present = address != 0
     wide = tl.where((first | place) % 16 == 0, count // VECTOR * VECTOR, 0)
@@ -265,11 +265,11 @@ def _vectors(
     if IN_TENSOR:
         column, row = _divide(inside, rows)
         index = start.to(tl.int32) + row * pitch + column
-        offset = _strided(index.to(tl.uint32), strides, _WIDE_DIMS)
+        offset = strided_offsets(index.to(tl.uint32), strides, _WIDE_DIMS)
     else:
         row, column = _divide(inside, columns)
         offset = (row * pitch + column).to(tl.int64)
-    first = tl.multiple_of((base + offset * _width(POINTER)).to(POINTER), 16)
+    first = tl.multiple_of((base + offset * word_bytes(POINTER)).to(POINTER), 16)
     return first[:, None] + tl.arange(0, VECTOR)[None, :], (heads == inside)[:, None]
 
 
@@ -343,7 +343,7 @@ def _move_strided(
         else:
             column, row = _divide(words, rows)
         skipped = row * pitch + column
-        in_tensor = address.to(TO_WORD) + _strided(start + skipped, strides, ndim)
+        in_tensor = address.to(TO_WORD) + strided_offsets(start + skipped, strides, ndim)
         in_flat, mask = place.to(TO_FLAT) + skipped, words < rows * columns
         more, bad = _copy(in_tensor, in_flat, mask, None, scale, PACK, STATS, DIRECT)
         squares += more
@@ -372,7 +372,7 @@ def _move_block(
     DIRECT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if kind == _CONTIGUOUS:
-        first = address + start * _width(TO_WORD)
+        first = address + start * word_bytes(TO_WORD)
         squares, poison = _move_contiguous(
             first, place, columns, scale, TO_WORD, TO_FLAT, PACK, STATS, BLOCK, DIRECT
         )
@@ -461,8 +461,8 @@ def move(
     columns, rows = form.to(tl.int32) & 0xFFFF, form.to(tl.int32) >> 16
     word, kind = (form >> 32).to(tl.int32) & 0xFFFF, (form >> 48).to(tl.int32)
     base = flat.to(tl.int64)
-    TO_FLAT: tl.constexpr = _pointer(base, FLAT).dtype
-    place = base + offset * _width(TO_FLAT)
+    TO_FLAT: tl.constexpr = typed_pointer(base, FLAT).dtype
+    place = base + offset * word_bytes(TO_FLAT)
     scale = scale_bits.to(tl.int64).to(tl.float64, bitcast=True)
 
     squares = tl.zeros((), tl.float64)
@@ -473,7 +473,7 @@ def move(
                 if word == WORD:
                     squares, poison = _move_block(
                         address, addresses, base, place, start, rows, columns, kind, details, scale,
-                        _pointer(base, WORD).dtype, TO_FLAT, PACK, STATS, BLOCK, DIRECT,
+                        typed_pointer(base, WORD).dtype, TO_FLAT, PACK, STATS, BLOCK, DIRECT,
                     )  # fmt: skip
     elif PACK:  # Padding, or a tensor that is absent.
         _zero(place.to(TO_FLAT), rows, columns, details)

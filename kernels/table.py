@@ -114,7 +114,7 @@ def build_table(
     described: list[tuple[int, _Strided | None]] = []
     for tensor in tensors:
         strided = None
-        if dims := _collapse(tensor):
+        if dims := collapse(tensor):
             vector = 16 // (min(tensor.dtype.itemsize, flat_dtype.itemsize) // per_element)
             strided = _Strided(len(strides), *_as_matrix(dims, per_element, vector))
             strides += [
@@ -155,7 +155,7 @@ def address_array(addresses: Sequence[int]) -> npt.NDArray[np.int64]:
     return array
 
 
-def _collapse(tensor: Geometry) -> list[int]:
+def collapse(tensor: Geometry) -> list[int]:
     """Sizes and strides in words, innermost first and with neighbours merged; none if dense."""
     per_element = 2 if tensor.dtype.is_complex else 1
     dims = [2, 1] if per_element == 2 else []

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 from torch.autograd.graph import increment_version
@@ -25,9 +25,82 @@ if TYPE_CHECKING:
 
 _STRIDE_SETS_KEPT = 4
 _compiled: set[tuple[frozenset[torch.dtype], torch.dtype, torch.device, bool]] = set()
+_Launcher = TypeVar("_Launcher")
 
 
-class Copier:
+class Counted(Generic[_Launcher]):
+    """Tensors of fixed shapes and dtypes, and a kernel's launcher for each set of their strides."""
+
+    def __init__(
+        self,
+        shapes: Sequence[torch.Size],
+        dtypes: Sequence[torch.dtype],
+        device: torch.device,
+        orders: Sequence[Order | None] | None,
+    ) -> None:
+        self._orders = {} if orders is None else _checked_orders(orders, shapes)
+        if self._orders:
+            shapes = [torch.Size(self._permuted(*each)) for each in enumerate(shapes)]
+        self.shapes = shapes
+        self._dtypes = dtypes
+        self._triton = path.uses_triton(device)
+        self._launchers: list[tuple[Strides, _Launcher]] = []
+
+    def as_counted(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        """Views of the tensors whose row-major order is the one that the segments count in."""
+        if not self._orders:
+            return tensors
+        views = list(tensors)
+        for index, order in self._orders.items():
+            if (tensor := views[index]) is not None:
+                views[index] = tensor.permute(order)
+        return views
+
+    def _new_launcher(self, geometry: list[Geometry], flat: torch.Tensor) -> _Launcher:
+        raise NotImplementedError
+
+    def _launcher(
+        self, tensors: Sequence[torch.Tensor | None], flat: torch.Tensor, checked: Checked | None
+    ) -> tuple[_Launcher, list[int]] | None:
+        """With the tensors' addresses. None unless a kernel can take them."""
+        if not self._triton:
+            return None
+        strides, addresses = checked or Checked(strides_of(tensors), _addresses(tensors))
+        if strides is None:
+            return None
+        for position, (known, launcher) in enumerate(self._launchers):
+            if known is strides:
+                return launcher, addresses
+            if known == strides:
+                self._launchers[position] = strides, launcher  # The next look is by identity.
+                return launcher, addresses
+        if () in strides:  # An absent tensor fits any table.
+            for known, launcher in self._launchers:
+                if all(not given or given == own for given, own in zip(strides, known)):
+                    return launcher, addresses
+        counted = map(self._permuted, count(), strides) if self._orders else strides
+        launcher = self._new_launcher(list(map(Geometry, self._dtypes, self.shapes, counted)), flat)
+        self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
+        return launcher, addresses
+
+    @staticmethod
+    def _ran(ran: bool) -> bool:
+        if not ran:
+            warnings.warn(
+                "the kernel cannot be captured in a CUDA graph for addresses that it has not seen, "
+                "so torch's operators are, which is slower; first make the same call outside the "
+                "capture",
+                stacklevel=5,
+            )
+        return ran
+
+    def _permuted(self, index: int, values: tuple[int, ...]) -> tuple[int, ...]:
+        """A tensor's sizes or strides in its order. An absent tensor has no strides."""
+        order = self._orders.get(index)
+        return tuple(values[dim] for dim in order) if order and values else values
+
+
+class Copier(Counted["Launcher"]):
     """Packs and unpacks tensors of given shapes and dtypes. It trusts its caller on both.
 
     A tensor may be None: zeros are packed for it, and nothing is unpacked. `flat` is contiguous,
@@ -51,16 +124,10 @@ class Copier:
         keep_views: bool = False,
         orders: Sequence[Order | None] | None = None,
     ) -> None:
+        super().__init__(shapes, dtypes, device, orders)
         self.layout = layout
-        self._orders = {} if orders is None else _checked_orders(orders, shapes)
-        if self._orders:
-            shapes = [torch.Size(self._permuted(*each)) for each in enumerate(shapes)]
-        self._shapes = shapes
-        self._dtypes = dtypes
         self._flat_dtype = flat_dtype
         self._keep_views = keep_views
-        self._triton = path.uses_triton(device)
-        self._launchers: list[tuple[Strides, Launcher]] = []
 
     @classmethod
     def of(
@@ -76,16 +143,6 @@ class Copier:
         device = tensors[0].device
         return cls(layout, shapes, dtypes, flat_dtype, device, keep_views=keep_views, orders=orders)
 
-    def as_counted(self, tensors: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        """Views of the tensors whose row-major order is the one that the segments count in."""
-        if not self._orders:
-            return tensors
-        views = list(tensors)
-        for index, order in self._orders.items():
-            if (tensor := views[index]) is not None:
-                views[index] = tensor.permute(order)
-        return views
-
     def pack(
         self,
         tensors: Sequence[torch.Tensor | None],
@@ -96,7 +153,7 @@ class Copier:
     ) -> None:
         if not (self._triton and self._launch(tensors, flat, True, scale, stats, checked)):
             gaps = checked is None and any(tensor is None for tensor in tensors)
-            with _unrecorded():
+            with unrecorded():
                 views = self.as_counted(tensors)
                 self._aten.pack(views, flat, scale, gaps, None if self._orders else checked)
                 if stats is not None:
@@ -113,7 +170,7 @@ class Copier:
     ) -> None:
         gaps = checked is None and any(tensor is None for tensor in tensors)
         if not (self._triton and self._launch(tensors, flat, False, scale, stats, checked)):
-            with _unrecorded():
+            with unrecorded():
                 views = self.as_counted(tensors)
                 self._aten.unpack(views, flat, scale, gaps, None if self._orders else checked)
                 if stats is not None:
@@ -124,7 +181,7 @@ class Copier:
     @cached_property
     def _aten(self) -> AtenCopier:
         return AtenCopier(
-            self.layout, self._shapes, self._dtypes, self._flat_dtype, self._keep_views
+            self.layout, self.shapes, self._dtypes, self._flat_dtype, self._keep_views
         )
 
     def _launch(
@@ -137,40 +194,15 @@ class Copier:
         checked: Checked | None,
     ) -> bool:
         """Returns whether the kernel could do the job."""
-        strides, addresses = checked or Checked(strides_of(tensors), _addresses(tensors))
-        if strides is None:
+        if (found := self._launcher(tensors, flat, checked)) is None:
             return False
-        launcher = self._launcher(strides, flat)
-        if launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats):
-            return True
-        warnings.warn(
-            "the kernel cannot be captured in a CUDA graph for addresses that it has not seen, so "
-            "torch's operators are, which is slower; first make the same call outside the capture",
-            stacklevel=4,
+        launcher, addresses = found
+        return self._ran(
+            launcher.run(addresses, flat.data_ptr(), pack=pack, scale=scale, stats=stats)
         )
-        return False
 
-    def _launcher(self, strides: Strides, flat: torch.Tensor) -> "Launcher":
-        for position, (known, launcher) in enumerate(self._launchers):
-            if known is strides:
-                return launcher
-            if known == strides:
-                self._launchers[position] = strides, launcher  # The next look is by identity.
-                return launcher
-        if () in strides:  # An absent tensor fits any table.
-            for known, launcher in self._launchers:
-                if all(not given or given == own for given, own in zip(strides, known)):
-                    return launcher
-        counted = map(self._permuted, count(), strides) if self._orders else strides
-        geometry = list(map(Geometry, self._dtypes, self._shapes, counted))
-        launcher = path.new_launcher(self.layout.segments, geometry, flat.dtype, flat.device)
-        self._launchers = [(strides, launcher), *self._launchers[: _STRIDE_SETS_KEPT - 1]]
-        return launcher
-
-    def _permuted(self, index: int, values: tuple[int, ...]) -> tuple[int, ...]:
-        """A tensor's sizes or strides in its order. An absent tensor has no strides."""
-        order = self._orders.get(index)
-        return tuple(values[dim] for dim in order) if order and values else values
+    def _new_launcher(self, geometry: list[Geometry], flat: torch.Tensor) -> "Launcher":
+        return path.new_launcher(self.layout.segments, geometry, flat.dtype, flat.device)
 
 
 def _checked_orders(
@@ -189,7 +221,7 @@ def _checked_orders(
 
 
 @contextmanager
-def _unrecorded() -> Iterator[None]:
+def unrecorded() -> Iterator[None]:
     """Write to any tensor, even a leaf that needs a gradient or one made in inference mode.
 
     Version counters are left to the caller, who bumps them all at once for less.

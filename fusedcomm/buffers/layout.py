@@ -37,6 +37,18 @@ class Layout(NamedTuple):
                 segments.append(Segment(index, begin + low - offset, high - low, low - start))
         return Layout(tuple(segments), stop - start)
 
+    def without(self, tensor: int) -> "Layout":
+        """With padding in place of that one."""
+        blanked = (s._replace(tensor=PADDING) if s.tensor == tensor else s for s in self.segments)
+        return Layout(tuple(blanked), self.numel)
+
+    def renumbered(self) -> tuple[list[int], "Layout"]:
+        """The tensors that it has, and itself over a list of just those."""
+        indices = list(dict.fromkeys(s.tensor for s in self.segments if s.tensor != PADDING))
+        own = {index: position for position, index in enumerate(indices)}
+        segments = tuple(s._replace(tensor=own.get(s.tensor, PADDING)) for s in self.segments)
+        return indices, Layout(segments, self.numel)
+
 
 def storage_order(tensor: torch.Tensor) -> Order | None:
     """The order that makes `tensor` contiguous; None if it is already, or has gaps or overlaps.
@@ -74,16 +86,19 @@ def shard_numel(numel: int, world: int) -> int:
     return -(-numel // world)
 
 
-def rank_major(shard: Layout, numels: Sequence[int], world: int) -> Layout:
+def rank_major(
+    shard: Layout, numels: Sequence[int], world: int, ranks: Sequence[int] | None = None
+) -> Layout:
     """`shard` once for every rank, as a reduce-scatter reads and an all-gather writes.
 
     Each tensor is cut into `world` shards of `shard_numel` elements, and the segments of `shard`
     count within those. What lies past a tensor's end is padding.
+    `ranks` gives the rows another order.
     """
     segments = []
-    for rank in range(world):
+    for place, rank in enumerate(ranks or range(world)):
         for index, start, length, offset in shard.segments:
-            offset += rank * shard.numel
+            offset += place * shard.numel
             present = 0
             if index != PADDING:
                 start += rank * shard_numel(numels[index], world)

@@ -17,11 +17,12 @@ class Load:
 
     def __init__(self, parallel: Parallel, optimizers: list[Optimizer], saved: Saved) -> None:
         self._parallel, self._optimizers, self._saved = parallel, optimizers, saved
-        self._rank, self._world = parallel.session.peers.rank, parallel.session.peers.world
+        route = parallel.session.routes.sharded
+        self._rank, self._world = route.shard, route.shards
         shapes = {name: getattr(value, "shape", None) for name, value in saved.weights.items()}
         whole.check_weights(parallel, shapes)
         whole.check_optimizers(optimizers, saved.groups if optimizers else [])
-        if self._world > 1 and (names := [n for n in saved.local if not parallel.is_local(n)]):
+        if route.world > 1 and (names := [n for n in saved.local if not parallel.is_local(n)]):
             raise InputError(f'each rank has saved its own {min(names)!r}: place it as "local"')
         current = parallel.model.state_dict(keep_vars=True)
         self._freed = {name: whole.freed(value) for name, value in current.items()}
@@ -30,6 +31,7 @@ class Load:
         self._weights: dict[str, Any] = {}
         self._shards: dict[Param, torch.Tensor] = {}
         self._states: list[dict[int, Any]] = []
+        self._residuals: dict[Param, torch.Tensor] = {}
 
     def read(self) -> None:
         tied: dict[int, torch.Tensor] = {}
@@ -43,6 +45,10 @@ class Load:
                 self._shards[param] = value.shard(self._rank, self._world)
         for wanted in self._wanted:
             self._states.append({number: self._state(*each) for number, each in wanted.items()})
+        kept, factor = self._saved.residuals
+        for param in self._parallel.params if self._parallel.runner.residuals else ():
+            if found := [each[param.name].whole() for each in kept if param.name in each]:
+                self._residuals[param] = sum(found[1:], found[0]) * factor
 
     def apply(self) -> None:
         parallel = self._parallel
@@ -54,7 +60,7 @@ class Load:
             assert param.shard is not None
             param.shard.data.copy_(tensor)
         weights = _torch.with_module_versions(self._weights, self._saved.modules)
-        whole.load_weights(parallel, weights)
+        whole.load_weights(parallel, weights, self._residuals)
 
     def _choose(
         self, optimizer: Optimizer, states: dict[int, State]

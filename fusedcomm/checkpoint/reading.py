@@ -6,7 +6,7 @@ file's header, and a header those of its file's blocks.
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ class Saved(NamedTuple):
     states: list[dict[int, State]]
     extra: Any
     ahead: bool = False  # Whether `extra` may count a step that was dropped.
+    # Of error feedback: those that fall to this rank, and the factor that keeps their average.
+    residuals: tuple[Sequence[dict[str, Flat]], float] = (), 1.0
 
 
 def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
@@ -65,7 +67,7 @@ def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
     if parts.digest(data) != index_digest:
         raise parts.damaged(file, "it is not what was saved")
     index = json.loads(data)
-    files, local = _Files(save, index["files"]), index["local"]
+    files, local = _Files(save, index["files"], index.get("shards")), index["local"]
     if local is not None and len(local) != world:
         raise InputError(
             f"{save} has the local parameters of {len(local)} ranks, and loads only on as many, "
@@ -84,12 +86,17 @@ def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
             states[entry["optimizer"]][entry["number"]] = State(tuple(entry["shape"]), read)
     names = {entry["weight"] for entry in own if "weight" in entry}
     modules, extra = files.decode(index["modules"]), files.decode(index["extra"])
-    return Saved(weights, names, modules, groups, states, extra, index["ahead"])
+    kept = [
+        {name: files.decode(node) for name, node in each.items()}
+        for each in index.get("residuals", [])[rank::world]
+    ]
+    residuals = kept, world / len(index["files"])
+    return Saved(weights, names, modules, groups, states, extra, index["ahead"], residuals)
 
 
 class _Files:
-    def __init__(self, save: Path, expected: list[dict[str, Any]]) -> None:
-        self._save, self._expected = save, expected
+    def __init__(self, save: Path, expected: list[dict[str, Any]], shards: int | None) -> None:
+        self._save, self._expected, self._shards = save, expected, shards or len(expected)
         self._parts: dict[int, parts.Part] = {}
 
     def part(self, rank: int) -> parts.Part:
@@ -109,7 +116,7 @@ class _Files:
             return
         if found["rank"] is not None:
             return self.part(found["rank"]).read(found["key"], start, out)
-        size = shard_numel(torch.Size(found["shape"]).numel(), len(self._expected))
+        size = shard_numel(torch.Size(found["shape"]).numel(), self._shards)
         for rank in range(start // size, (start + len(out) - 1) // size + 1):
             first = max(rank * size, start)
             piece = out[first - start : (rank + 1) * size - start]

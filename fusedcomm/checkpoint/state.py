@@ -63,7 +63,7 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
     for each, own in zip(optimizers, saved):
         # torch would keep the state's own tensors, and go on to train in them.
         load_optimizer(each, copy.deepcopy(own))
-    load_weights(parallel, weights)
+    load_weights(parallel, weights, {})
 
 
 def settled(model: nn.Module) -> Parallel:
@@ -148,7 +148,9 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
                     state[tensor][key] = like.copy_(value)
 
 
-def load_weights(parallel: Parallel, weights: Mapping[str, Any]) -> None:
+def load_weights(
+    parallel: Parallel, weights: Mapping[str, Any], residuals: dict[Param, torch.Tensor]
+) -> None:
     """Freed parameters that `weights` lacks keep their shards."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
     for name, value in parallel.model.state_dict(keep_vars=True).items():
@@ -156,6 +158,10 @@ def load_weights(parallel: Parallel, weights: Mapping[str, Any]) -> None:
             param.shard.data.copy_(parallel.shards.cut(rest.pop(name)))
     parallel.model.load_state_dict(rest, strict=False)
     parallel.buffers.discard()
+    parallel.shards.forget_owed()
+    if parallel.runner.residuals is not None:
+        with unguarded():
+            parallel.runner.residuals.load(residuals)
 
 
 def _optimizer_state(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..errors import InputError, MismatchError
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import Param, tensors_of
 from ..training.shard_optimizer import is_per_element
+from ..transport.routes import Route
 from . import parts, pointer, values
 from . import state as whole
 
@@ -36,6 +37,7 @@ class Share:
         """Unless `copied`, it shares memory with the model, and must be written before a step."""
         peers = parallel.session.peers
         self.rank, self.world = (0, 1) if alone else (peers.rank, peers.world)
+        self._route = Route(0, 1) if alone else parallel.session.routes.sharded
         self._parallel, self._copied, self._alone = parallel, copied, alone
         self._params = {id(param.parameter): param for param in parallel.params}
         self._writers, self._local = _deal(parallel.params, self.world), local_ids(parallel)
@@ -46,6 +48,13 @@ class Share:
         self._add_weights(weights)
         groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
+        if (residuals := parallel.runner.residuals) is not None and not alone:
+            with _torch.unguarded():
+                kept = residuals.by_name()
+            self._note["residuals"] = {
+                name: self._encode(name, self._whole(f"residual/{name}", each))
+                for name, each in kept.items()
+            }
         self._note["has_local"] = bool(self._local)
         if self.rank == 0:
             modules = _torch.module_versions(weights)
@@ -75,6 +84,10 @@ class Share:
             "shared": [entry for note in notes for entry in note["shared"]],
             "local": [note["local"] for note in notes] if has_local else None,
         }
+        if self._route.copies > 1:
+            index["shards"] = self._route.shards
+        if "residuals" in notes[0]:
+            index["residuals"] = [note["residuals"] for note in notes]
         data = json.dumps(index, separators=(",", ":")).encode()
         pointer.write_durably(save / pointer.INDEX, data)
         pointer.commit(save, parts.digest(data), self._alone)
@@ -145,7 +158,8 @@ class Share:
     def _shard(self, key: str, shard: torch.Tensor, param: Param) -> values.Described:
         if not values.is_dense(shard := shard.detach()):
             raise InputError(f"{key}: expected a dense shard, got {type(shard).__name__}")
-        unpadded = shard[: max(param.numel - self.rank * len(shard), 0)]
+        unpadded = shard[: max(param.numel - self._route.shard * len(shard), 0)]
+        unpadded = unpadded if self._route.counts else unpadded[:0]  # The first replicas write it.
         found = self._put(key, unpadded) | {"rank": None, "shape": list(param.shape)}
         self._shards.append(found)
         return values.Described(flat=found)

@@ -100,7 +100,9 @@ class Machine:
 
     def width(self, kind: str, index: int) -> int:
         """Bytes per element on the link."""
-        return self.reduced[index] if kind in REDUCTIONS else self.parameters[index].itemsize
+        parameter = self.parameters[index]
+        changes = self.placements[index] == "optimizer" and self.profile.is_coded(parameter)
+        return self.reduced[index] if kind in REDUCTIONS or changes else parameter.itemsize
 
     def window(self, kind: str, index: int) -> tuple[int, int]:
         """The first event at which a gather or reduction may be launched, and when it is due."""

@@ -144,7 +144,13 @@ class Profile:
         """The width at which its gradient travels."""
         if self.wire_itemsize is None or "float" not in parameter.dtype:
             return parameter.itemsize
+        if self.wire_itemsize == 1 and not self.is_coded(parameter):
+            return parameter.itemsize
         return min(self.kept_itemsize(parameter), self.wire_itemsize)
+
+    def is_coded(self, parameter: Parameter) -> bool:
+        """Whether it takes the int8 wire. The few bytes of exact tensors are not told apart."""
+        return self.wire_itemsize == 1 and parameter.dtype in ("float32", "bfloat16", "float16")
 
     def kept_itemsize(self, parameter: Parameter) -> int:
         """The width of its shard, if it is placed as "parameters"."""
@@ -222,12 +228,16 @@ class Profile:
             rate = format_bytes(link.bytes_per_second)
             lines.append(f"  {name:<14}  {link.latency * 1e6:.0f} us + {rate}/s")
         if self.wire_itemsize is not None:
-            lines.append(f"  gradients travel as {8 * self.wire_itemsize}-bit floats")
+            lines.append(f"  gradients travel as {wire_name(self.wire_itemsize)}")
         if self.clips:
             lines.append("  the loop clips")
         if self.passes > 1:
             lines.append(f"  the loop accumulates {self.passes} passes")
         return "\n".join(lines)
+
+
+def wire_name(itemsize: int) -> str:
+    return "int8" if itemsize == 1 else f"{8 * itemsize}-bit floats"
 
 
 _SINCE_2 = ("master_itemsize", "clips", "passes")

@@ -1,17 +1,23 @@
 """What a session opens as it is made: its lines to the other ranks, and its timeline."""
 
+import atexit
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from .. import _torch
 from ..errors import FusedCommError, InputError
 from ..transport import gloo_groups
 from ..transport.bounded import within
+from ..transport.collective import LoopWire, Team, Wire
 from ..transport.control import Control, Message
 from ..transport.gloo import GlooWire
+from ..transport.nccl import NcclWire
 from ..transport.peers import Peers, name_ranks
 from ..transport.witness import witness_of
 from .engine import WireError
@@ -34,6 +40,8 @@ class Connections:
         self._witness = witness_of(peers)
         self._data: Any = None
         self._wire: GlooWire | None = None
+        self.teams: dict[Team, Wire] = {}
+        self._communicators: list[dist.ProcessGroup] = []
 
     def open(
         self,
@@ -92,7 +100,37 @@ class Connections:
             self._wire, self.connecting = GlooWire(self._data), False
         return self._wire
 
-    def hang_up(self) -> None:
+    def form(self, team: Team, device: torch.device) -> None:
+        """Give it a wire. Its ranks call this together."""
+        if team in self.teams:
+            return
+        if team.size == 1:
+            self.teams[team] = LoopWire()
+        elif self._peers.uses_nccl(device):
+            store = dist.PrefixStore(
+                f"team {team.ranks[0]} {team.ranks[1]} {team.size}", self._store
+            )
+            limit = timedelta(seconds=self._timeout + _MARGIN_SECONDS)
+            group = _torch.private_nccl_group(store, team.own, team.size, device, limit)
+            self._communicators.append(group)
+            self.teams[team] = NcclWire(group, inline=True)
+        else:
+            self.gloo()
+            try:
+                gloo_groups.connect_team(self._data, team)
+            except (RuntimeError, TimeoutError) as error:
+                ranks = name_ranks(self._peers.global_ranks()[each] for each in team.ranks)
+                raise WireError(f"{ranks} could not connect over gloo: {error}") from error
+            self.teams[team] = GlooWire(self._data, team)
+
+    def hang_up(self, failed: bool = False) -> None:
+        while self._communicators:
+            group = self._communicators.pop()
+            if failed:  # An abort would let the GPU go on with whatever lies in the buffers.
+                atexit.register(group.abort)
+            else:
+                group.shutdown()
+        self.teams.clear()
         if self.control is not None:
             self.control.close(0.5)
         if self._data is not None:

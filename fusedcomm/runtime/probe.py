@@ -1,15 +1,20 @@
 """Measures the link by timing collectives, with all ranks in step."""
 
+import functools
 import time
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
 from ..errors import DeadlineError
 from ..transport import streams
 from ..transport.collective import Collective, Kind
+from ..transport.routes import Route
 from .session import Session
 from .ticket import Bare
+
+# "codes" is the traffic of an all-reduce of so many bytes of fp32 on the int8 wire.
+Pattern: TypeAlias = Kind | Literal["codes"]
 
 _FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
 _MOST_CPU_BYTES = 16 << 20  # Fresh pages cost more there than the link does.
@@ -24,7 +29,9 @@ class Speed(NamedTuple):
     busy: float = 0.0  # The share of a core that the link takes while it runs.
 
 
-def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -> Speed:
+def measure(
+    session: Session, device: torch.device, kind: Pattern = "all_reduce", route: Route | None = None
+) -> Speed:
     """The same on every rank. Bytes count the whole buffer, not a shard.
 
     Every rank must be here, with nothing else left to launch.
@@ -33,12 +40,9 @@ def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -
     if world == 1:
         return Speed(0.0, 1e15, 0.0)
 
-    def collective(nbytes: int) -> Collective:
-        columns = max(nbytes // 4 // world, 1)
-        rows = torch.zeros(world, columns, dtype=torch.float32, device=device)
-        if kind == "all_reduce":
-            return Collective(kind, rows.view(-1))
-        return Collective(kind, rows[0].clone(), rows)
+    collective = functools.partial(
+        _pattern, kind, route or Route(session.peers.rank, world), device
+    )
 
     def seconds(nbytes: int, count: int, lead_bytes: int) -> float:
         timed = [collective(nbytes) for _ in range(count)]
@@ -69,6 +73,21 @@ def measure(session: Session, device: torch.device, kind: Kind = "all_reduce") -
     # `latency` has the host's time to launch in it, which a long lead has kept out of `took`.
     fixed = min(latency, slowest(seconds(4, 2, nbytes))) if on_stream else latency
     return Speed(latency, nbytes / max(took - fixed, took / 2), host_seconds, min(busy, 1.0))
+
+
+def _pattern(kind: Pattern, route: Route, device: torch.device, nbytes: int) -> Collective:
+    count = route.world if kind in ("all_reduce", "codes") else route.shards
+    rows = torch.zeros(count, max(nbytes // 4 // count, 1), dtype=torch.float32, device=device)
+    if kind == "all_reduce":
+        return route.all_reduce(rows.view(-1))
+    if kind == "all_gather":
+        return route.all_gather(rows)
+    if kind != "codes":
+        return route.reduce_scatter(rows[0].clone(), rows)
+    codes = torch.zeros_like(rows, dtype=torch.uint8)
+    share = route.share(codes)
+    across = route.exchange(share, torch.empty_like(share), lambda: route.all_gather(codes))
+    return across if route.inner is None else route.within(rows, lambda: across)
 
 
 def _launch(session: Session, collective: Collective) -> Bare:

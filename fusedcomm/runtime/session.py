@@ -23,9 +23,10 @@ import torch
 
 from ..errors import DeadlineError, FusedCommError
 from ..transport import claims, watchdog
-from ..transport.collective import Wire
+from ..transport.collective import Team, Wire
 from ..transport.control import Message
 from ..transport.peers import Peers, name_ranks
+from ..transport.routes import Route, Routes, Staged
 from ..transport.wires import wire_for
 from ..transport.witness import describe, uncaught, witness_of
 from .connections import Connections
@@ -71,6 +72,7 @@ class Session:
         self.order = Order()
         self.step = 0  # The one under way.
         self.meter = Meter()
+        self.routes = Routes(*[Route(peers.rank, peers.world)] * 2)
         self.witness = witness_of(peers)
         self._reported = False
         self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
@@ -100,7 +102,7 @@ class Session:
     def start(self, order: Order) -> None:
         self.order = order
         self.engine = Engine(
-            lambda device: wire_for(self.peers, device, self._gloo, order),
+            lambda device: Staged(wire_for(self.peers, device, self._gloo, order), self._team),
             self.timeline,
             self.reach,
             self._finished,
@@ -114,6 +116,15 @@ class Session:
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         self._thread.start()
+
+    def form_teams(self, device: torch.device, *teams: Team) -> None:
+        """Before a collective among one of them. All ranks call it, each with its own."""
+        try:
+            for team in teams:
+                self._connections.form(team, device)
+        except WireError as error:
+            self.fail(error)
+            self.raise_if_stopped()
 
     def reach(self, operation: str | None = None) -> None:
         """Sessions of one group share a witness, and each has its own count of steps."""
@@ -281,6 +292,11 @@ class Session:
         waiting = (waiting or self._connections.connecting) if held_up is None else held_up
         return waiting, self.engine.launched + meetings
 
+    def _team(self, team: Team) -> Wire:
+        if (wire := self._connections.teams.get(team)) is None:
+            raise WireError("its connections are closed")
+        return wire
+
     def _gloo(self) -> Wire:
         try:
             return self._connections.gloo()
@@ -424,7 +440,7 @@ class Session:
         wires = map(self.engine.wire, self.engine.devices())
         if failure is not None and any(wire.on_stream for wire in wires):
             claims.spoil(self.peers, str(failure))
-        self._connections.hang_up()
+        self._connections.hang_up(failure is not None)
         self.engine.stop()
         with self.changed:
             self.stopped = self.stopped or FusedCommError("the scheduler is closed")

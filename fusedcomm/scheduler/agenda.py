@@ -57,7 +57,7 @@ def cut(
             bounds = [0, numel]
         else:
             bounds = lines.even_bounds(numel, most, itemsize, spec.device_type)
-        kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype
+        kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype, spec.coded
         alone = len(bounds) > 2 or spec.immediate
         for start, stop in itertools.pairwise(bounds):
             if start < stop:

@@ -1,19 +1,21 @@
 """A transfer made of ranges of submitted tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..buffers import layout
+from ..buffers import images, layout
+from ..buffers.coder import Coder
 from ..buffers.copier import Copier
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
 from ..runtime.engine import Transfer
-from ..transport import lines, streams
+from ..transport import coded, lines, streams
 from ..transport.collective import Collective, scales
 from ..transport.peers import Peers
+from ..transport.routes import Route
 from ..transport.streams import Event
 from .handle import Book, Job
 
@@ -42,6 +44,8 @@ class Batch(Transfer):
         self._owner = owner
         self._spec = spec = first.job.spec
         self._dtype = spec.runs[first.run].dtype
+        self._is_source = spec.kind == "broadcast" and spec.root == peers.rank
+        self._drain: Callable[[], None]
         self._counts = [(part.job, part.stop - part.start) for part in parts]
         self._op, self._before, self._after = scales(spec.op, self._dtype, peers.world)
         self.device = first.job.device
@@ -56,12 +60,13 @@ class Batch(Transfer):
     def pack(self) -> Collective:
         spec, world = self._spec, self._peers.world
         shards, wholes, spans = self._collect()
+        if spec.coded and world > 1:
+            return self._pack_codes(shards, wholes, spans)
         kind = spec.kind if self._owner is None else "push_pull"
         root = spec.root if self._owner is None else self._owner
-        self._is_source = kind == "broadcast" and root == self._peers.rank
         padded = spec.sharded and world > 1 and streams.runtime(self.device) is not None
         local = _staged(shards, spans, self._dtype, 1, padded)
-        self._output = local
+        self._drain = functools.partial(local.drain, self._after)
         if not spec.sharded:
             if kind != "broadcast" or self._is_source:
                 local.fill(self._before)
@@ -70,7 +75,7 @@ class Batch(Transfer):
         rows = _staged(wholes, spans, self._dtype, world, padded, copied=self._before != 1.0)
         if kind == "all_gather":
             local.fill(1.0)
-            self._output = rows
+            self._drain = functools.partial(rows.drain, self._after)
         else:
             rows.fill(self._before)
         self._sides = local, rows
@@ -78,13 +83,32 @@ class Batch(Transfer):
 
     def unpack(self) -> None:
         if not self._is_source:
-            self._output.drain(self._after)
+            self._drain()
 
     def enqueued(self, done: Event | None) -> None:
         self._book.enqueued(self._counts, done)
 
     def finished(self) -> None:
         self._book.finished(self._counts)
+
+    def _pack_codes(
+        self, shards: list[torch.Tensor], wholes: list[torch.Tensor], spans: tuple[layout.Span, ...]
+    ) -> Collective:
+        """Each row has an owner already, so there is no push and pull."""
+        route, device = Route(self._peers.rank, self._peers.world), self.device
+        shapes = tuple([tensor.shape for tensor in shards])
+        if not self._spec.sharded:
+            coder = coded.dealing(shapes, spans, self._dtype, device, route.world)
+            reduction = coded.Reduction(shards, coder, route, self._spec.op)
+            self._drain = reduction.drain
+            return reduction.collective
+        whole_shapes = tuple([tensor.shape for tensor in wholes])
+        coder, copier = _scattering(whole_shapes, shapes, spans, self._dtype, device, route.world)
+        rows = coder.image.empty(device)
+        coder.encode(wholes, rows, 1 / route.world if self._spec.op == "avg" else 1.0)
+        sums = torch.empty(copier.layout.numel, dtype=torch.float32, device=device)
+        self._drain = functools.partial(copier.unpack, shards, sums)
+        return coded.add_up(route, coder.image.row, rows, None, sums)
 
     def _collect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], tuple[layout.Span, ...]]:
         shards: list[torch.Tensor] = []
@@ -135,3 +159,20 @@ def _copier(
     if world > 1:
         part = layout.rank_major(part, [shape.numel() for shape in shapes], world)
     return Copier(part, shapes, [dtype] * len(shapes), dtype, device)
+
+
+@functools.lru_cache(maxsize=_COPIERS_KEPT)
+def _scattering(
+    wholes: tuple[torch.Size, ...],
+    shards: tuple[torch.Size, ...],
+    spans: tuple[layout.Span, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    world: int,
+) -> tuple[Coder, Copier]:
+    """The ranks agree only on the sizes of a reduce-scatter, so its tensors count as 1-D."""
+    numels = [shape.numel() for shape in wholes]
+    one = images.dealt(spans, [images.is_exact([numel], world) for numel in numels], 1)
+    image = images.Image(layout.rank_major(one.layout, numels, world), one.row, world)
+    copier = Copier(one.layout, shards, [dtype] * len(shards), torch.float32, device)
+    return Coder(image, wholes, dtype, device), copier

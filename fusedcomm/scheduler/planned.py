@@ -112,10 +112,10 @@ class PlannedOrder(Replay):
     def _launch_next(self) -> None:
         _, spans = self._operations[self._position]
         parts = [Part(self._waiting[name], 0, start, stop) for name, start, stop in spans]
-        if len({(part.job.spec.op, part.job.device) for part in parts}) > 1:
+        if len({(part.job.spec.op, part.job.spec.coded, part.job.device) for part in parts}) > 1:
             names = ", ".join(repr(part.job.name) for part in parts[:5])
             self.session.fail(
-                FusedCommError(f"the plan fuses {names}, but their op or device differs")
+                FusedCommError(f"the plan fuses {names}, but their op, wire or device differs")
             )
             self.session.raise_if_stopped()
         self.put(Batch(self._book, self.session.peers, parts))

@@ -12,6 +12,7 @@ import torch
 
 from ..buffers import checks
 from ..buffers.checks import Tensors
+from ..buffers.coder import precompile_codes
 from ..buffers.copier import precompile
 from ..errors import InputError
 from ..planning.plan import Plan
@@ -19,7 +20,7 @@ from ..runtime.meeting import decline
 from ..runtime.session import Session
 from ..runtime.timeline import Window, profiled
 from ..runtime.variables import parse_path, parse_plan, setting
-from ..transport import streams
+from ..transport import coded, streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
 from ..transport.peers import Group, Peers
 from ..transport.witness import describe
@@ -111,6 +112,7 @@ class Scheduler:
         weights: Iterable[float] | None = None,
         immediate: bool = False,
         callback: Callback | None = None,
+        wire_dtype: torch.dtype | None = None,
     ) -> Handle:
         """Reduce the tensors across the ranks, in place.
 
@@ -120,9 +122,10 @@ class Scheduler:
             weights: Cut into one partition per weight, rather than by `partition_bytes`.
             immediate: Go whole as soon as every rank has submitted, past the queue and the credit.
             callback: See `Handle.add_done_callback`.
+            wire_dtype: torch.int8 sends a sum or an average in a byte for each element.
         """
         options = name, priority, weights, immediate, callback
-        return self._submit("all_reduce", tensors, None, op, None, *options)
+        return self._submit("all_reduce", tensors, None, op, None, *options, wire_dtype)
 
     def broadcast(
         self,
@@ -150,13 +153,14 @@ class Scheduler:
         weights: Iterable[float] | None = None,
         immediate: bool = False,
         callback: Callback | None = None,
+        wire_dtype: torch.dtype | None = None,
     ) -> Handle:
         """Reduce `input`, and leave its r-th equal part in `output` on rank r.
 
         `input` has the elements of `output` times the world size. Lists are taken pair by pair.
         """
         options = name, priority, weights, immediate, callback
-        return self._submit("reduce_scatter", output, input, op, None, *options)
+        return self._submit("reduce_scatter", output, input, op, None, *options, wire_dtype)
 
     def all_gather(
         self,
@@ -234,6 +238,7 @@ class Scheduler:
         weights: Iterable[float] | None,
         immediate: bool,
         callback: Callback | None,
+        wire_dtype: torch.dtype | None = None,
     ) -> Handle:
         if name is not None and (not isinstance(name, str) or is_unnamed(name)):
             raise InputError(f'name: expected text other than "#" and a number, got {name!r}')
@@ -244,6 +249,10 @@ class Scheduler:
             op = op_name(op)
             root = 0 if src is None else self._peers.from_global(src, "src")
             tensors, rows = self._check(kind, local, whole, op)
+            if narrow := wire_dtype is not None and coded.is_wanted(wire_dtype):
+                for index, tensor in enumerate(tensors):
+                    if problem := coded.flaw(op, tensor.dtype):
+                        raise InputError(f"tensor {index}: {problem}")
             if type(priority) is not int:
                 priority = read_priority(priority)
             if weights is not None:
@@ -255,10 +264,12 @@ class Scheduler:
         device = tensors[0].device if tensors else torch.device("cpu")
         traits = tuple([(t.dtype, torch.Size([t.numel()]) if rows else t.shape) for t in tensors])
         device_type = device.type
-        spec = spec_of(kind, op, root, device_type, traits, weights, bool(immediate))
+        spec = spec_of(kind, op, root, device_type, traits, weights, bool(immediate), narrow)
         if device_type != "cpu":
             for run in spec.runs:
                 precompile([run.dtype], run.dtype, device)
+                if narrow:
+                    precompile_codes(run.dtype, device)
         with profiled("submit", name):
             job = Job(name, spec, priority, device, tensors, rows)
             handle = Handle(self._book, job)

@@ -47,6 +47,7 @@ class Spec:
         tensors: tuple[tuple[torch.dtype, torch.Size], ...],
         weights: tuple[float, ...] | None,
         immediate: bool,
+        coded: bool = False,
     ) -> None:
         self.kind: Kind = kind
         self.op = op
@@ -55,9 +56,10 @@ class Spec:
         self.tensors = tensors
         self.weights = weights
         self.immediate = immediate
+        self.coded = coded  # Whether it takes the int8 wire.
         self.sharded = kind in ("reduce_scatter", "all_gather")
         described = [(str(dtype).removeprefix("torch."), shape) for dtype, shape in tensors]
-        self.text = json.dumps([kind, op, root, device_type, described, weights, immediate])
+        self.text = json.dumps([kind, op, root, device_type, described, weights, immediate, coded])
         by_dtype: dict[torch.dtype, list[int]] = {}
         for index, (dtype, shape) in enumerate(tensors):
             if shape.numel():
@@ -76,6 +78,7 @@ class Spec:
             ("src", str(ranks[self.root])),
             ("weights", str(self.weights)),
             ("immediate", str(self.immediate)),
+            ("wire_dtype", str(torch.int8 if self.coded else None)),
             *(
                 (f"{noun} {index}", describe_tensor(shape, dtype, self.device_type))
                 for index, (dtype, shape) in enumerate(self.tensors)
@@ -88,9 +91,9 @@ spec_of = functools.lru_cache(maxsize=_SPECS_KEPT)(Spec)
 
 @functools.lru_cache(maxsize=_SPECS_KEPT)
 def parse_spec(text: str) -> Spec:
-    kind, op, root, device_type, described, weights, immediate = json.loads(text)
+    kind, op, root, device_type, described, weights, *flags = json.loads(text)
     tensors = tuple((getattr(torch, dtype), torch.Size(shape)) for dtype, shape in described)
-    return spec_of(kind, op, root, device_type, tensors, weights and tuple(weights), immediate)
+    return spec_of(kind, op, root, device_type, tensors, weights and tuple(weights), *flags)
 
 
 def is_unnamed(name: str) -> bool:

@@ -23,7 +23,7 @@ from ..runtime.timeline import Window
 from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
-from . import checks, elementwise, precision, scopes
+from . import checks, elementwise, nodes, precision, scopes
 from .clipping import clip
 from .options import Options
 from .parallel import Optimizer, Parallel
@@ -59,6 +59,9 @@ def parallelize(
     declare: Mapping[Any, str] | None = None,
     param_dtype: torch.dtype | None = None,
     cast_forward_inputs: bool = True,
+    error_feedback: bool = False,
+    ranks_per_node: int | None = None,
+    shard_ranks: int | None = None,
 ) -> tuple[_Model, _Optimizers]:
     """Train `model` on all ranks, with DDP's result. Returns the objects that it was given.
 
@@ -69,7 +72,8 @@ def parallelize(
         shard: "none", "optimizer" (ZeRO 1 and 2), "parameters" (ZeRO 3) or "local"; a dict of
             those by the name of a module or parameter, of which the longest wins; or "auto".
         overlap_forward: Let late transfers run on into the next forward pass.
-        wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16.
+        wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16. torch.int8
+            sends a byte for each element, and leaves the average about 1% off.
         plan: A plan or its file, to replay instead of searching.
         timeout: Seconds that any wait for other ranks may take.
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
@@ -85,15 +89,24 @@ def parallelize(
         param_dtype: What weights that are placed as "parameters" travel and compute in. Their
             shards and optimizer state keep their dtype. Gradients travel in it or in `wire_dtype`.
         cast_forward_inputs: With `param_dtype`, cast each module's inputs to its weights' dtype.
+        error_feedback: With torch.int8, add what is rounded off to the next gradient.
+        ranks_per_node: How many consecutive ranks share a fast link. By default, as launched.
+        shard_ranks: Shard within groups of this many ranks, and replicate across the groups.
     """
     peers = Peers.of(group)
     try:
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected an nn.Module, got {type(model).__name__}")
-        if wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        if wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.int8):
             raise InputError(
-                f"wire_dtype: expected bfloat16, float16 or float32, got {wire_dtype!r}"
+                f"wire_dtype: expected int8, bfloat16, float16 or float32, got {wire_dtype!r}"
             )
+        if error_feedback and wire_dtype is not torch.int8:
+            raise InputError(
+                f"error_feedback: expected wire_dtype=torch.int8 with it, got {wire_dtype!r}"
+            )
+        ranks_per_node = nodes.checked_count(ranks_per_node, "ranks_per_node", peers.world, False)
+        shard_ranks = nodes.checked_count(shard_ranks, "shard_ranks", peers.world, True)
         if param_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise InputError(
                 f"param_dtype: expected bfloat16, float16 or float32, got {param_dtype!r}"
@@ -130,9 +143,13 @@ def parallelize(
             drift,
             param_dtype=param_dtype,
             cast_forward_inputs=bool(cast_forward_inputs),
+            error_feedback=bool(error_feedback),
+            ranks_per_node=ranks_per_node,
+            shard_ranks=shard_ranks,
         )
         checks.check_placed(params, optimizers, options, others)
-        options = checks.check_budget(params, optimizers, peers.world, options, allowed)
+        shards = shard_ranks or peers.world
+        options = checks.check_budget(params, optimizers, shards, options, allowed)
     except InputError as error:
         decline(peers, error, _WHAT)
         raise

@@ -105,10 +105,13 @@ def check_budget(
     options: Options,
     allowed: profiling.Allowed,
 ) -> Options:
-    """Returns the options with the budget that is left for the plan, which knows no owners."""
+    """Returns the options with the budget that is left for the plan, which knows no owners.
+
+    Nor does it know the residuals of error feedback.
+    """
     if options.budget_bytes is None or options.plan is not None:
         return options
-    reserved = 0
+    reserved = sum(4 * p.numel for p in params if p.trainable and options.error_feedback)
     for optimizer in filter(elementwise.owned.get, optimizers):
         held = set(map(id, tensors_of(optimizer)))
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]

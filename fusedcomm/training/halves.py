@@ -14,8 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..buffers.layout import Layout
-from ..transport import lines, streams
+from ..transport import streams
 from ..transport.collective import Collective
 from .norms import Piece
 from .ops import Reduce, Reducing
@@ -32,33 +31,35 @@ class Halves(Reduce):
         assert self.ticket is not None
         self.ticket.wait()
         if self._pieces is None:
-            own, _ = self._cut()
-            start = self._replay.session.peers.rank * len(own)
-            self._pieces = [
-                Piece(self.params[index], own[offset : offset + length], self._after)
-                for index, _, length, offset in self._row.window(start, start + len(own)).segments
-                if 0 <= index < len(self.params)
-            ]
+            self._pieces = self._find_pieces()
         return self._pieces
 
     def gather(self) -> None:
-        collective = Collective("all_gather", *self._cut())
-        self.ticket = self._reading(collective, self._buffer(), f"the second half of {self._label}")
+        self.ticket = self._second(f"the second half of {self._label}")
         self._replay.put(self.ticket)
 
-    def _filled(self, row: Layout) -> Layout:
-        return lines.filled(row, self._dtype, self._replay.session.peers.world)
+    def _find_pieces(self) -> list[Piece]:
+        own = self._cut()[self._route.place]
+        start = self._route.place * len(own)
+        return [
+            Piece(self.params[index], own[offset : offset + length], self._after)
+            for index, _, length, offset in self._row.window(start, start + len(own)).segments
+            if 0 <= index < len(self.params)
+        ]
 
-    def _first(self, collective: Collective) -> Reducing:
+    def _first(self, collective: Collective, trailer: torch.Tensor) -> Reducing:
         if self.at_once:
-            return super()._first(collective)
-        first = Collective("reduce_scatter", *self._cut())
+            return super()._first(collective, trailer)
+        rows = self._cut()
+        first = self._route.reduce_scatter(rows[self._route.place], rows)
         return Reducing(self._replay.session, first, f"the first half of {self._label}", None)
 
-    def _cut(self) -> tuple[torch.Tensor, torch.Tensor]:
-        peers = self._replay.session.peers
-        rows = self._buffer().view(peers.world, -1)
-        return rows[peers.rank], rows
+    def _second(self, label: str) -> Reducing:
+        trailer = self._buffer()[self._trailer_at]
+        return self._reading(self._route.all_gather(self._cut()), trailer, label)
+
+    def _cut(self) -> torch.Tensor:
+        return self._buffer().view(self._route.world, -1)
 
 
 def pieces_of(operations: Sequence[Halves], device: torch.device) -> Iterator[list[Piece]]:

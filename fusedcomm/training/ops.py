@@ -17,12 +17,13 @@ from ..buffers.copier import Copier, precompile
 from ..buffers.placement import LOW_ADDRESS
 from ..buffers.staging import Staging
 from ..errors import FusedCommError
-from ..kernels.table import FLOATS, PADDING
+from ..kernels.table import FLOATS
 from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Bare, Ticket
 from ..transport import lines, streams
 from ..transport.collective import Collective, scales
+from ..transport.routes import Route
 from .gradients import real
 from .params import Param
 
@@ -61,8 +62,9 @@ def alignment(dtype: torch.dtype, device: torch.device) -> int:
 
 def reduced_dtype(param: Param, wire_dtype: torch.dtype | None) -> torch.dtype:
     """In which its gradient travels. Only with `param_dtype` may that be wider than it is."""
-    if wire_dtype is None or param.dtype not in FLOATS:
+    if wire_dtype not in FLOATS or param.dtype not in FLOATS:
         return param.dtype
+    assert wire_dtype is not None
     narrower = wire_dtype.itemsize < param.dtype.itemsize
     return wire_dtype if narrower or param.narrowed else param.dtype
 
@@ -82,46 +84,16 @@ class Reduce:
     def __init__(
         self, replay: Replay, ranges: list[Range], wire_dtype: torch.dtype | None, extra: int = 0
     ) -> None:
-        first, world = ranges[0].param, replay.session.peers.world
+        first, routes = ranges[0].param, replay.session.routes
         self.ranges, self.extra = ranges, extra
         self.scatters = first.placement != "none"
+        self.params = list(dict.fromkeys(each.param for each in ranges))
         self._replay, self._device = replay, first.device
-        self._rows = rows = world if self.scatters else 1
-        self._dtype = dtype = reduced_dtype(first, wire_dtype)
-        _, self._before, self._after = scales("avg", dtype, world)
-        precompile([first.master_dtype], dtype, self._device)
-
-        align = alignment(dtype, self._device)
-        self.params, spans = _shard_spans(ranges, rows, align)
-        self._label = _label("reduce-scatter" if self.scatters else "all-reduce", self.params)
+        self._route = routes.sharded if self.scatters else routes.replicated
+        self._dtype = reduced_dtype(first, wire_dtype)
+        self._label = label_of("reduce-scatter" if self.scatters else "all-reduce", self.params)
         count = len(self.params)
-        with torch.inference_mode(False):
-            self._trailer = torch.ones(rows, count + extra, dtype=first.dtype, device=self._device)
-        row = layout.in_order([*spans, (count, 0, count + extra)], align)
-        self._trailer_at = slice(row.segments[-1].offset, row.numel)
-        self._row = row = self._filled(row)
-        shapes = [param.shape for param in self.params]
-        orders = [None if self.scatters else param.order for param in self.params]
-        numels = [*(param.numel for param in self.params), self._trailer.numel()]
-        self._packer = Copier(
-            layout.rank_major(row, numels, rows), [*shapes, self._trailer.shape],
-            [first.dtype] * (count + 1), dtype, self._device,
-            keep_views=not self.scatters, orders=[*orders, None],
-        )  # fmt: skip
-        self._wide_packer: Copier | None = None
-        if first.narrowed:  # A sum under no_sync is wide, and so is what fc.gathered has held.
-            precompile([first.dtype], dtype, self._device)
-            self._wide_packer = Copier(
-                self._packer.layout, [*shapes, self._trailer.shape],
-                [first.master_dtype] * (count + 1), dtype, self._device,
-            )  # fmt: skip
-        if self.scatters:
-            shapes = [torch.Size([layout.shard_numel(numel, world)]) for numel in numels[:count]]
-        segments = [s._replace(tensor=PADDING) if s.tensor == count else s for s in row.segments]
-        self._unpacker = Copier(
-            row._replace(segments=tuple(segments)), shapes, [first.master_dtype] * count, dtype,
-            self._device, keep_views=not self.scatters, orders=orders,
-        )  # fmt: skip
+        self._lay_out()
         self._sources, self._targets = Like(self.params), Like(self.params)
         self._shard_strides = ((1,),) * count
 
@@ -131,6 +103,41 @@ class Reduce:
         self._result: torch.Tensor | None = None
         self._sent_on: object = None  # The stream that allocated a reduce-scatter's memory.
         self.present = [True] * count
+
+    def _lay_out(self) -> None:
+        first, route, count, dtype = self.params[0], self._route, len(self.params), self._dtype
+        self._rows = rows = route.shards if self.scatters else 1
+        _, self._before, self._after = scales("avg", dtype, route.world)
+        align = alignment(dtype, self._device)
+        _, spans = shard_spans(self.ranges, rows, align)
+        self._trailer = self._new_trailer(rows)
+        row = layout.in_order([*spans, (count, 0, count + self.extra)], align)
+        self._trailer_at = slice(row.segments[-1].offset, row.numel)
+        divided = not self.scatters and (self.halved or route.inner is not None)
+        self._row = row = lines.filled(row, dtype, route.world if divided else 1)
+        shapes = [param.shape for param in self.params]
+        orders = [None if self.scatters else param.order for param in self.params]
+        numels = [*(param.numel for param in self.params), self._trailer.numel()]
+        whole = layout.rank_major(row, numels, rows, route.order if self.scatters else None)
+        self._packers: dict[torch.dtype, Any] = {}
+        # With `param_dtype`, a sum under no_sync is wide, and so is what fc.gathered has held.
+        for source in {first.dtype, first.master_dtype}:
+            precompile([source], dtype, self._device)
+            self._packers[source] = Copier(
+                whole, [*shapes, self._trailer.shape], [source] * (count + 1), dtype, self._device,
+                keep_views=not self.scatters, orders=[*orders, None],
+            )  # fmt: skip
+        if self.scatters:
+            shapes = [torch.Size([layout.shard_numel(numel, rows)]) for numel in numels[:count]]
+        self._unpacker = Copier(
+            row.without(count), shapes, [first.master_dtype] * count, dtype, self._device,
+            keep_views=not self.scatters, orders=orders,
+        )  # fmt: skip
+
+    def _new_trailer(self, rows: int) -> torch.Tensor:
+        size = rows, len(self.params) + self.extra
+        with torch.inference_mode(False):
+            return torch.ones(size, dtype=self.params[0].dtype, device=self._device)
 
     def send(
         self,
@@ -143,8 +150,9 @@ class Reduce:
         """
         device, count = self._device, len(self.params)
         sources = [*gradients, self._trailer]
-        master = self.params[0].master_dtype
-        wide = self._wide_packer and any(g is not None and g.dtype == master for g in gradients)
+        first = self.params[0]
+        master = first.master_dtype
+        wide = first.narrowed and any(g is not None and g.dtype == master for g in gradients)
         checked = None if wide else self._sources.check(sources)
         self._sent_on = here = streams.current(device)
         others = set() if here is None else {param.stream for param in self.params} - {here, None}
@@ -156,19 +164,9 @@ class Reduce:
             self._trailer[:, :count] = streams.upload(torch.tensor(present, device="cpu"), device)
         if stamp is not None:
             stamp(self._trailer[:, count:])
-        if self.scatters:
-            self._result = self._empty(self._row.numel)
-            flat = self._empty(self._rows * self._row.numel)
-            collective = Collective("reduce_scatter", self._result, flat.view(self._rows, -1))
-        else:
-            flat = self._buffer()
-            collective = Collective("all_reduce", flat)
-        if wide and self._wide_packer:
-            widened = [None if each is None else each.to(master) for each in sources]
-            self._wide_packer.pack(widened, flat, self._before)
-        else:
-            self._packer.pack(sources, flat, self._before, checked=checked)
-        self.ticket = self._first(collective)
+        if wide:
+            sources = [None if each is None else each.to(master) for each in sources]
+        self.ticket = self._pack(sources, master if wide else first.dtype, checked)
         for stream in others:  # They own the gradients' memory, which the caller may now free.
             with streams.on(device, stream):
                 streams.wait(device, self.ticket.ready)
@@ -203,7 +201,7 @@ class Reduce:
                 checked = _located(present, self._shard_strides)
             else:  # These are the program's own tensors.
                 checked = self._targets.check(targets)
-            self._unpacker.unpack(targets, self._result, self._after, None, checked)
+            self._unpack(targets, checked)
         if self.scatters:
             # Hooks run on the forward pass's stream, but backward ends on its caller's.
             if self._sent_on != streams.current(self._device):
@@ -212,17 +210,30 @@ class Reduce:
                     streams.wait(self._device, [unpacked])
             self._result = None
 
-    def _filled(self, row: layout.Layout) -> layout.Layout:
-        return lines.filled(row, self._dtype)
+    def _pack(
+        self, sources: list[torch.Tensor | None], dtype: torch.dtype, checked: checks.Checked | None
+    ) -> "Reducing":
+        if self.scatters:
+            self._result = own = self._empty(self._row.numel)
+            flat = self._empty(self._rows * self._row.numel)
+            collective = self._route.reduce_scatter(own, flat.view(self._rows, -1))
+        else:
+            flat = own = self._buffer()
+            collective = self._route.all_reduce(flat)
+        self._packers[dtype].pack(sources, flat, self._before, checked=checked)
+        return self._first(collective, own[self._trailer_at])
 
-    def _first(self, collective: Collective) -> "Reducing":
-        return self._reading(collective, collective.local, self._label)
+    def _unpack(self, targets: list[torch.Tensor | None], checked: checks.Checked | None) -> None:
+        assert self._result is not None
+        self._unpacker.unpack(targets, self._result, self._after, None, checked)
 
-    def _reading(self, collective: Collective, row: torch.Tensor, label: str) -> "Reducing":
-        """A ticket for the collective that completes `row`, and with it the trailer."""
+    def _first(self, collective: Collective, trailer: torch.Tensor) -> "Reducing":
+        return self._reading(collective, trailer, self._label)
+
+    def _reading(self, collective: Collective, trailer: torch.Tensor, label: str) -> "Reducing":
+        """A ticket for the collective that completes the trailer."""
         wanted = self.extra or not all(self.present)
-        trailer = row[self._trailer_at] if wanted else None
-        return Reducing(self._replay.session, collective, label, trailer)
+        return Reducing(self._replay.session, collective, label, trailer if wanted else None)
 
     def _buffer(self) -> torch.Tensor:
         """An all-reduce keeps its own."""
@@ -315,16 +326,18 @@ class Gather:
         self.ranges = ranges
         self.params = list(dict.fromkeys(each.param for each in ranges))
         self._replay = replay
-        world = replay.session.peers.world
+        self._buckets = [bucket for bucket in self._split() if not bucket.empty]
+
+    def _split(self) -> list[Any]:
+        route = self._replay.session.routes.sharded
         on_host = streams.runtime(self.params[0].device) is None
         groups: dict[Param | torch.dtype, list[Range]] = {self.params[0].master_dtype: []}
-        for each in ranges:
+        for each in self.ranges:
             param = each.param
-            in_place = each.stop - each.start == param.numel and not param.numel % world
+            in_place = each.stop - each.start == param.numel and not param.numel % route.shards
             alone = on_host and in_place and param.nbytes >= _ALONE_BYTES
             groups.setdefault(param if alone else param.master_dtype, []).append(each)
-        buckets = (_Bucket(group, world) for group in groups.values() if group)
-        self._buckets = [bucket for bucket in buckets if bucket.packer.layout.numel]
+        return [_Bucket(group, route) for group in groups.values() if group]
 
     def send(
         self, wholes: Mapping[Param, torch.Tensor], purpose: str, only: set[Param] | None = None
@@ -337,7 +350,7 @@ class Gather:
         ticket, session = None, self._replay.session
         for bucket in self._buckets:
             if only is None or not only.isdisjoint(bucket.params):
-                ticket = _Gathering(session, bucket, list(map(wholes.get, bucket.params)), purpose)
+                ticket = bucket.ticket(session, list(map(wholes.get, bucket.params)), purpose)
                 self._replay.put(ticket)
                 if session.engine.wire(bucket.device).on_stream:
                     ticket.drop_buffers()
@@ -345,12 +358,12 @@ class Gather:
 
 
 class _Bucket:
-    def __init__(self, ranges: list[Range], world: int) -> None:
-        self.world = world
+    def __init__(self, ranges: list[Range], route: Route) -> None:
+        self.route, world = route, route.shards
         self.dtype, self.device = dtype, device = ranges[0].param.dtype, ranges[0].param.device
         align = alignment(dtype, device)
-        self.params, spans = _shard_spans(ranges, world, align)
-        self.label = _label("gather", self.params)
+        self.params, spans = shard_spans(ranges, world, align)
+        self.label = label_of("gather", self.params)
         master = self.params[0].master_dtype
         for each in (dtype, master):
             precompile([each], dtype, device)
@@ -364,7 +377,11 @@ class _Bucket:
         self.strides = tuple(param.strides for param in self.params)
         self.like = Like(self.params) if self.params[0].placement == "optimizer" else None
         shapes = [param.shape for param in self.params]
-        self.unpacker = Copier(layout.rank_major(row, numels, world), shapes, *traits)
+        self.unpacker = Copier(layout.rank_major(row, numels, world, route.order), shapes, *traits)
+        self.empty = not row.numel
+
+    def ticket(self, session: Session, wholes: list[torch.Tensor | None], purpose: str) -> Ticket:
+        return _Gathering(session, self, wholes, purpose)
 
 
 class _Gathering(Ticket):
@@ -386,8 +403,8 @@ class _Gathering(Ticket):
                 session.engine.wire(self.device).on_stream
             )
             self._rows = Staging(self._wholes, bucket.unpacker, bucket.dtype, self.device, copied)
-            rows = self._rows.flat.view(bucket.world, -1)
-            own = rows[session.peers.rank]
+            rows = self._rows.flat.view(bucket.route.shards, -1)
+            own = rows[bucket.route.place]
             shards = [param.shard for param in bucket.params]
             bucket.packer.pack(shards, own, checked=_located(shards, bucket.shard_strides))
             if bucket.like is None:
@@ -395,7 +412,7 @@ class _Gathering(Ticket):
                 self._checked = _located(present, bucket.strides)
             else:  # These are the program's own tensors.
                 self._checked = bucket.like.check(self._wholes)
-        return Collective("all_gather", own, rows)
+        return bucket.route.all_gather(rows)
 
     def unpack(self) -> None:
         assert self._rows is not None
@@ -413,7 +430,7 @@ class _Gathering(Ticket):
         self.drop_buffers()
 
 
-def _shard_spans(
+def shard_spans(
     ranges: list[Range], world: int, align: int
 ) -> tuple[list[Param], list[layout.Span]]:
     """The parameters, each once, and their ranges within one of `world` shards."""
@@ -427,6 +444,6 @@ def _shard_spans(
     return list(index), spans
 
 
-def _label(verb: str, params: list[Param]) -> str:
+def label_of(verb: str, params: list[Param]) -> str:
     others = f" and {len(params) - 1} more" if len(params) > 1 else ""
     return f"the {verb} of {params[0].name!r}{others}"

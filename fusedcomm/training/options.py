@@ -23,6 +23,9 @@ class Options(NamedTuple):
     drift: str
     param_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
+    error_feedback: bool = False
+    ranks_per_node: int | None = None
+    shard_ranks: int | None = None
 
 
 class Notices:

@@ -93,7 +93,7 @@ class Owners:
         self._optimizer, self._session = optimizer, replay.session
         self._shards = {id(param.shard) for param in ranks}
         self._rounds: list[list[_Exchange]] = []
-        for owned in rounds_of(ranks, replay.session.peers.world):
+        for owned in rounds_of(ranks, replay.session.routes.sharded.shards):
             kinds: dict[object, list[list[Param]]] = defaultdict(lambda: [[] for _ in owned])  # noqa: B023
             for owner, own in enumerate(owned):
                 for param in own:
@@ -165,27 +165,27 @@ class _Exchange:
     """Moves parameters of one dtype and placement between their shards and their owners."""
 
     def __init__(self, replay: Replay, owned: list[list[Param]]) -> None:
-        self._replay, peers = replay, replay.session.peers
+        self._replay, route = replay, replay.session.routes.sharded
         self._params = [param for own in owned for param in own]
-        self._own, first = owned[peers.rank], self._params[0]
+        self._own, first = owned[route.shard], self._params[0]
         self._dtype, self._device = dtype, device = first.master_dtype, first.device
         align = alignment(dtype, device)
 
         def row(params: list[Param]) -> layout.Layout:
-            sizes = (layout.shard_numel(param.numel, peers.world) for param in params)
+            sizes = (layout.shard_numel(param.numel, route.shards) for param in params)
             packed = layout.in_order(layout.whole(sizes), align)
             return packed if align == 1 else lines.filled(packed, dtype)
 
         def copier(places: layout.Layout, shapes: list[torch.Size]) -> Copier:
             return Copier(places, shapes, [dtype] * len(shapes), dtype, device)
 
-        rows = layout.rank_major(row(self._own), [p.numel for p in self._own], peers.world)
+        rows = layout.rank_major(row(self._own), [p.numel for p in self._own], route.shards)
         by_owner = [row(own).numel for own in owned]
         # The two ends: each has a copier, and the sizes of its buffer's parts.
         self._spread = copier(row(self._params), [_shard(p).shape for p in self._params]), by_owner
         self._joined = (
             copier(rows, [param.shape for param in self._own]),
-            [by_owner[peers.rank]] * peers.world,
+            [by_owner[route.shard]] * route.shards,
         )
         self._nbytes = sum(by_owner) * dtype.itemsize
         self._names = repr(first.name) + f" and {len(self._params) - 1} more" * (
@@ -226,7 +226,8 @@ class _Exchange:
         if out.numel():
             packer.pack(sources, out)
         label = f"the {what} of {self._names}, {'to' if inward else 'from'} their owners"
-        collective = Collective("all_to_all", out, into, splits=(sent, received))
+        among = self._replay.session.routes.sharded.among
+        collective = Collective("all_to_all", out, into, splits=(sent, received), among=among)
         ticket = Bare(self._replay.session, collective, label)
         ticket.nbytes = self._nbytes  # The ranks compare it.
         self._replay.put(ticket)

@@ -13,7 +13,7 @@ from ..buffers.layout import storage_order
 from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.replay import Replay
-from . import attach, precision, profiling, wholes
+from . import attach, nodes, precision, profiling, wholes
 from .agreement import Agreement
 from .materialize import Materializer, reset_module
 from .model_buffers import BufferSync, broadcast
@@ -49,8 +49,9 @@ class Parallel:
         self.is_local = is_local
         self.notices = Notices(options.overlap_forward)
         self.agreement = Agreement(replay, optimizers, options.drift)
-        self.shards = Shards(replay, self.device)
+        nodes.lay_shards(self.session, self.device, options.shard_ranks)
         self.runner = runner = Runner(replay, params, options, self.agreement)
+        self.shards = Shards(replay, self.device, runner.sends_changes)
         self.buffers = BufferSync(model, replay, runner.joining, options, is_local)
         self.pending = pending = Pending(runner, self.agreement, params, optimizers, self.notices)
         self.stepper = Stepper(
@@ -95,9 +96,11 @@ class Parallel:
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
+            levels = nodes.find_levels(replay, self.device, self.options, self.notices)
             self.tuner = Tuner(
-                self.runner, params, self.optimizers, self.options, allowed, self.pending.habits
-            )
+                self.runner, params, self.optimizers, self.options, allowed, self.pending.habits,
+                levels,
+            )  # fmt: skip
             self.tuner.restart()
             cast_to = self.options.param_dtype if self.options.cast_forward_inputs else None
             self.casts = precision.Casts(self.model, params, cast_to)
@@ -184,7 +187,7 @@ class Parallel:
             "zero_grad": functools.partial(self.stepper.zero_grad, optimizer),
         }
         if any(param.placement in ("optimizer", "parameters") for param in self.params):
-            place = [self.session.peers.rank, self.session.peers.world]
+            place = [self.session.routes.sharded.shard, self.session.routes.sharded.shards]
             sharded = ShardedOptimizer(optimizer, self.params, self.shards, place)
             self.stepper.sharded[optimizer] = sharded
             wrappers["add_param_group"] = functools.partial(_add_group, sharded)

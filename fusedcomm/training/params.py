@@ -103,6 +103,7 @@ class Param:
     decoy: torch.Tensor | None = None
 
     shard: nn.Parameter | None = None
+    owed: torch.Tensor | None = None  # See Note [Owed].
     scattered: bool = False  # Its gradient lies in shards.
     whole: torch.Tensor | None = None  # While FILLING or FETCHED,
     users: set[object] = field(default_factory=set)  # and the streams that have used that.

@@ -27,6 +27,7 @@ from ..runtime.ticket import Ticket
 from ..transport import streams
 from ..units import format_bytes
 from .agreement import Agreement
+from .coded import CodedGather, CodedHalves, CodedReduce, can_code
 from .course import Course, sort
 from .halves import Halves
 from .joining import Joining
@@ -34,6 +35,7 @@ from .ops import Gather, Range, Reduce
 from .options import Options
 from .params import ARRIVING, FETCHED, FILLING, FREED, HELD, Arrival, Param
 from .recorder import Recorder
+from .residuals import Residuals
 from .wholes import Wholes
 
 _STAGED = 2  # Reduce-scatters whose packed input is alive: one travels while the next is packed.
@@ -48,6 +50,7 @@ class Runner:
         self.replay = replay
         self.wholes = Wholes(params[0].device)
         self.joining = Joining(replay)
+        self.residuals = Residuals() if options.error_feedback else None
         self.recorder: Recorder | None = None
         self.early = False  # Whether whole parameters' gradients go before backward ends.
         self.orders: Sequence[float] = ()  # Of the norms between the halves of all-reduces, if any.
@@ -72,6 +75,8 @@ class Runner:
     def follow(self, plan: Plan | None) -> None:
         """Between passes."""
         self.replay.session.meter.restart()
+        if self.residuals is not None:
+            self.residuals.settle()
         params = self._params
         self.freed = [param for param in params if param.placement == "parameters"]
         self.averaged = [p for p in params if p.trainable and p.placement != "local"]
@@ -81,7 +86,10 @@ class Runner:
         self._agreement.cover(params)
         listed = {entry.name: at for at, entry in enumerate(plan.parameters if plan else ())}
         self.forward_order = {p: listed.get(p.name, len(listed) + p.index) for p in params}
-        self._after_step = [Gather(self.replay, ranges) for ranges in after_step]
+        self._after_step = [
+            (CodedGather if self.sends_changes(ranges[0].param) else Gather)(self.replay, ranges)
+            for ranges in after_step
+        ]
         self._forward.follow([Gather(self.replay, ranges) for ranges in forward])
         self._backward.follow(
             [
@@ -111,7 +119,18 @@ class Runner:
         if gathers:
             return Gather(self.replay, ranges)
         halved = self.orders and ranges[0].param.placement == "none" and not again
+        if self._codes(ranges[0].param):
+            kind = CodedHalves if halved else CodedReduce
+            return kind(self.replay, ranges, self.residuals, extra)
         return (Halves if halved else Reduce)(self.replay, ranges, self._options.wire_dtype, extra)
+
+    def sends_changes(self, param: Param) -> bool:
+        """Whether the gather after a step is of codes. Within a team of replicas it is exact."""
+        return self._codes(param) and self.replay.session.routes.sharded.among is None
+
+    def _codes(self, param: Param) -> bool:
+        routes = self.replay.session.routes
+        return self._options.wire_dtype is torch.int8 and can_code(param, routes.sharded)
 
     def note(self, deed: str) -> None:
         """Something that every rank must do alike. The next stamp tells if one has not."""
@@ -285,6 +304,8 @@ class Runner:
                 if param.placement != "none" or param in late:
                     self._reduce_unplanned(param)
             self.joining.announce("the end of backward")
+            if self.residuals is not None:
+                self.residuals.end_backward()
         self.current, self._spent = None, []
         self.free_staging(0)
         if self.freed:

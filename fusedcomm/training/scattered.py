@@ -182,7 +182,7 @@ class Scattered:
         dtype, device, world = (
             params[0].master_dtype,
             params[0].device,
-            self._runner.replay.session.peers.world,
+            self._runner.replay.session.routes.sharded.shards,
         )
         sizes, align = (
             [shard_numel(param.numel, world) for param in params],

@@ -11,7 +11,7 @@ from ..errors import FusedCommError, InputError
 from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
-from . import wholes
+from . import nodes, wholes
 from .grad_calls import Edit
 from .model_buffers import broadcast
 from .ops import Gather, Range, Reduce, check_unchanged
@@ -228,5 +228,6 @@ def _reunite(parallel: Parallel) -> Session:
         ) from error
     parallel.shards.replay = replay = Replay(session)
     session.start(replay)
+    nodes.lay_shards(session, parallel.device, parallel.options.shard_ranks)
     replay.meet(f"fc.release after {parallel.agreement.steps} steps")
     return session

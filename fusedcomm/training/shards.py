@@ -8,7 +8,7 @@ each step cuts the shards from it afresh, so edits to the weights are never lost
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import nn
 
 from .. import _torch
 from .._torch import unguarded
-from ..buffers import layout
+from ..buffers import images, layout
 from ..buffers.copier import Copier, precompile
 from ..buffers.overlap import overlapping_pairs
 from ..errors import FusedCommError, InputError
@@ -66,13 +66,18 @@ class _Block(NamedTuple):
 class Shards:
     """Call it unguarded."""
 
-    def __init__(self, replay: Replay, device: torch.device) -> None:
-        self.replay, self._device = replay, device
-        self._rank, self._world = replay.session.peers.rank, replay.session.peers.world
+    def __init__(
+        self, replay: Replay, device: torch.device, sends_changes: Callable[[Param], bool]
+    ) -> None:
+        self.replay, self._device, self._sends_changes = replay, device, sends_changes
+        route = replay.session.routes.sharded
+        self._rank, self._world, self._among = route.shard, route.shards, route.among
         self.ids: set[int] = set()
         self._blocks: list[_Block] = []
         self._copies: list[nn.Parameter] = []
         self._versions: list[int] = []
+        self._owing: list[torch.Tensor] = []  # Shards, and what each owes. See Note [Owed].
+        self._owed: list[torch.Tensor] = []
 
     def add(self, params: list[Param]) -> None:
         """Give them shards. One that has a shard keeps that object, since optimizers hold it."""
@@ -90,9 +95,15 @@ class Shards:
             sizes = list(map(self._size, members))
             row = layout.in_order(layout.whole(sizes), alignment(dtype, self._device))
             flat = torch.zeros(row.numel, dtype=dtype, device=self._device)
+            coded = self._sends_changes(members[0])
             for index, _, length, offset in row.segments:
                 if index >= 0:
-                    self._give(members[index], flat[offset : offset + length])
+                    self._give(param := members[index], flat[offset : offset + length])
+                    if coded and not images.is_exact(param.shape, self._world):
+                        param.owed = torch.zeros(length, dtype=torch.float32, device=self._device)
+                        assert param.shard is not None
+                        self._owed.append(param.owed)
+                        self._owing.append(param.shard)
             rows = layout.rank_major(row, [param.numel for param in members], self._world)
             own = rows.window(self._rank * row.numel, (self._rank + 1) * row.numel)
             shapes, dtypes = [param.shape for param in members], [dtype] * len(members)
@@ -104,11 +115,12 @@ class Shards:
 
     def remove(self, param: Param) -> None:
         self.ids.discard(id(param.shard))
-        param.shard = None
+        param.shard = param.owed = None
 
     def forget_copies(self) -> None:
         """They share their memory, so those that stay must be added anew."""
         self._blocks, self._copies, self._versions = [], [], []
+        self._owing, self._owed = [], []
 
     def check_unedited(self) -> None:
         """An edit through an alias, such as `detach()`, shows only here."""
@@ -122,12 +134,23 @@ class Shards:
         with unguarded():
             self.check_unedited()
             self._refresh()
+            with torch.no_grad():
+                before = _torch.foreach_mul(self._owing, 1.0) if self._owing else ()
         for shard in self._copies if unsealed else ():
             shard.__class__ = nn.Parameter
         try:
             yield
+            if before:
+                with unguarded(), torch.no_grad():
+                    _torch.foreach_add_(before, self._owing, alpha=-1)
+                    _torch.foreach_add_(self._owed, before, alpha=-1)
         finally:
             self._seal(classes=unsealed)
+
+    def forget_owed(self) -> None:
+        """The weights have been replaced."""
+        if self._owed:
+            _torch.foreach_zero_(self._owed)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's shard of any tensor, as a copy on our device."""
@@ -138,9 +161,10 @@ class Shards:
         return shard
 
     def gather(self, own: torch.Tensor, label: str) -> torch.Tensor:
-        """One row from every rank."""
+        """One row for every shard."""
         rows = own.new_empty(self._world, len(own))
-        self.replay.start(Collective("all_gather", own.detach().contiguous(), rows), label)()
+        collective = Collective("all_gather", own.detach().contiguous(), rows, among=self._among)
+        self.replay.start(collective, label)()
         return rows
 
     def join(self, param: Param, shard: torch.Tensor) -> torch.Tensor:

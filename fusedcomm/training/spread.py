@@ -47,7 +47,8 @@ class Spread:
     def send(self, orders: Iterable[float] = (), label: str = "the norms of the shards") -> None:
         """All ranks call it. An order that has once been asked for is sent from then on."""
         self.unwatch()
-        pieces = [Piece(param, gradient) for param, gradient in self._shards.items()]
+        counts = self._runner.replay.session.routes.sharded.counts
+        pieces = [Piece(param, gradient) for param, gradient in self._shards.items() if counts]
         for param in () if self._runner.joining.listening else self._locals:
             if (gradient := param.parameter.grad) is not None and not gradient.is_sparse:
                 pieces.append(Piece(param, gradient))

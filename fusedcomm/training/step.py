@@ -122,6 +122,7 @@ class Stepper:
         set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
         with self._pending.lock:
             self.unwatch(optimizer)
+            self._discard(self._unstepped & {optimizer} if optimizer else self._unstepped)
             if not self._pending.any and not self.sharded:
                 return original(*args, **kwargs)
             if optimizer in self.sharded and optimizer is not None:
@@ -200,8 +201,19 @@ class Stepper:
                 undo.stepping = False
         if optimizer in self._unstepped:  # Only now, since a closure runs its own backward.
             self._unstepped.remove(optimizer)
+            if self._runner.residuals is not None and hasattr(optimizer, "found_inf"):
+                self._discard([optimizer], unless=optimizer.found_inf.eq(0).float().view(()))
             self._agreement.steps += self._steps_shared(optimizer)
         return result
+
+    def _discard(self, skipped: Collection[Optimizer], unless: torch.Tensor | None = None) -> None:
+        """The residuals of gradients that are dropped without a step go with them."""
+        if skipped and (residuals := self._runner.residuals) is not None:
+            ids = {id(each) for optimizer in skipped for each in tensors_of(optimizer)}
+            own = (
+                p for p in self._params if id(p.parameter if p.shard is None else p.shard) in ids
+            )
+            residuals.discard(own, unless)
 
     def _steps_shared(self, optimizer: Optimizer) -> bool:
         """Whether it steps anything that all ranks keep alike: for a shard, with a gradient."""

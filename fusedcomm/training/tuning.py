@@ -9,7 +9,8 @@ from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..runtime import probe
 from ..runtime.ticket import Ticket
-from . import profiling
+from ..transport.routes import TwoLevels
+from . import nodes, profiling
 from .agreement import Agreement
 from .habits import KEEP_NORMS, NEW_NORMS, NEW_PACE, Habits
 from .options import Options
@@ -30,12 +31,14 @@ class Tuner:
         options: Options,
         allowed: profiling.Allowed,
         habits: Habits,
+        levels: TwoLevels | None,
     ) -> None:
         """Measures the link, unless a plan is given. `allowed` narrows what "auto" may pick."""
         self.plan = options.plan
         self.profile: Profile | None = None
         self._runner, self._params, self._optimizers = runner, params, optimizers
         self._options, self._allowed, self._habits = options, allowed, habits
+        self._levels = levels
         self._patterns: set[tuple[int, ...]] = set()  # Of firings, in the observed steps.
         self.measure_link()
 
@@ -45,10 +48,17 @@ class Tuner:
         placements = {param.placement for param in self._params}
         placements |= {"none"} if options.shard == "auto" else set()
         kinds = [] if options.plan else profiling.collectives(placements)
-        if kinds and isinstance(replay.last, Ticket):
+        if (kinds or self._levels) and isinstance(replay.last, Ticket):
             replay.last.wait_complete()
+        session, device = replay.session, self._params[0].device
+        if self._levels is not None:
+            nodes.choose(session, device, self._levels, options.wire_dtype is torch.int8)
+        replicated, sharded = session.routes
         self._speeds: dict[str, probe.Speed] = {
-            kind: probe.measure(replay.session, self._params[0].device, kind) for kind in kinds
+            kind: probe.measure(
+                session, device, kind, replicated if kind == "all_reduce" else sharded
+            )
+            for kind in kinds
         }
 
     def restart(self, under_plan: bool = False) -> None:
@@ -109,12 +119,12 @@ class Tuner:
             options = options._replace(shard="mixed", memory_limit_bytes=self._limit)
         recorder.wait(session.timeout)
         profile = profiling.make_profile(
-            recorder.times(params), self._speeds, params, self._optimizers, session.peers.world,
-            options.wire_dtype,
+            recorder.times(params), self._speeds, params, self._optimizers,
+            session.routes.sharded.shards, options.wire_dtype,
         )  # fmt: skip
         profile = replace(profile, clips=clips, passes=self._habits.passes)
         placements = {param.name: param.placement for param in params}
-        if not self._under_plan and profiling.shares_cores(params[0].device, profile.world):
+        if not self._under_plan and profiling.shares_cores(params[0].device, session.peers.world):
             profile = profiling.slowed_by_link(profile, self._speeds, placements, overlapping)
         plan = profiling.choose_plan(profile, options, placements, self._allowed)
         self._limit: int | None = plan.memory_limit_bytes

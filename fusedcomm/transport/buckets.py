@@ -2,17 +2,19 @@
 
 import functools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from ..buffers import layout
+from ..buffers.coder import precompile_codes
 from ..buffers.copier import Copier, precompile
 from ..buffers.staging import Staging
-from . import lines
+from . import coded, lines
 from .collective import Collective, Finish, Kind, Wire, scales
+from .routes import Route, Staged
 
 Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
 
@@ -61,11 +63,9 @@ def _bucket(
     part: layout.Layout, traits: Traits, dtype: torch.dtype, device: torch.device
 ) -> Bucket:
     """The copier of a bucket knows only the tensors in it."""
-    indices = [segment.tensor for segment in part.segments if segment.tensor >= 0]
-    own = {index: position for position, index in enumerate(indices)}
-    segments = tuple(s._replace(tensor=own.get(s.tensor, s.tensor)) for s in part.segments)
+    indices, part = part.renumbered()
     shapes = [traits[index][0] for index in indices]
-    copier = Copier(part._replace(segments=segments), shapes, [dtype] * len(own), dtype, device)
+    copier = Copier(part, shapes, [dtype] * len(shapes), dtype, device)
     return Bucket(indices, copier, dtype, device)
 
 
@@ -102,6 +102,38 @@ def run_buckets(
 
         return finish
 
+    _in_a_pipeline(buckets, start)
+
+
+def run_coded(
+    buckets: list[Bucket],
+    tensors: Sequence[torch.Tensor | None],
+    wires: Mapping[torch.device, Wire],
+    op: str,
+    route: Route,
+) -> None:
+    """As `run_buckets`, for an all-reduce on the int8 wire."""
+    staged = {device: Staged(wire) for device, wire in wires.items()}
+    for dtype, device in {(bucket.dtype, bucket.device) for bucket in buckets}:
+        precompile_codes(dtype, device)
+
+    def start(bucket: Bucket) -> Finish:
+        copier, own = bucket.copier, [tensors[index] for index in bucket.indices]
+        spans = tuple((i, at, at + n) for i, at, n, _ in copier.layout.segments if i >= 0)
+        coder = coded.dealing(tuple(copier.shapes), spans, bucket.dtype, bucket.device, route.world)
+        reduction = coded.Reduction(own, coder, route, op)
+        arrive = staged[bucket.device].start(reduction.collective)
+
+        def finish() -> None:
+            arrive()
+            reduction.drain()
+
+        return finish
+
+    _in_a_pipeline(buckets, start)
+
+
+def _in_a_pipeline(buckets: list[Bucket], start: Callable[[Bucket], Finish]) -> None:
     flying: deque[Finish] = deque()
     with torch.inference_mode():
         for bucket in buckets:

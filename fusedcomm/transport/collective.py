@@ -14,6 +14,7 @@ Kind: TypeAlias = Literal[
 ]
 Op: TypeAlias = "str | dist.ReduceOp | dist.ReduceOp.RedOpType"
 Finish: TypeAlias = Callable[[], None]
+Sequel: TypeAlias = Callable[[], "Collective | None"]
 
 _OPS = ("sum", "avg", "min", "max")
 _APPLY: dict[str, Callable[..., object]] = {
@@ -26,6 +27,17 @@ _APPLY: dict[str, Callable[..., object]] = {
 NATIVE = (*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64)
 
 
+class Team(NamedTuple):
+    """Some of a group's ranks, and which of them this one is."""
+
+    ranks: tuple[int, ...]
+    own: int
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
 class Collective(NamedTuple):
     """`local` is 1-D and contiguous: what is reduced or broadcast in place, or this rank's shard.
 
@@ -35,6 +47,9 @@ class Collective(NamedTuple):
 
     An all-to-all sends the parts of `local` and fills those of `rows`, which is then 1-D. `splits`
     has the elements that go to each rank, and those that come from each.
+
+    `among` and `sequel` need a wire that is `routes.Staged`. The sequel is called when this
+    collective has finished, and may return the next.
     """
 
     kind: Kind
@@ -44,6 +59,9 @@ class Collective(NamedTuple):
     root: int = 0
     mark: int = 0
     splits: tuple[Sequence[int], Sequence[int]] = (), ()
+    among: Team | None = None
+    sequel: Sequel | None = None
+    turn: tuple[int, int] | None = None
 
     def plain(self) -> "Collective":
         """The same on types that backends know: bytes to move, real numbers to reduce."""

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,11 @@ from ..buffers.checks import Keys, Tensors
 from ..buffers.overlap import overlapping_pairs
 from ..errors import InputError, MismatchError
 from ..units import parse_bytes
-from . import streams
-from .buckets import Bucket, Traits, plan_buckets, run_buckets
+from . import coded, streams
+from .buckets import Bucket, Traits, plan_buckets, run_buckets, run_coded
 from .collective import Collective, Op, Wire, op_flaw, op_name
 from .peers import Group, Peers, first_difference
+from .routes import Route
 from .wires import device_for_notes, gather_json, has_gloo, wire_for
 from .witness import witness_of
 
@@ -33,6 +34,14 @@ class _Call(NamedTuple):
     op: str
     root: int
     compared: bool
+    coded: bool
+
+    def all_reduce(self, tensors: Sequence[torch.Tensor | None], peers: Peers) -> None:
+        if self.coded and peers.world > 1:
+            run_coded(self.buckets, tensors, self.wires, self.op, Route(peers.rank, peers.world))
+        else:
+            buckets, wires = self.buckets, self.wires
+            run_buckets(buckets, tensors, wires, "all_reduce", op=self.op, world=peers.world)
 
 
 def all_reduce(
@@ -42,19 +51,19 @@ def all_reduce(
     group: Group = None,
     bucket_bytes: int | str | None = None,
     check: bool | None = None,
+    wire_dtype: torch.dtype | None = None,
 ) -> None:
     """Reduce every tensor across the ranks, in place and in its own dtype.
 
     Extra memory is a few buckets of `bucket_bytes`. With `check`, the ranks first compare their
     arguments, and all raise if they differ. It is on by default except on NCCL, where it would make
-    the hosts wait for each other.
+    the hosts wait for each other. `wire_dtype=torch.int8` sends a sum or an average of floats in a
+    byte for each element, which is about 1% off.
     """
     peers = Peers.of(group)
     with witness_of(peers).call("fc.all_reduce"):
-        call = _prepare(peers, tensors, bucket_bytes, check, op=op)
-        run_buckets(
-            call.buckets, call.tensors, call.wires, "all_reduce", op=call.op, world=peers.world
-        )
+        call = _prepare(peers, tensors, bucket_bytes, check, op=op, wire_dtype=wire_dtype)
+        call.all_reduce(call.tensors, peers)
 
 
 def broadcast(
@@ -86,6 +95,7 @@ def average_gradients(
     group: Group = None,
     bucket_bytes: int | str | None = None,
     check: bool | None = None,
+    wire_dtype: torch.dtype | None = None,
 ) -> None:
     """Replace each parameter's `.grad` by its average over the ranks.
 
@@ -94,7 +104,9 @@ def average_gradients(
     """
     peers = Peers.of(group)
     with witness_of(peers).call("fc.average_gradients"):
-        call = _prepare(peers, parameters, bucket_bytes, check, op="avg", gradients=True)
+        call = _prepare(
+            peers, parameters, bucket_bytes, check, op="avg", gradients=True, wire_dtype=wire_dtype
+        )
         if not call.tensors:
             return
         owners = call.tensors
@@ -102,7 +114,7 @@ def average_gradients(
             owner.grad = torch.zeros_like(owner, dtype=_grad_dtype(owner))
         gradients = [owner.grad for owner in owners]
         _separate(owners, gradients)
-        run_buckets(call.buckets, gradients, call.wires, "all_reduce", op="avg", world=peers.world)
+        call.all_reduce(gradients, peers)
 
 
 def _used_elsewhere(peers: Peers, call: _Call) -> list[torch.Tensor]:
@@ -152,9 +164,10 @@ def _prepare(
     op: Op = "sum",
     src: int | None = None,
     gradients: bool = False,
+    wire_dtype: torch.dtype | None = None,
 ) -> _Call:
-    items, keys = checks.as_list(tensors)
-    first = next((item.device for item in items if isinstance(item, torch.Tensor)), None)
+    given, keys = checks.as_list(tensors)
+    first = next((item.device for item in given if isinstance(item, torch.Tensor)), None)
     if check is None:
         check = not peers.uses_nccl(first or peers.main_device())
     check = check and peers.world > 1
@@ -165,7 +178,12 @@ def _prepare(
         size = None if bucket_bytes is None else parse_bytes(bucket_bytes, "bucket_bytes")
         if size == 0:
             raise InputError("bucket_bytes: expected a positive size, got 0")
-        items, traits = (_trained if gradients else _distinct)(items, keys, name)
+        items, traits = (_trained if gradients else _distinct)(given, keys, name)
+        if narrow := coded.is_wanted(wire_dtype):
+            for index, (_, dtype, _) in enumerate(traits):
+                if problem := coded.flaw(name, dtype):
+                    at = next(at for at, each in enumerate(given) if each is items[index])
+                    raise InputError(f"{checks.label(at, keys)}: {problem}")
         if streams.capturing():
             _check_capture(peers, f"fc.{call}", items, check, gradients)
         buckets = plan_buckets(traits, size)
@@ -176,8 +194,8 @@ def _prepare(
         raise
     if check:
         settings = ("the call", call), ("op", name), ("src", src), ("bucket_bytes", size)
-        _compare(peers, settings, traits)
-    return _Call(items, buckets, wires, name, root, check)
+        _compare(peers, (*settings, ("wire_dtype", wire_dtype)), traits)
+    return _Call(items, buckets, wires, name, root, check, narrow)
 
 
 def _check_capture(

@@ -16,7 +16,7 @@ from typing import Any, get_args
 import torch
 import torch.distributed as dist
 
-from .collective import NATIVE, Collective, Finish, Kind, combine
+from .collective import NATIVE, Collective, Finish, Kind, Team, combine
 from .gloo_groups import MESH_RANKS, is_connected, reaching
 from .peers import distances
 
@@ -35,11 +35,15 @@ class GlooWire:
 
     on_stream = False
 
-    def __init__(self, group: Any) -> None:
-        """`group` is a ProcessGroup or a bare ProcessGroupGloo. Its timeout bounds every wait."""
-        self._group = group
-        self._rank: int = group.rank()
-        self._world: int = group.size()
+    def __init__(self, group: Any, team: Team | None = None) -> None:
+        """`group` is a ProcessGroup or a bare ProcessGroupGloo. Its timeout bounds every wait.
+
+        A `team` has no broadcast, and its ranks count from 0.
+        """
+        self._group, self._team = group, team
+        self._ranks: Sequence[int] = range(group.size()) if team is None else team.ranks
+        self._rank: int = group.rank() if team is None else team.own
+        self._world = len(self._ranks)
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
         self._numbers = itertools.count()
         self._relays = self._world > MESH_RANKS  # See Note [Few connections].
@@ -51,11 +55,11 @@ class GlooWire:
         return lambda: next(steps, None)
 
     def _on_host(self, collective: Collective) -> Iterator[None]:
-        kind, local, rows, op, root, mark, splits = collective
+        kind, local, rows, op, root, mark, splits, _, _, turn = collective
         # Ranks that are out of step get other tags, and time out. With one tag they would mix their
         # data, and gloo would abort the process over a message that is too long.
         size = 0 if kind == "all_to_all" else local.nbytes
-        traits = next(self._numbers), _KINDS.index(kind), size, mark
+        traits = turn or next(self._numbers), _KINDS.index(kind), size, mark
         tag = _FIRST_TAG + 2 * (hash(traits) % (1 << 29))
         if kind == "broadcast" and mark and self._relays and local.nbytes <= _FAN_OUT_BYTES:
             return self._down_a_tree(local, root, tag)
@@ -99,7 +103,11 @@ class GlooWire:
         # Only a sum is sure to give the same bits in either order: min(0.0, -0.0) does not.
         if self._world == 2 and op == "sum" and local.nbytes <= _SWAP_BYTES:
             yield from self._reduce_scatter(local, (local, local), op, tag)
-        elif local.dtype in NATIVE and (op == "sum" or not local.is_floating_point()):
+        elif (
+            self._team is None
+            and local.dtype in NATIVE
+            and (op == "sum" or not local.is_floating_point())
+        ):
             reduction = getattr(dist.ReduceOp, op.upper())
             yield from self._wait([self._group.allreduce([local], reduction)])
         else:
@@ -134,6 +142,7 @@ class GlooWire:
     ) -> Iterator[None]:
         others = [peer for peer in self._others if sent[peer].numel() or received[peer].numel()]
         messages = {p: received[p] for p in others}, {p: sent[p] for p in others}
+        others = [self._ranks[peer] for peer in others]
         if not (connected := is_connected(self._group, others)):
             yield  # Connecting waits for the peers, which a start must not.
         works = reaching(self._group, others, lambda: self._post(*messages, tag))
@@ -183,7 +192,7 @@ class GlooWire:
         self, receives: list[torch.Tensor], sends: list[torch.Tensor], step: int, tag: int
     ) -> list[Any]:
         """Send to the rank `step` places on. Messages of one tag and peer arrive in order."""
-        source, target = (self._rank - step) % self._world, (self._rank + step) % self._world
+        source, target = (self._ranks[(self._rank + way) % self._world] for way in (-step, step))
         works = [self._group.recv([into], source, tag) for into in receives if into.numel()]
         return works + [self._group.send([out], target, tag) for out in sends if out.numel()]
 
@@ -216,9 +225,9 @@ class GlooWire:
         self, receives: Mapping[int, torch.Tensor], sends: Mapping[int, torch.Tensor], tag: int
     ) -> list[Any]:
         """Receives go first: their notice to the peer must not queue behind our own data."""
-        group = self._group
-        works = [group.recv([into], peer, tag) for peer, into in receives.items() if into.numel()]
-        return works + [group.send([out], peer, tag) for peer, out in sends.items() if out.numel()]
+        group, ranks = self._group, self._ranks
+        works = [group.recv([into], ranks[p], tag) for p, into in receives.items() if into.numel()]
+        return works + [group.send([out], ranks[p], tag) for p, out in sends.items() if out.numel()]
 
     @staticmethod
     def _wait(works: list[Any], first: bool = True) -> Iterator[None]:

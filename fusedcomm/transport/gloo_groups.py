@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .bounded import within
+from .collective import Team
 from .peers import Peers, neighbours
 
 _T = TypeVar("_T")
@@ -55,6 +56,16 @@ def connect_neighbours(group: Any, timeout: float) -> None:
         peers = neighbours(group.rank(), group.size())
         within(timeout, lambda: _greet(group, peers))
         _lazy[group] = timeout, set(peers)
+
+
+def connect_team(group: Any, team: Team) -> None:
+    """As `connect_neighbours`, for the collectives of a team."""
+    near = range(team.size) if team.size <= MESH_RANKS else neighbours(team.own, team.size)
+    if is_lazy(group):
+        timeout, connected = _lazy[group]
+        peers = [team.ranks[each] for each in near if each != team.own]
+        within(timeout, lambda: _greet(group, peers))
+        connected.update(peers)
 
 
 def is_lazy(group: Any) -> bool:

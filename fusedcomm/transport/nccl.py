@@ -21,7 +21,7 @@ class NcclWire:
         self._inline = inline
 
     def start(self, collective: Collective) -> Finish:
-        kind, local, rows, op, root, _, splits = collective = collective.plain()
+        kind, local, rows, op, root, _, splits, *_ = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
         common: dict[str, Any] = {"group": self._group, "async_op": not self._inline}

@@ -50,12 +50,10 @@ def cuobjdump(kernel, folder, *options):
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
 
 
-@pytest.mark.parametrize(("target", "dtypes", "flat_dtype", "pack", "stats"), VARIANTS, ids=short)
-def test_wide_accesses_and_no_spills(tmp_path, target, dtypes, flat_dtype, pack, stats):
-    launch = compiled(target, dtypes, flat_dtype, pack, stats)
-    kernel = launch.kernel
+def resources(kernel, target, folder):
+    """Registers, spills, and the 128-bit loads and stores."""
     if target.startswith("sm"):
-        code = cuobjdump(kernel, tmp_path, "-sass", "-res-usage")
+        code = cuobjdump(kernel, folder, "-sass", "-res-usage")
         registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", code).groups())
         loads, stores = (len(re.findall(rf"{op}\.E\S*\.128", code)) for op in ("LDG", "STG"))
     else:
@@ -65,6 +63,14 @@ def test_wide_accesses_and_no_spills(tmp_path, target, dtypes, flat_dtype, pack,
         assert len(spills) == 3
         spilled = sum(map(int, spills))
         loads, stores = (len(re.findall(rf"_{op}_dwordx4", code)) for op in ("load", "store"))
+    return registers, spilled, loads, stores
+
+
+@pytest.mark.parametrize(("target", "dtypes", "flat_dtype", "pack", "stats"), VARIANTS, ids=short)
+def test_wide_accesses_and_no_spills(tmp_path, target, dtypes, flat_dtype, pack, stats):
+    launch = compiled(target, dtypes, flat_dtype, pack, stats)
+    kernel = launch.kernel
+    registers, spilled, loads, stores = resources(kernel, target, tmp_path)
     assert spilled == 0
     assert registers <= MOST_REGISTERS
 

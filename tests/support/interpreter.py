@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fusedcomm.kernels import launch
+from fusedcomm.kernels import launch, quantize
 from tests.support.stub_driver import stub_runtime
 
 _BUILDER = interpreter.interpreter_builder
@@ -78,6 +78,14 @@ def interpreted():
     kernel = Interpreted(launch.move)
     with stub_runtime(), mock.patch.object(launch, "move", kernel):
         yield kernel
+
+
+@contextlib.contextmanager
+def codes_interpreted():
+    """The same for the int8 wire. Yields its two kernels."""
+    kernels = {name: Interpreted(getattr(quantize, name)) for name in ("code", "recode")}
+    with interpreted(), mock.patch.multiple(quantize, **kernels):
+        yield SimpleNamespace(**kernels)
 
 
 def _call_interpreted(function, *args, **kwargs):

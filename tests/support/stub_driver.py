@@ -13,8 +13,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fusedcomm.buffers import copier, flatten, path
-from fusedcomm.kernels import gpu, launch
+from fusedcomm.buffers import coder, copier, flatten, path
+from fusedcomm.kernels import gpu, launch, launch_codes, quantize
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -84,7 +84,8 @@ class Driver:
     @property
     def kernels(self):
         """Every variant compiled for this target so far."""
-        return list(launch.move.device_caches[self._target][0].values())
+        functions = launch.move, quantize.code, quantize.recode
+        return [each for f in functions for each in f.device_caches[self._target][0].values()]
 
     def get_current_device(self):
         return self._target  # Triton keys its kernels by device.
@@ -119,6 +120,8 @@ def stub_runtime():
         mock.patch.multiple(gpu, **{name: getattr(runtime, name) for name in calls}),
         mock.patch.object(path, "uses_triton", lambda device: device.type == "cpu"),
         mock.patch.object(copier, "_compiled", set()),
+        mock.patch.object(coder, "_compiled", set()),
+        mock.patch.object(launch_codes, "_recoders", {}),
         mock.patch.object(flatten, "_known", []),
         mock.patch.object(launch, "_held_for_graphs", {}),
     ):

@@ -13,6 +13,7 @@ import fusedcomm as fc
 from fusedcomm.runtime import replay
 from fusedcomm.training import ops
 from fusedcomm.training.api import parallel_of
+from fusedcomm.transport.routes import Route, Routes
 from tests.support import ranks
 from tests.support.streams import simulated
 from tests.training.harness import MODES, STEPS, Net, Run, assert_same, outcome, quick_plans
@@ -337,7 +338,7 @@ def test_every_region_of_a_transfer_starts_on_a_line(world, dtype, wire_dtype):
     model = nn.ParameterList(torch.ones(n, dtype=dtype) for n in (1, 33, 768, 50257, 5))
     fc.parallelize(model, None)
     params = parallel_of(model).params
-    wire = mock.Mock(spec=replay.Replay, session=mock.Mock(**{"peers.world": world}))
+    wire = mock.Mock(spec=replay.Replay, session=mock.Mock(routes=Routes(*[Route(0, world)] * 2)))
     ranges = [ops.Range(p, 1001 if p.numel > 1001 else 0, p.numel) for p in params]
     with simulated():
         copiers = []
@@ -345,7 +346,9 @@ def test_every_region_of_a_transfer_starts_on_a_line(world, dtype, wire_dtype):
             for param in params:
                 param.placement = placement
             reduce = ops.Reduce(wire, ranges, wire_dtype, extra=130)
-            copiers += [(each, wire_dtype or dtype) for each in (reduce._packer, reduce._unpacker)]
+            copiers += [
+                (each, wire_dtype or dtype) for each in (reduce._packers[dtype], reduce._unpacker)
+            ]
         (bucket,) = ops.Gather(wire, ranges)._buckets
         copiers += [(bucket.packer, dtype), (bucket.unpacker, dtype)]
     for copier, travelling in copiers:

@@ -1,0 +1,122 @@
+"""fc.register_ddp_hook: our wire, for a model that stays under torch's DDP."""
+
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ..buffers import layout
+from ..buffers.coder import precompile_codes
+from ..errors import FusedCommError, InputError
+from ..runtime.meeting import decline
+from ..runtime.replay import Replay
+from ..runtime.session import Session
+from ..runtime.ticket import Ticket
+from ..runtime.variables import DEFAULT_TIMEOUT, setting
+from ..transport import coded
+from ..transport.collective import Collective
+from ..transport.peers import Peers
+from ..units import parse_timeout
+
+Tensor = torch.Tensor
+_WHAT = "call fc.register_ddp_hook"
+
+
+def register_ddp_hook(
+    ddp_model: DistributedDataParallel,
+    *,
+    wire_dtype: torch.dtype = torch.int8,
+    timeout: float | str | timedelta | None = None,
+) -> None:
+    """Average the buckets of a DDP model over the int8 wire. All ranks call it, before training.
+
+    Args:
+        wire_dtype: torch.int8. For 16 bits, torch has hooks of its own.
+        timeout: Seconds that any wait for other ranks may take.
+    """
+    if not isinstance(ddp_model, DistributedDataParallel):
+        raise InputError(
+            f"ddp_model: expected a DistributedDataParallel, got {type(ddp_model).__name__}"
+        )
+    peers = Peers.of(ddp_model.process_group)
+    try:
+        if wire_dtype is not torch.int8:
+            raise InputError(f"wire_dtype: expected torch.int8, got {wire_dtype!r}")
+        seconds = setting("timeout", timeout, parse_timeout) or DEFAULT_TIMEOUT
+        trained = {name: p for name, p in ddp_model.module.named_parameters() if p.requires_grad}
+        for name, parameter in trained.items():
+            if problem := coded.flaw("avg", parameter.dtype):
+                raise InputError(f"parameter {name!r}: {problem}")
+        for name, module in ddp_model.module.named_modules():
+            if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse:
+                raise InputError(f"module {name!r}: sparse gradients are not supported")
+    except InputError as error:
+        decline(peers, error, _WHAT)
+        raise
+    for dtype, device in {(each.dtype, each.device) for each in trained.values()}:
+        precompile_codes(dtype, device)
+    session = Session(peers, seconds, [("timeout", str(seconds))], None, _WHAT)
+    session.start(order := _Buckets(session))
+    try:
+        ddp_model.register_comm_hook(order, _hook)
+    except RuntimeError as error:
+        session.close()
+        raise InputError(f"ddp_model: expected one that has no hook yet: {error}") from error
+    weakref.finalize(ddp_model, session.request_close).atexit = False
+
+
+class _Buckets(Replay):
+    """DDP waits for futures, which have no deadline. So a session that stops ends them."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.open: dict[_Average, torch.futures.Future[Any]] = {}
+
+    def abandon(self) -> None:
+        super().abandon()
+        error = self.session.failure or self.session.stopped or FusedCommError("it is closed")
+        for average in list(self.open):
+            if (future := self.open.pop(average, None)) is not None:
+                future.set_exception(error)
+
+
+class _Average(Ticket):
+    def __init__(self, order: _Buckets, bucket: dist.GradBucket) -> None:
+        self._order, self._flat = order, bucket.buffer()
+        self._tensors = bucket.gradients()
+        label = f"the all-reduce of DDP's bucket {bucket.index()}"
+        super().__init__(order.session, label, self._flat.device, self._flat.numel())
+
+    def pack(self) -> Collective:
+        route, shapes = self._session.routes.replicated, tuple(t.shape for t in self._tensors)
+        spans = tuple(layout.whole(shape.numel() for shape in shapes))
+        coder = coded.dealing(shapes, spans, self._flat.dtype, self.device, route.world)
+        self._reduction = coded.Reduction(self._tensors, coder, route, "avg")
+        return self._reduction.collective
+
+    def unpack(self) -> None:
+        """A future of a GPU notes the stream on which it is completed."""
+        self._reduction.drain()
+        del self._reduction
+        if (future := self._order.open.pop(self, None)) is not None:
+            future.set_result(self._flat)
+
+
+def _hook(order: _Buckets, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    flat, session = bucket.buffer(), order.session
+    future: torch.futures.Future[Tensor] = torch.futures.Future(
+        devices=[flat.device] if flat.is_cuda else None
+    )
+    if session.peers.world == 1 or not flat.numel():
+        future.set_result(flat)
+        return future
+    average = _Average(order, bucket)
+    order.open[average] = future
+    order.put(average)
+    if bucket.is_last():
+        session.end_step()
+    # DDP would take an exception for the result, unless a callback raises it.
+    return future.then(lambda done: done.wait())

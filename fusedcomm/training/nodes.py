@@ -1,0 +1,109 @@
+"""Finds which ranks share a node, and whether two levels beat one. See Note [Levels]."""
+
+import hashlib
+import logging
+import os
+import socket
+
+import torch
+
+from ..errors import InputError
+from ..runtime import probe
+from ..runtime.replay import Replay
+from ..runtime.session import Session
+from ..transport import routes
+from ..transport.collective import Collective
+from ..transport.launchers import find_launch
+from ..transport.routes import Replicas, Route, Routes, TwoLevels
+from ..units import format_bytes
+from .options import Notices, Options
+
+_log = logging.getLogger("fusedcomm")
+_FEWEST_RANKS = 4  # Two nodes of two.
+_CLEAR_GAIN = 1.05  # Two levels launch more, and so must be ahead by more than noise.
+
+
+def checked_count(value: object, name: str, world: int, must_divide: bool) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise InputError(f"{name}: expected a positive whole number, got {value!r}")
+    if must_divide and world % value:
+        raise InputError(f"{name}: expected a divisor of the {world} ranks, got {value}")
+    return value
+
+
+def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) -> None:
+    """All ranks call it, before any has a shard."""
+    peers = session.peers
+    if shard_ranks not in (None, peers.world):
+        assert shard_ranks is not None
+        route = Replicas(peers.rank, peers.world, shard_ranks)
+        session.form_teams(device, route.inner, route.outer)
+        session.routes = session.routes._replace(sharded=route)
+
+
+def find_levels(
+    replay: Replay, device: torch.device, options: Options, notices: Notices
+) -> TwoLevels | None:
+    """All ranks call it. None unless there are several equal nodes, of several ranks each."""
+    session = replay.session
+    rank, world = session.peers.rank, session.peers.world
+    if options.ranks_per_node is not None:
+        table = routes.grouped([each // options.ranks_per_node for each in range(world)])
+    elif world < _FEWEST_RANKS:
+        return None
+    else:
+        rows = torch.full((world, 1), _node(), device=device)
+        replay.start(Collective("all_gather", rows[rank], rows), "the names of the nodes")()
+        table = routes.grouped(rows.view(-1).tolist())
+    if len(sizes := sorted(set(map(len, table)))) > 1:
+        notices.say(
+            f"the nodes have from {sizes[0]} to {sizes[-1]} ranks, and two levels need equal "
+            "nodes. Collectives go straight among all ranks."
+        )
+        return None
+    if len(table) in (1, world):
+        return None
+    route = TwoLevels(rank, table)
+    session.form_teams(device, route.inner, route.outer)
+    return route
+
+
+def choose(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> None:
+    """Measure both ways, and take the faster. All ranks are here, and measure the same."""
+    flat = Route(session.peers.rank, session.peers.world)
+    kind: probe.Pattern = "codes" if coded else "all_reduce"
+    one, two = (probe.measure(session, device, kind, route) for route in (flat, levels))
+    best = levels if two.bytes_per_second > _CLEAR_GAIN * one.bytes_per_second else flat
+    sharded = session.routes.sharded
+    session.routes = Routes(best, best if sharded.among is None else sharded)
+    inner, outer = (
+        probe.measure(session, device, "all_reduce", _Alone(levels, team))
+        for team in (levels.inner, levels.outer)
+    )
+    rates = (f"{format_bytes(round(each.bytes_per_second))}/s" for each in (inner, outer, one, two))
+    _log.info(
+        "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s in "
+        "two levels: it goes %s",
+        *rates, "flat" if best is flat else "in two levels",
+    )  # fmt: skip
+
+
+class _Alone(Route):
+    """One level, in all its teams at once."""
+
+    def __init__(self, levels: TwoLevels, team: routes.Team) -> None:
+        super().__init__(levels.shard, levels.world)
+        self.among = team
+
+    def all_reduce(self, flat: torch.Tensor) -> Collective:
+        return Collective("all_reduce", flat, among=self.among)
+
+
+def _node() -> int:
+    """Containers may share a host's name. torchrun numbers the ranks of a node in a row."""
+    launch = find_launch(os.environ) if "LOCAL_RANK" in os.environ else None
+    first = launch and launch.rank - (launch.local_rank or 0)
+    name = f"{socket.gethostname()} {first}".encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(name, digest_size=7).digest())

@@ -1,0 +1,179 @@
+"""The ways that a reduction or a gather can take: among all ranks at once, or in two levels.
+
+Note [Levels]
+Ranks form a table. Each line is an *inner* team, such as a node, and each column an *outer* one.
+A reduction is first scattered within the inner team, so each byte crosses between the teams on one
+rank alone. The rows of a buffer stand in column order, which makes each rank's share one piece.
+
+Every stage of a transfer is launched on one stream, and all ranks launch transfers in one order. So
+though each team has an NCCL communicator of its own, no two of ours ever run at once.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .collective import Collective, Finish, Sequel, Team, Wire
+
+Tensor = torch.Tensor
+
+
+class Route:
+    """Straight among all ranks. Each method returns the first stage; `then` follows the last."""
+
+    inner: Team | None = None
+    outer: Team | None = None
+    among: Team | None = None  # The ranks that have one whole between them, if not all.
+    copies = 1  # How many ranks have each shard,
+    counts = True  # and whether this is the first of them.
+
+    def __init__(self, rank: int, world: int) -> None:
+        self.world = world
+        self.shard, self.shards = rank, world
+        self.order: Sequence[int] = range(world)  # Whose shard each row of a buffer is.
+        self.place = rank  # This rank's row.
+
+    def all_reduce(self, flat: Tensor) -> Collective:
+        return Collective("all_reduce", flat)
+
+    def reduce_scatter(self, out: Tensor, rows: Tensor) -> Collective:
+        return Collective("reduce_scatter", out, rows)
+
+    def all_gather(self, rows: Tensor) -> Collective:
+        """In place."""
+        return Collective("all_gather", rows[self.place], rows)
+
+    def share(self, rows: Tensor) -> Tensor:
+        """The rows for which this rank's outer team answers."""
+        return rows if self.inner is None else rows.chunk(self.inner.size)[self.inner.own]
+
+    def within(self, rows: Tensor, then: Sequel) -> Collective:
+        """Reduce-scatter within the inner team, into `share(rows)`."""
+        assert self.inner is not None
+        shares = rows.view(self.inner.size, -1)
+        return Collective(
+            "reduce_scatter", shares[self.inner.own], shares, among=self.inner, sequel=then
+        )
+
+    def exchange(self, rows: Tensor, received: Tensor, then: Sequel) -> Collective:
+        """Each rank of the outer team, or of all, gets its own row from each."""
+        splits = [rows.shape[1]] * len(rows)
+        return Collective(
+            "all_to_all", rows.view(-1), received.view(-1), splits=(splits, splits),
+            among=self.outer, sequel=then,
+        )  # fmt: skip
+
+
+class TwoLevels(Route):
+    """See Note [Levels]. A buffer for `all_reduce` must divide by the number of ranks."""
+
+    inner: Team
+    outer: Team
+
+    def __init__(self, rank: int, table: Sequence[Sequence[int]]) -> None:
+        super().__init__(rank, sum(map(len, table)))
+        self.inner, self.outer = teams_of(rank, table)
+        self.order = [each for column in zip(*table) for each in column]
+        self.place = self.order.index(rank)
+
+    def all_reduce(self, flat: Tensor) -> Collective:
+        across = Collective(
+            "all_reduce", self.share(flat), among=self.outer, sequel=lambda: self._spread(flat)
+        )
+        return self.within(flat, lambda: across)
+
+    def reduce_scatter(self, out: Tensor, rows: Tensor) -> Collective:
+        across = Collective("reduce_scatter", out, self.share(rows), among=self.outer)
+        return self.within(rows, lambda: across)
+
+    def all_gather(self, rows: Tensor) -> Collective:
+        return Collective(
+            "all_gather", rows[self.place], self.share(rows), among=self.outer,
+            sequel=lambda: self._spread(rows),
+        )  # fmt: skip
+
+    def _spread(self, rows: Tensor) -> Collective:
+        shares = rows.view(self.inner.size, -1)
+        return Collective("all_gather", shares[self.inner.own], shares, among=self.inner)
+
+
+class Replicas(Route):
+    """Each inner team has all the shards, and each outer team the copies of one."""
+
+    inner: Team
+    outer: Team
+
+    def __init__(self, rank: int, world: int, shards: int) -> None:
+        super().__init__(rank, world)
+        self.inner, self.outer = teams_of(rank, consecutive(world, shards))
+        self.among, self.copies, self.counts = self.inner, self.outer.size, not self.outer.own
+        self.shard = self.place = self.inner.own
+        self.shards, self.order = shards, range(shards)
+
+    def reduce_scatter(self, out: Tensor, rows: Tensor) -> Collective:
+        across = Collective("all_reduce", out, among=self.outer)
+        return Collective("reduce_scatter", out, rows, among=self.inner, sequel=lambda: across)
+
+    def all_gather(self, rows: Tensor) -> Collective:
+        return Collective("all_gather", rows[self.place], rows, among=self.inner)
+
+
+class Routes(NamedTuple):
+    replicated: Route
+    sharded: Route
+
+
+def consecutive(world: int, size: int) -> list[list[int]]:
+    return [list(range(first, first + size)) for first in range(0, world, size)]
+
+
+def grouped(nodes: Sequence[Hashable]) -> list[list[int]]:
+    """The ranks of each node, given the node of each rank."""
+    table: dict[Hashable, list[int]] = {}
+    for rank, node in enumerate(nodes):
+        table.setdefault(node, []).append(rank)
+    return list(table.values())
+
+
+def teams_of(rank: int, table: Sequence[Sequence[int]]) -> tuple[Team, Team]:
+    line = next(each for each in table if rank in each)
+    column = [each[line.index(rank)] for each in table]
+    return Team(tuple(line), line.index(rank)), Team(tuple(column), column.index(rank))
+
+
+class Staged:
+    """A wire that also carries collectives which have a sequel, or are among a team.
+
+    A later stage starts when the one before it finishes, perhaps on another thread. So it is paired
+    with the other ranks' by the `turn` that the first stage drew.
+    """
+
+    def __init__(self, whole: Wire, of_team: Callable[[Team], Wire] | None = None) -> None:
+        self.on_stream = whole.on_stream
+        self._whole, self._of_team = whole, of_team
+        self._turns = itertools.count()
+
+    def start(self, collective: Collective) -> Finish:
+        if collective.sequel is None and collective.among is None:
+            return self._whole.start(collective)
+        turn = next(self._turns)
+        arrive = self._start(collective._replace(turn=(turn, 0)))
+
+        def finish() -> None:
+            arrive()
+            stage = collective
+            for number in itertools.count(1):
+                if stage.sequel is None or (following := stage.sequel()) is None:
+                    return
+                stage = following._replace(mark=collective.mark, turn=(turn, number))
+                self._start(stage)()
+
+        return finish
+
+    def _start(self, stage: Collective) -> Finish:
+        if stage.among is None:
+            return self._whole.start(stage)
+        assert self._of_team is not None
+        return self._of_team(stage.among).start(stage)
