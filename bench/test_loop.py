@@ -31,6 +31,8 @@ class Case(NamedTuple):
     caps_mb: tuple = (1, 4)  # Tuned DDP is the best of these bucket sizes.
     rounds: int = 5
     steps: int = 4
+    node_ranks: int = 1
+    peers: tuple = ()  # More to compare with, each with the speed-up that is needed over it.
 
 
 # No name is part of another, so that -k picks one.
@@ -44,7 +46,22 @@ CASES = {
     "distilgpt2": Case(0.98, model="distilgpt2", scale=0.5, caps_mb=(4,), rounds=2, steps=1),
     "four_ranks": Case(0.98, world=4, rounds=3, steps=3),
     "accumulation": Case(0.98, accumulate=4, rounds=3, steps=2),
-}
+    "slow_link": Case(
+        2.8, wire=4, ours="fc none overlap int8", caps_mb=(1,), rounds=3, steps=3,
+        peers=(
+            ("DDP 1 MB bf16", 1.6), ("DDP 1 MB int8", None), ("DDP 100 MB PowerSGD", None),
+            ("fc none overlap int8 feedback", None), ("fc optimizer overlap int8", None),
+        ),
+    ),
+    "two_nodes": Case(
+        1.3, wire=4, world=4, node_ranks=2, scale=0.5, caps_mb=(4,), rounds=3, steps=2,
+        peers=(("fc none overlap flat", 1.0), ("fc none overlap int8", None)),
+    ),
+    "fast_nodes": Case(
+        0.98, wire=0.1, world=4, node_ranks=2, scale=0.5, caps_mb=(4,), rounds=5, steps=2,
+        peers=(("fc none overlap flat", 0.98),),
+    ),
+}  # fmt: skip
 
 
 def race(name):
@@ -52,19 +69,20 @@ def race(name):
     workload = make_workload(case.model, case.scale, CPU)
 
     def contender(name):
-        return Contender(name, workload, case.clip, case.accumulate, case.compiled, "aot_eager")
+        loop = case.clip, case.accumulate, case.compiled, "aot_eager"
+        return Contender(name, workload, *loop, case.node_ranks)
 
     alone = contender("compute")
     rate, fitted = fit_link(alone, case.wire, CPU)
     sweep = [f"DDP {cap} MB" for cap in case.caps_mb]
-    contenders = [alone, *map(contender, [case.ours, *sweep])]
+    contenders = [alone, *map(contender, [case.ours, *sweep, *dict(case.peers)])]
     times = together.slowest(step_times(contenders, CPU, case.rounds, case.steps))
     tuned = min(sweep, key=lambda name: times[name].median)
     steps = "; ".join(f"{name} {timing.median * 1e3:.0f}" for name, timing in times.items())
     # The machine's speed may have drifted since the link was set.
     wire = case.wire * fitted / times["compute"].median
     detail = f"{rate * 1e-9:.2f} Gbit/s, wire {wire:.2f}x compute; ms: {steps}"
-    return speedup(times[case.ours], times[tuned]), detail
+    return [speedup(times[case.ours], times[name]) for name in (tuned, *dict(case.peers))], detail
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -73,6 +91,12 @@ def test_loop(benchmark, targets, name):
         pytest.skip(obstacle)
     case = CASES[name]
     gbit = network.OPEN_BITS_PER_SECOND * 1e-9
-    _, [(ratio, detail), *_] = once(benchmark, on_ranks, case.world, race, gbit, name=name)
-    target = f"{name}, wire {case.wire:g}x compute: {case.ours} against tuned DDP"
-    targets.at_least(target, case.needed, ratio, detail=detail)
+    arguments = case.world, race, gbit, case.node_ranks
+    _, [((ratio, *others), detail), *_] = once(benchmark, on_ranks, *arguments, name=name)
+    target = f"{name}, wire {case.wire:g}x compute: {case.ours} against"
+    targets.at_least(f"{target} tuned DDP", case.needed, ratio, detail=detail)
+    for (peer, needed), ratio in zip(case.peers, others):
+        if needed is None:
+            targets.record(f"{target} {peer}", "", f"{ratio:.2f}x")
+        else:
+            targets.at_least(f"{target} {peer}", needed, ratio)

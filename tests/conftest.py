@@ -13,6 +13,7 @@ FULL = (
     "tests/gpu/test_kernels.py::TestAten::",
     "tests/gpu/test_kernels.py::TestTriton::test_random_layouts",
     "tests/gpu/test_kernels.py::TestTriton::test_casts_and_scales",
+    "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16]",
     "tests/gpu/test_kernels.py::TestTriton::test_plain_copies",
 )
 

@@ -49,7 +49,9 @@ def register(commands: arguments.Commands) -> None:
     text = "forward and backward, for predicting whole steps"
     add("--compute-ms", type=arguments.milliseconds, metavar="MS", help=text)
     add("--save-profile", metavar="FILE", help="write the model and the link, for `fusedcomm plan`")
-    command = measuring.Command(measure, fusion_view.show, fusion_view.draw, _validate)
+    command = measuring.Command(
+        measure, fusion_view.show, fusion_view.draw, _validate, has_levels=True
+    )
     measuring.add_options(parser, command)
 
 
@@ -158,7 +160,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     import torch
     import torch.distributed as dist
 
-    from ..measure import advice, fusion, together
+    from ..measure import advice, fusion, together, wires
 
     world, rounds = dist.get_world_size(), options.rounds or (5 if options.quick else 7)
     progress.stage("preparing the model")(0)
@@ -184,6 +186,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     report = Report("bench fusion", {"model": label, "tensors": len(gradients)}, rows)
     report.settings |= {"rounds": rounds, "quick": options.quick}
     report.summary = {"fit": None, "advice": {}, "ddp_step": None, "plan_command": None}
+    report.summary |= {"int8": None, "levels": None}
     report.faults = [_fault(each) for each in link + model if each.wrong]
     if total < (whole := sum(p.nbytes for p in profile.parameters if p.trainable)):
         part = f"{format_bytes(total)} of the model's {format_bytes(whole)}"
@@ -195,6 +198,9 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         cause = "Results were wrong" if report.faults else "One rank sends nothing"
         report.notes.append(f"{cause}, so there is no fit and no recommendation.")
     else:
+        progress.stage("trying wires and levels")(0)
+        report.summary["int8"] = wires.int8(gradients, device, rounds)
+        report.summary["levels"] = wires.levels(device, options.node_ranks, report.notes)
         enough = rounds >= advice.LEAST_ROUNDS
         report.notes += [] if enough else [f"A recommendation needs {advice.LEAST_ROUNDS} rounds."]
         for method in fusion.SWEPT if enough else ():

@@ -26,6 +26,7 @@ _MODES = {
     "optimizer": ("ZeRO", "fc optimizer", "fc optimizer overlap"),
     "parameters": ("FSDP2", "fc parameters"),
 }
+_WIRES = {"bfloat16": "bf16", "int8": "int8"}
 _LABELS = {
     "compute": "no communication",
     "DDP 25 MB": "DDP, gradient_as_bucket_view",
@@ -51,8 +52,12 @@ def register(commands: arguments.Commands) -> None:
     add("--backend", choices=("inductor", "aot_eager"), help="of --compile; default: inductor")
     text = "bucket_cap_mb of DDP with gradient_as_bucket_view; default: 25"
     add("--bucket-mb", type=arguments.positive, default=25, metavar="N", help=text)
+    text = "add a row for each mode on this wire; may be repeated"
+    add("--wire-dtype", choices=_WIRES, action="append", default=[], help=text)
     add("-n", "--rounds", type=arguments.positive, metavar="N", help="default: 5")
-    command = measuring.Command(measure, show, draw, _validate, imports=_IMPORTS, fits_link=True)
+    command = measuring.Command(
+        measure, show, draw, _validate, imports=_IMPORTS, fits_link=True, has_levels=True
+    )
     measuring.add_options(parser, command)
 
 
@@ -93,7 +98,13 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
 
     def make(name: str, own: "Workload") -> "Contender":
         return train.Contender(
-            name, own, options.clip, options.accumulate, options.compile, backend
+            name,
+            own,
+            options.clip,
+            options.accumulate,
+            options.compile,
+            backend,
+            options.node_ranks,
         )
 
     make("compute", workload).step()  # Libraries make their workspaces once.
@@ -115,7 +126,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     timings = dict(zip(names, measured.values()))
     rows, common = [], min(map(len, losses.values()))  # Some took more steps to warm up.
     for name, on_ranks in zip(names, zip(*together.gather(peaks))):
-        shard = next((mode for mode, own in _MODES.items() if name in own), None)
+        shard = next((mode for mode in _MODES if name in _names(options, mode)), None)
         peer = _MODES[shard][0] if shard and _MODES[shard][0] in names else None
         loss = float(losses[name][common - 1])
         rows.append(
@@ -144,19 +155,25 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     settings |= {"accumulate": options.accumulate, "compile": options.compile}
     settings |= {"compile_backend": options.compile and backend, "bucket_mb": options.bucket_mb}
     settings |= {"wire": rate and options.wire, "link_bytes_per_second": rate and rate / 8}
+    settings |= {"node_ranks": options.node_ranks}
     return Report("bench train", settings, rows, notes=notes)
 
 
 def _names(options: Options, mode: str) -> list[str]:
     if mode not in (options.shard or _MODES):
         return []
-    return [_MODES[mode][0], f"fc {mode}"] if options.quick else list(_MODES[mode])
+    names = [_MODES[mode][0], f"fc {mode}"] if options.quick else list(_MODES[mode])
+    others = [
+        *map(_WIRES.get, dict.fromkeys(options.wire_dtype)),
+        *["flat"] * bool(options.node_ranks),
+    ]
+    return names + [f"{names[-1]} {other}" for other in others]
 
 
 def _label(name: str) -> str:
     if not name.startswith("fc "):
         return name
-    return f"fusedcomm, shard={name.split()[1]}" + ", overlap" * name.endswith("overlap")
+    return "fusedcomm, shard=" + ", ".join(name.split()[1:])
 
 
 def _start(

@@ -9,6 +9,7 @@ from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..planning.simulate import Prediction, lower_bound, simulate, simulate_ddp, tune_ddp
 from ..units import format_bytes
+from .choices import Choice, describe
 
 # A smaller predicted gain than this is within the jitter of real steps.
 _WORTHWHILE = 1.03
@@ -31,6 +32,7 @@ class Forecast(NamedTuple):
     bucket_cap_mb: float | None  # None if DDP's default is best.
     ddp: list[Row]  # By default, then tuned if that is faster.
     ours: list[Row]  # Without overlap_forward, then with it if the mode has it.
+    choices: Sequence[Choice] = ()
 
     @property
     def plan(self) -> Plan:
@@ -55,8 +57,9 @@ def make(
     assumptions: list[str],
     plans: Mapping[bool, Plan],
     chosen: bool,
+    flat: Profile,
 ) -> Forecast:
-    """`plans` are by overlap_forward, and have the same placements."""
+    """`plans` are by overlap_forward, and have the same placements. `flat` has DDP's link."""
     ours = []
     for overlap, plan in plans.items():
         shard = {p.name: how for p, how in zip(plan.parameters, plan.placements)}
@@ -64,8 +67,8 @@ def make(
         used = plan.memory_limit_bytes if shard else None
         bound = lower_bound(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=used)
         ours.append(Row(_OVERLAP if overlap else "fusedcomm", prediction, bound, plan))
-    ddp = [Row("DDP, default", simulate_ddp(profile))]
-    cap, tuned = tune_ddp(profile)
+    ddp = [Row("DDP, default", simulate_ddp(flat))]
+    cap, tuned = tune_ddp(flat)
     if cap is not None:
         ddp.append(Row(f"DDP, bucket_cap_mb={cap:g}", tuned))
     assumptions = assumptions + _assumptions(profile)
@@ -99,6 +102,11 @@ def show(forecast: Forecast, plan: Plan | None, written: Sequence[str]) -> None:
     console.print(table)
     for line in _findings(forecast):
         console.print(line)
+    if len(forecast.choices) > 1:
+        console.print("\nOn each wire, against the best DDP:", style="bold")
+        best = forecast.ddp[-1].prediction.step_seconds
+        console.print(*describe(forecast.choices, best), sep="\n", soft_wrap=True)
+        console.print("  A narrower wire changes the numbers. Coding it is taken to cost no time.")
     if forecast.chosen or forecast.shard == "mixed":
         console.print(
             f"\n{'Chosen placements' if forecast.chosen else 'Placements'}, in forward order:",
@@ -135,6 +143,7 @@ def to_json(forecast: Forecast) -> dict[str, Any]:
             }
             for label, prediction, bound, plan in forecast.ddp + forecast.ours
         ],
+        "wires": [choice._asdict() for choice in forecast.choices],
         "assumptions": forecast.assumptions,
     }
 

@@ -45,6 +45,19 @@ def show(report: Report, screen: Screen) -> None:
         own = "" if summary["ddp_step"] else ", with your own --compute-ms"
         screen.line(f"To predict training steps on this link{own}:")
         screen.line(f"  {command}")
+    if summary["int8"] or summary["levels"]:
+        screen.heading("Fewer bytes")
+    if int8 := summary["int8"]:
+        screen.line(
+            f"With wire_dtype=torch.int8, fc.all_reduce is {int8['gain']:.2f}x as fast, and "
+            f"{int8['error']:.1%} off."
+        )
+    if rates := summary["levels"]:
+        screen.line(
+            f"An all-reduce runs at {rates['within'] / 1e9:.3g} GB/s within a node, and at "
+            f"{rates['across'] / 1e9:.3g} GB/s across nodes for each rank. In two levels it is "
+            f"{rates['two_levels'] / rates['flat']:.2f}x as fast; fc.parallelize picks for itself."
+        )
     if summary["advice"] or summary["ddp_step"]:
         screen.heading("Recommendation")
     for method, advice in summary["advice"].items():

@@ -38,17 +38,22 @@ class Command(NamedTuple):
     ranks: int | None = None  # By default one per GPU, and at least two.
     imports: tuple[str, ...] = ()  # What a rank loads along with torch.
     fits_link: bool = False  # Whether `measure` can set the rate from its compute.
+    has_levels: bool = False
 
 
 def add_options(parser: argparse.ArgumentParser, command: Command) -> None:
     parser.set_defaults(run=functools.partial(_run, command), command_=command)
     parser.set_defaults(link=None, wire=None, plot=None, save_profile=None, profile=None)
+    parser.set_defaults(node_ranks=None)
     add = parser.add_argument_group("ranks (under torchrun, mpirun or srun, it joins those)")
     text = f"default: {command.ranks or 'one per GPU, and at least 2'}"
     add.add_argument("--ranks", type=arguments.positive, metavar="N", help=text)
     if command.ranks != 1:
         text = "limit each rank to a rate such as 1gbit, over gloo; needs root"
         add.add_argument("--link", type=arguments.rate, metavar="RATE", help=text)
+    if command.has_levels:
+        text = "ranks on each node, which share a limited link; default: as launched"
+        add.add_argument("--node-ranks", type=arguments.positive, metavar="N", help=text)
     if command.fits_link:
         text = "limit it so that an all-reduce of the gradients takes X times a step's compute"
         add.add_argument("--wire", type=arguments.multiple, metavar="X", help=text)
@@ -103,9 +108,11 @@ def _start(command: Command, options: Options) -> int:
         return ranks.start(count, [*line, "--started-on=loopback"])
     if options.wire is not None:
         link = f"--started-on=limited to a wire of {options.wire:g}x compute"
-        return ranks.start(count, [*line, link], network.OPEN_BITS_PER_SECOND)
+        return ranks.start(
+            count, [*line, link], network.OPEN_BITS_PER_SECOND, options.node_ranks or 1
+        )
     link = f"--started-on=limited to {options.link * 8e-9:g} Gbit/s"
-    return ranks.start(count, [*line, link], options.link * 8)
+    return ranks.start(count, [*line, link], options.link * 8, options.node_ranks or 1)
 
 
 def run_on_rank(options: Options, device: "torch.device") -> int:

@@ -20,8 +20,10 @@ from ..planning.placement import Shard, checked, resolve, spread
 from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..planning.search import search
-from . import arguments, forecast, lanes
+from ..planning.wires import Nodes, routed
+from . import arguments, choices, forecast, lanes
 
+_WIRES = {**ITEMSIZES, "int8": 1}
 _EXAMPLE = "fusedcomm plan --model resnet50 --ranks 64 --link 10gbit --compute-ms 200"
 
 
@@ -42,6 +44,9 @@ def register(commands: arguments.Commands) -> None:
     add = parser.add_argument_group("workload and cluster (these override a profile)").add_argument
     add("--ranks", type=arguments.positive, metavar="N", help="the world size")
     add("--link", type=arguments.rate, metavar="RATE", help="per rank, such as 10gbit or 3GB/s")
+    text = "ranks on each node; --link is then the link of a whole node"
+    add("--node-ranks", type=arguments.positive, metavar="N", help=text)
+    add("--node-link", type=arguments.rate, metavar="RATE", help="per rank, within a node")
     add("--compute-ms", type=arguments.milliseconds, metavar="MS", help="forward and backward")
     add("--optimizer-ms", type=arguments.milliseconds, metavar="MS", help="default: 0")
     for flag, what, default in (
@@ -57,7 +62,7 @@ def register(commands: arguments.Commands) -> None:
     add("--shard", type=_shard, metavar="MODE", help=modes)
     add("--budget", type=arguments.size, metavar="SIZE", help="memory per rank, for --shard auto")
     add("--overlap-forward", action="store_true", help="save and show the overlapped plan")
-    add("--wire-dtype", choices=ITEMSIZES, help="the dtype in which gradients travel")
+    add("--wire-dtype", choices=_WIRES, help="the dtype in which gradients travel")
     add("--memory-limit", type=arguments.size, metavar="SIZE", help="for sharded weights")
     add("--plan", metavar="FILE", help="predict a saved plan instead of searching")
 
@@ -73,7 +78,9 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
     profile, assumptions = _builtin(options) if options.model else _recorded(options)
     if options.wire_dtype:
-        profile = replace(profile, wire_itemsize=ITEMSIZES[options.wire_dtype])
+        profile = replace(profile, wire_itemsize=_WIRES[options.wire_dtype])
+    nodes = _nodes(options, profile.world, assumptions)
+    plain, profile = profile, _best_route(profile, nodes, assumptions)
     given = None if options.plan is None else Plan.load(options.plan)
     shard, limit = _placed(options, profile, given), options.memory_limit
     if given is not None and limit is not None:
@@ -97,15 +104,17 @@ def run(options: argparse.Namespace) -> int:
         for overlap in overlaps
     }
     name = options.model or os.path.basename(options.profile)
-    result = forecast.make(name, profile, assumptions, plans, chosen=shard == "auto")
+    result = forecast.make(name, profile, assumptions, plans, shard == "auto", plain)
     row = result.ours[-1 if options.overlap_forward else 0]
     assert row.plan is not None
+    if given is None:
+        result = result._replace(choices=choices.compare(plain, row.plan, overlaps[-1], nodes))
     written = []
     if options.save is not None:
         row.plan.save(options.save)
         written.append(f"Wrote the plan of the row '{row.label}' to {options.save}")
     if options.save_profile is not None:
-        profile.save(options.save_profile)
+        plain.save(options.save_profile)
         written.append(f"Wrote the profile to {options.save_profile}")
     if options.picture is not None:
         lanes.draw(result, options.picture)
@@ -115,6 +124,31 @@ def run(options: argparse.Namespace) -> int:
     else:
         forecast.show(result, row.plan if options.show else None, written)
     return 0
+
+
+def _nodes(options: argparse.Namespace, world: int, assumptions: list[str]) -> Nodes | None:
+    if (options.node_ranks is None) != (options.node_link is None):
+        raise InputError("--node-ranks and --node-link go together")
+    if options.node_ranks is None:
+        return None
+    if world % options.node_ranks or options.node_ranks in (1, world):
+        raise InputError(
+            f"--node-ranks: expected a divisor of the {world} ranks that makes several nodes of "
+            f"several ranks, got {options.node_ranks}"
+        )
+    assumptions.append(
+        f"The {options.node_ranks} ranks of a node share that link, and have "
+        f"{options.node_link * 1e-9:g} GB/s each among themselves. DDP's ring crosses it once."
+    )
+    return Nodes(options.node_ranks, options.node_link)
+
+
+def _best_route(profile: Profile, nodes: Nodes | None, assumptions: list[str]) -> Profile:
+    flat, levels = (routed(profile, nodes, two_levels) for two_levels in (False, True))
+    if levels.link("all_reduce").bytes_per_second <= flat.link("all_reduce").bytes_per_second:
+        return flat
+    assumptions.append("fusedcomm reduces in two levels, which is faster here.")
+    return levels
 
 
 def _shard(text: str) -> Shard:
@@ -216,7 +250,8 @@ def _latency(options: argparse.Namespace) -> float:
 
 def _describe_link(options: argparse.Namespace) -> str:
     return (
-        f"Each rank has a link of its own: {options.link * 8e-9:g} Gbit/s "
+        f"Each {'node' if options.node_ranks else 'rank'} has a link of its own: "
+        f"{options.link * 8e-9:g} Gbit/s "
         f"({options.link * 1e-9:g} GB/s) each way, {_latency(options) * 1e6:g} us per message, "
         "with bandwidth-optimal collectives."
     )

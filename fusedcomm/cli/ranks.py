@@ -19,13 +19,22 @@ def launched() -> bool:
     return find_launch(os.environ) is not None
 
 
-def start(count: int | None, command: Sequence[str], bits_per_second: float | None = None) -> int:
-    """Run `command` as `count` ranks, and return the first bad exit status. None outlives this."""
+def start(
+    count: int | None,
+    command: Sequence[str],
+    bits_per_second: float | None = None,
+    node_ranks: int = 1,
+) -> int:
+    """Run `command` as `count` ranks, and return the first bad exit status. None outlives this.
+
+    With a limited link, each `node_ranks` of them share one, and are not limited among themselves.
+    """
     world = count or max(_count_gpus(), 2)
     if bits_per_second is None:
         return _start(command, network.loopback(world))
-    with network.limited(world, bits_per_second) as link:
-        return _start(command, link)
+    with network.limited(-(-world // node_ranks), bits_per_second) as link:
+        prefixes = [link.prefixes[rank // node_ranks] for rank in range(world)]
+        return _start(command, link._replace(prefixes=prefixes))
 
 
 def _start(command: Sequence[str], link: network.Network) -> int:

@@ -61,6 +61,13 @@ def limited(world: int, bits_per_second: float) -> Iterator[Network]:
         yield Network([_enter(host) for host in hosts], _address(0), _DEVICE)
 
 
+def sent_bytes() -> int:
+    """By this rank's namespace from `limited`, with the frames' headers."""
+    with open("/proc/self/net/dev") as file:
+        rows = dict(line.strip().split(":") for line in file if ":" in line)
+    return int(rows[_DEVICE].split()[8])
+
+
 def set_own_rate(bits_per_second: float) -> None:
     """On a rank that was started in a namespace from `limited`."""
     _run(os.getpid(), _shaping("change", bits_per_second))

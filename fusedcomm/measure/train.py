@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _torch
 from ..errors import InputError
 from ..training import api
+from ..training.ddp_hook import register_ddp_hook
 from .turns import Timing
 
 BUCKET_CAPS_MB = (1, 2, 4, 8, 25)
@@ -99,11 +100,36 @@ def make_workload(name: str, scale: float, device: torch.device) -> Workload:
     return workload
 
 
+def _in_bf16(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """torch's own hook refuses to run without CUDA."""
+    narrow = bucket.buffer().to(torch.bfloat16).div_(dist.get_world_size())
+    work: Any = dist.all_reduce(narrow, async_op=True)
+    future: torch.futures.Future[torch.Tensor] = work.get_future()
+    return future.then(lambda _: bucket.buffer().copy_(narrow))
+
+
+def _power_sgd(model: DistributedDataParallel) -> None:
+    """At rank 4, from the third step. Over gloo it needs a single bucket, or it can deadlock."""
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
+
+    state: Any = hooks.PowerSGDState
+    model.register_comm_hook(state(None, 4, start_powerSGD_iter=2), hooks.powerSGD_hook)
+
+
+HOOKS: dict[str, Callable[[DistributedDataParallel], None]] = {
+    "bf16": lambda model: model.register_comm_hook(None, _in_bf16),
+    "int8": register_ddp_hook,
+    "PowerSGD": _power_sgd,
+}
+_WIRES = {"bf16": torch.bfloat16, "int8": torch.int8}
+
+
 class Contender:
     """One way to train its own copy of the model. Its `name` is one of:
 
-    "compute" (no communication), "DDP", "DDP <n> MB" (with gradient_as_bucket_view), "ZeRO" (DDP
-    with ZeroRedundancyOptimizer), "FSDP2", or "fc <shard>" followed by any of "overlap" and "bf16".
+    "compute" (no communication), "DDP", "DDP <n> MB" (with gradient_as_bucket_view, and with a
+    hook if one of `HOOKS` follows), "ZeRO" (DDP with ZeroRedundancyOptimizer), "FSDP2", or
+    "fc <shard>" followed by any of "overlap", "bf16", "int8", "feedback" and "flat".
     A step has `accumulate` passes. `compiled` is "blocks" or "whole".
     """
 
@@ -115,6 +141,7 @@ class Contender:
         accumulate: int = 1,
         compiled: str | None = None,
         backend: str = "inductor",
+        ranks_per_node: int | None = None,
     ) -> None:
         self.name = name
         self.ours = name.startswith("fc ")
@@ -138,6 +165,8 @@ class Contender:
             self.model = DistributedDataParallel(
                 self.model, bucket_cap_mb=int(words[1]), gradient_as_bucket_view=True
             )
+            for word in words[3:]:
+                HOOKS[word](self.model)
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
         if name == "ZeRO":
             from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -151,7 +180,9 @@ class Contender:
                 self.optimizer,
                 words[1],
                 overlap_forward="overlap" in words,
-                wire_dtype=torch.bfloat16 if "bf16" in words else None,
+                wire_dtype=next((_WIRES[word] for word in words if word in _WIRES), None),
+                error_feedback="feedback" in words,
+                ranks_per_node=1 if "flat" in words else ranks_per_node,
             )
         self._called: Any = self.model
         if compiled == "whole":

@@ -46,6 +46,9 @@ def compare(place: Rendezvous, terms: Sequence[tuple[str, str]], what: str) -> N
         error = MismatchError(f"cannot {what}, since the ranks differ: {difference}")
     elif peers.rank in gave_up.absent or not gave_up.absent:
         error = DeadlineError(f"rank {ranks[gave_up.rank]} gave up waiting for this rank to {what}")
+        if gave_up.absent and not gave_up.overdue:  # It had heard that another is lost.
+            verdict = witness.accuse(_TOPIC, overdue=False)
+            error = FusedCommError(f"{verdict}. So {error}") if verdict else error
     else:
         absent = [ranks[rank] for rank in gave_up.absent]
         verdict = witness.accuse(_TOPIC, overdue=True, suspects=absent)

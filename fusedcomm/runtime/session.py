@@ -82,6 +82,7 @@ class Session:
         self._broken = threading.Event()  # Set once that has come, or cannot any more.
         self._closing_since = 0.0
         self._final_count = 0
+        self._ending: Message | None = None  # Until this rank has caught up with the one that left.
         self._idle_ranks: set[int] = set()
         self._said: set[str] = set()
         self._over = False
@@ -320,7 +321,7 @@ class Session:
 
     def _finished(self, transfer: Transfer) -> None:
         self.order.finished(transfer)
-        if self.closing or self.stopped is not None:
+        if self.closing or self.stopped is not None or self._ending is not None:
             self.wake()
 
     def _run(self) -> None:
@@ -370,11 +371,8 @@ class Session:
                     {"ending": self.ranks[rank], "count": self.engine.launched, **message}
                 )
         elif "ending" in message:
-            self._final_count = message["count"]
-            self.stopped = FusedCommError(self._why_ending(message))
-            if message.get("cancel"):
-                self.witness.conclude(message["cancel"])
-            self.order.abandon()
+            self._ending = message if message.get("cancel") else self._ending or message
+            self._catch_up()
         elif "idle" in message:
             self._idle_ranks.add(rank)
             if len(self._idle_ranks) == self.peers.world:
@@ -383,6 +381,19 @@ class Session:
             self._over = True
         else:
             self.order.receive(rank, message)
+
+    def _catch_up(self) -> None:
+        """One team may finish a collective, and leave, before another team has launched it."""
+        if (message := self._ending) is None:
+            return
+        behind = self._connections.teams and self.engine.launched < message["count"]
+        if behind and not (message.get("cancel") or (self.closing and self.order.drained())):
+            return
+        self._ending, self._final_count = None, message["count"]
+        self.stopped = FusedCommError(self._why_ending(message))
+        if message.get("cancel"):
+            self.witness.conclude(message["cancel"])
+        self.order.abandon()
 
     def _why_ending(self, message: Message) -> str:
         if self.closing and "where" in message:
@@ -396,6 +407,7 @@ class Session:
 
     def _advance_ending(self) -> None:
         engine = self.engine
+        self._catch_up()
         if self.stopped is None and self.cancelled:
             self._say_once("cancel", self.cancelled)
         if self.stopped is None and self.closing and self.order.drained() and engine.idle:

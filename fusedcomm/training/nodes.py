@@ -4,6 +4,8 @@ import hashlib
 import logging
 import os
 import socket
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -16,7 +18,6 @@ from ..transport.collective import Collective
 from ..transport.launchers import find_launch
 from ..transport.routes import Replicas, Route, Routes, TwoLevels
 from ..units import format_bytes
-from .options import Notices, Options
 
 _log = logging.getLogger("fusedcomm")
 _FEWEST_RANKS = 4  # Two nodes of two.
@@ -44,13 +45,13 @@ def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) 
 
 
 def find_levels(
-    replay: Replay, device: torch.device, options: Options, notices: Notices
+    replay: Replay, device: torch.device, ranks_per_node: int | None, warn: Callable[[str], None]
 ) -> TwoLevels | None:
     """All ranks call it. None unless there are several equal nodes, of several ranks each."""
     session = replay.session
     rank, world = session.peers.rank, session.peers.world
-    if options.ranks_per_node is not None:
-        table = routes.grouped([each // options.ranks_per_node for each in range(world)])
+    if ranks_per_node is not None:
+        table = routes.grouped([each // ranks_per_node for each in range(world)])
     elif world < _FEWEST_RANKS:
         return None
     else:
@@ -58,7 +59,7 @@ def find_levels(
         replay.start(Collective("all_gather", rows[rank], rows), "the names of the nodes")()
         table = routes.grouped(rows.view(-1).tolist())
     if len(sizes := sorted(set(map(len, table)))) > 1:
-        notices.say(
+        warn(
             f"the nodes have from {sizes[0]} to {sizes[-1]} ranks, and two levels need equal "
             "nodes. Collectives go straight among all ranks."
         )
@@ -70,23 +71,36 @@ def find_levels(
     return route
 
 
-def choose(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> None:
-    """Measure both ways, and take the faster. All ranks are here, and measure the same."""
-    flat = Route(session.peers.rank, session.peers.world)
+class Rates(NamedTuple):
+    """Of an all-reduce, in bytes per second."""
+
+    within: float
+    across: float  # For each rank, while all do so.
+    flat: float
+    two_levels: float
+
+
+def measure(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> Rates:
+    """All ranks are here, and get the same. With `coded`, the last two are for the int8 wire."""
     kind: probe.Pattern = "codes" if coded else "all_reduce"
-    one, two = (probe.measure(session, device, kind, route) for route in (flat, levels))
-    best = levels if two.bytes_per_second > _CLEAR_GAIN * one.bytes_per_second else flat
-    sharded = session.routes.sharded
+    ways: list[tuple[probe.Pattern, Route]] = [
+        ("all_reduce", _Alone(levels, levels.inner)),
+        ("all_reduce", _Alone(levels, levels.outer)),
+        (kind, Route(levels.shard, levels.world)),
+        (kind, levels),
+    ]
+    return Rates(*(probe.measure(session, device, *way).bytes_per_second for way in ways))
+
+
+def choose(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> None:
+    rates = measure(session, device, levels, coded)
+    faster = rates.two_levels > _CLEAR_GAIN * rates.flat
+    best, sharded = levels if faster else Route(levels.shard, levels.world), session.routes.sharded
     session.routes = Routes(best, best if sharded.among is None else sharded)
-    inner, outer = (
-        probe.measure(session, device, "all_reduce", _Alone(levels, team))
-        for team in (levels.inner, levels.outer)
-    )
-    rates = (f"{format_bytes(round(each.bytes_per_second))}/s" for each in (inner, outer, one, two))
     _log.info(
         "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s in "
         "two levels: it goes %s",
-        *rates, "flat" if best is flat else "in two levels",
+        *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
     )  # fmt: skip
 
 

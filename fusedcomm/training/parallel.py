@@ -96,7 +96,9 @@ class Parallel:
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
-            levels = nodes.find_levels(replay, self.device, self.options, self.notices)
+            levels = nodes.find_levels(
+                replay, self.device, self.options.ranks_per_node, self.notices.say
+            )
             self.tuner = Tuner(
                 self.runner, params, self.optimizers, self.options, allowed, self.pending.habits,
                 levels,

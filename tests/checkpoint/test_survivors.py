@@ -99,7 +99,7 @@ def _die_at(rank, world, folder, culprit, point, *settings):
     ],
 )
 def test_a_peer_dies_at_each_transfer_of_a_step(mode, clips, optimizer, tmp_path):
-    expected, seen = reference.states(2, STEPS + 1, clips, optimizer), []
+    expected, seen = reference.states(2, STEPS + 2, clips, optimizer), []
     stride = 1 if "overlap" in mode and optimizer is not Counting else 2
     for point in itertools.count(0, stride):
         folder, culprit = tmp_path / str(point), point % 2

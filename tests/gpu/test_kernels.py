@@ -19,6 +19,7 @@ from tests.kernels.cases import (
     joined,
     snapshot,
 )
+from tests.kernels.code_cases import CodeCases
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +42,13 @@ class TestTriton(ValueCases):
     pass
 
 
-class TestAten(ValueCases):
+class TestTritonCodes(CodeCases):
+    @pytest.fixture
+    def seeds(self):
+        return 6
+
+
+class TestAten(ValueCases, CodeCases):
     @pytest.fixture
     def device(self, monkeypatch):
         monkeypatch.setattr(path, "uses_triton", lambda device: False)

@@ -10,7 +10,7 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.runtime import ticket
-from fusedcomm.training import ops
+from fusedcomm.training import gradients, ops
 from fusedcomm.training.api import parallel_of
 from fusedcomm.transport import streams
 from tests.support import ranks
@@ -154,23 +154,22 @@ def test_wire_dtype_halves_the_gradients(shard):
     ranks.run(2, _narrow, shard)
 
 
-def _norm_from_unpack(rank, world, mode):
+def _norm_from_the_table(rank, world, mode):
     run = Run(rank, world, MODES[mode])
     with quick_plans():
         model, optimizer = run.build()
     for step in range(6):
         optimizer.zero_grad()
         model(run.batch(step)).sum().backward()
-        with mock.patch.object(nn.utils, "get_total_norm", wraps=nn.utils.get_total_norm) as spy:
+        with mock.patch.object(gradients, "_wholes", wraps=gradients._wholes) as spy:
             assert fc.clip_grad_norm_(model, 1.0) > 0
         optimizer.step()
     assert not spy.called
 
 
-@pytest.mark.filterwarnings("ignore:fusedcomm")
 @pytest.mark.parametrize("mode", ["replicated, overlap", "optimizer", "parameters"])
-def test_the_norm_comes_from_the_unpack(mode):
-    ranks.run(2, _norm_from_unpack, mode)
+def test_our_clipping_reads_no_whole_gradient(mode):
+    ranks.run(2, _norm_from_the_table, mode)
 
 
 def _side_streams(rank, world, mode, mutate):

@@ -187,7 +187,7 @@ def _before_set_up(rank, world, port, fault, culprit):
     fc.barrier()
     if rank == culprit:
         FAULTS[fault][0](None)
-    time.sleep(0.2)
+    time.sleep(1 if rank == 0 else 0.2)  # By then, another has given up.
     return error_of(lambda: fc.Scheduler(timeout=TIMEOUT if fault == "freezes" else 100))
 
 

@@ -14,6 +14,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import fusedcomm as fc
+from fusedcomm.planning.plan import Part
+from fusedcomm.training import profiling
 from fusedcomm.training.api import parallel_of
 from fusedcomm.training.ops import Reduce
 from tests.support import ranks
@@ -122,9 +124,17 @@ def test_a_graph_that_is_split_gives_the_same_result():
     ranks.run(2, _split)
 
 
+def _head_last(profile, search=profiling.search, **options):
+    """What a search finds for all-reduces depends on the times that it is given."""
+    if options["shard"] != "none":
+        return search(profile, **options)
+    trained = (Part(at, 0, p.numel) for at, p in enumerate(profile.parameters) if p.trainable)
+    return fc.Plan("none", profile.parameters, [("all_reduce", [part]) for part in trained])
+
+
 def _block_by_block(rank, world):
     for mode in ("replicated, overlap", "optimizer, overlap", "parameters"):
-        with quick_plans():
+        with quick_plans(), mock.patch.object(profiling, "search", _head_last):
             model, optimizer = _built(rank, compiling.block_method, MODES[mode], 256)
             _steps(model, optimizer, 5)
         entries = fc.profile_of(model).parameters
@@ -253,7 +263,7 @@ def _narrow(rank, world):
             model, optimizer = _built(rank, form, options, fullgraph=True)
             _steps(model, optimizer, 6)
         results.append((compiling.graphs() - before, list(fc.state_dict(model)["model"].values())))
-    assert [added for added, _ in results] == [0, 1, 1, 1]
+    assert [added for added, _ in results] == [0, 1, 1, 1], [added for added, _ in results]
     for _, weights in results[1:]:
         torch.testing.assert_close(weights, results[0][1], atol=1e-3, rtol=0)
 

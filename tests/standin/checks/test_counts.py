@@ -8,8 +8,10 @@ import fusedcomm as fc
 from tests.support import ranks
 from tests.support.gpus import on_gpus
 from tests.support.stress import stress
+from tests.training import wires
 from tests.training.harness import MODES, Run, compare, quick_plans
 from tests.training.loops import LOOPS
+from tests.training.test_int8 import FEEDBACK
 
 WARM_UP, COUNTED = 15, 10
 
@@ -124,3 +126,33 @@ def _on_nccl_alone(rank, world, use, folder):
 @pytest.mark.parametrize("use", ["parallelize", "Scheduler", "blocking", "ragged"])
 def test_so_does_a_rank_of_a_group_without_gloo(use, tmp_path):
     assert ranks.run(2, _on_nccl_alone, use, tmp_path, backend="nccl") == [[0], [1]]
+
+
+def _all_used():
+    model = wires.Wide()
+    del model.unused
+    return model
+
+
+def _steady_codes(rank, world, device):
+    found = []
+    for mode in ("replicated, overlap", "optimizer, overlap", "parameters"):
+        run = Run(rank, world, {**MODES[mode], **FEEDBACK}, device)
+        with quick_plans():
+            model, optimizer = run.build(_all_used)
+            batch = run.batch(0, 2, 7, 4, 4)
+            run.batch = lambda *_, batch=batch: batch
+            run.train(model, optimizer, steps=range(8))
+            before = standin.counters()
+            run.train(model, optimizer, steps=range(3))
+            after = standin.counters()
+        step = {name: (after[name] - before[name]) / 3 for name in after}
+        found.append((step, len(fc.plan_of(model).operations)))
+        run.close()
+    return found
+
+
+def test_on_the_int8_wire_the_host_never_waits_and_an_operation_is_three_launches():
+    for step, operations in on_gpus("nccl", _steady_codes)[0]:
+        assert (step["sync"], step["blocking copy"]) == (0, 0)
+        assert operations < step["triton"] <= 3 * operations + 1

@@ -1,0 +1,62 @@
+"""The int8 wire and the levels, on real GPUs."""
+
+import pytest
+import torch
+
+from tests.support import ranks
+from tests.support.gpus import full_except, on_gpus
+from tests.training import wires
+from tests.training.test_int8 import FEEDBACK
+from tests.training.test_levels import CLIPPED, GROUPS, NODES
+from tests.transport.test_int8 import every_call, hook_beside_plain_ddp
+
+pytestmark = pytest.mark.gpu
+MODES = ["replicated, overlap", "optimizer, overlap", "parameters"]
+
+
+def _calls(rank, world, device):
+    every_call(rank, world, device=device)
+    hook_beside_plain_ddp(rank, world, device)
+
+
+@pytest.mark.parametrize("arrangement", full_except(["nccl"], ["nccl", "gloo on one GPU"]))
+def test_the_calls_and_the_hook(arrangement):
+    on_gpus(arrangement, _calls)
+
+
+def _training(rank, world, device, loop, options, modes):
+    torch.backends.cudnn.allow_tf32 = False
+    wires.compare(rank, world, loop, options, modes, seed=2, device=device)
+
+
+@pytest.mark.parametrize("loop", full_except([CLIPPED], wires.LOOPS))
+def test_training(loop):
+    on_gpus("nccl", _training, loop, FEEDBACK, MODES)
+
+
+@pytest.mark.full
+def test_training_over_gloo():
+    on_gpus("gloo on one GPU", _training, CLIPPED, FEEDBACK, MODES)
+
+
+def _on_four(rank, world, cases):
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    for options, modes in cases:
+        _training(rank, world, device, CLIPPED, options, modes)
+
+
+LEVELS = {
+    "some": [({**NODES, **FEEDBACK}, MODES[:1]), (GROUPS, MODES[1:2])],
+    "nodes": [(NODES, MODES), ({**NODES, **FEEDBACK}, MODES[1:])],
+    "groups": [(GROUPS, MODES[2:]), ({**GROUPS, **FEEDBACK}, MODES[1:])],
+}
+
+
+@pytest.mark.parametrize("name", full_except(["some"], LEVELS))
+def test_levels(name, monkeypatch):
+    if torch.cuda.device_count() < 4:
+        if torch.cuda.nccl.version() < (2, 30):
+            pytest.skip("two ranks on one GPU need NCCL 2.30")
+        monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    ranks.run(4, _on_four, LEVELS[name], backend="cpu:gloo,cuda:nccl", deadline=300)
