@@ -15,7 +15,7 @@ from .images import Image
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor | None]
-_CPU_BLOCKS, _GPU_BLOCKS = 512, 16384  # To a piece.
+_CPU_BLOCKS, _GPU_BLOCKS = 512, 16384  # To a piece, roughly.
 _ROUNDER = 1.5 * 2**23  # Unlike `round`, it leaves no negative zero.
 
 
@@ -143,7 +143,9 @@ def recode(
 
 
 def _cuts(row: Row, device: torch.device) -> list[slice]:
-    most = _CPU_BLOCKS if device.type == "cpu" else _GPU_BLOCKS
+    """Of about equal size, the longest first: a short last one would cost as many calls."""
+    count = round(row.blocks / (_CPU_BLOCKS if device.type == "cpu" else _GPU_BLOCKS))
+    most = max(-(-row.blocks // max(count, 1)), 1)
     return [slice(first, min(first + most, row.blocks)) for first in range(0, row.blocks, most)]
 
 

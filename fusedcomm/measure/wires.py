@@ -53,6 +53,6 @@ def levels(
     session.start(replay := Replay(session))
     try:
         route = nodes.find_levels(replay, device, ranks_per_node, notes.append)
-        return route and nodes.measure(session, device, route, coded=False)._asdict()
+        return None if route is None else nodes.measure(session, device, route, False)._asdict()
     finally:
         session.close()

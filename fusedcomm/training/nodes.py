@@ -14,7 +14,7 @@ from ..runtime import probe
 from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..transport import routes
-from ..transport.collective import Collective
+from ..transport.collective import Collective, Team
 from ..transport.launchers import find_launch
 from ..transport.routes import Replicas, Route, Routes, TwoLevels
 from ..units import format_bytes
@@ -107,7 +107,7 @@ def choose(session: Session, device: torch.device, levels: TwoLevels, coded: boo
 class _Alone(Route):
     """One level, in all its teams at once."""
 
-    def __init__(self, levels: TwoLevels, team: routes.Team) -> None:
+    def __init__(self, levels: TwoLevels, team: Team) -> None:
         super().__init__(levels.shard, levels.world)
         self.among = team
 

@@ -1,5 +1,7 @@
 """The int8 wire and the levels, on real GPUs."""
 
+import os
+
 import pytest
 import torch
 
@@ -40,6 +42,8 @@ def test_training_over_gloo():
 
 
 def _on_four(rank, world, cases):
+    if torch.cuda.device_count() < world:
+        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     for options, modes in cases:
@@ -54,9 +58,7 @@ LEVELS = {
 
 
 @pytest.mark.parametrize("name", full_except(["some"], LEVELS))
-def test_levels(name, monkeypatch):
-    if torch.cuda.device_count() < 4:
-        if torch.cuda.nccl.version() < (2, 30):
-            pytest.skip("two ranks on one GPU need NCCL 2.30")
-        monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+def test_levels(name):
+    if torch.cuda.device_count() < 4 and torch.cuda.nccl.version() < (2, 30):
+        pytest.skip("two ranks on one GPU need NCCL 2.30")
     ranks.run(4, _on_four, LEVELS[name], backend="cpu:gloo,cuda:nccl", deadline=300)

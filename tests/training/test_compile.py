@@ -14,7 +14,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import fusedcomm as fc
-from fusedcomm.planning.plan import Part
+from fusedcomm.planning.operation import KINDS, Operation, Part
 from fusedcomm.training import profiling
 from fusedcomm.training.api import parallel_of
 from fusedcomm.training.ops import Reduce
@@ -125,11 +125,12 @@ def test_a_graph_that_is_split_gives_the_same_result():
 
 
 def _head_last(profile, search=profiling.search, **options):
-    """What a search finds for all-reduces depends on the times that it is given."""
-    if options["shard"] != "none":
+    """What a search would fuse depends on the times that it is given."""
+    if (shard := options["shard"]) == "parameters":
         return search(profile, **options)
-    trained = (Part(at, 0, p.numel) for at, p in enumerate(profile.parameters) if p.trainable)
-    return fc.Plan("none", profile.parameters, [("all_reduce", [part]) for part in trained])
+    trained = [Part(at, 0, p.numel) for at, p in enumerate(profile.parameters) if p.trainable]
+    operations = [Operation(kind, (part,)) for kind in KINDS[shard] for part in trained]
+    return fc.Plan(shard, profile.parameters, operations)
 
 
 def _block_by_block(rank, world):
@@ -263,7 +264,8 @@ def _narrow(rank, world):
             model, optimizer = _built(rank, form, options, fullgraph=True)
             _steps(model, optimizer, 6)
         results.append((compiling.graphs() - before, list(fc.state_dict(model)["model"].values())))
-    assert [added for added, _ in results] == [0, 1, 1, 1], [added for added, _ in results]
+    # The cast of the model's own input is a frame of its own. A block's input needs none.
+    assert [added for added, _ in results] == [0, 1, 1, 2]
     for _, weights in results[1:]:
         torch.testing.assert_close(weights, results[0][1], atol=1e-3, rtol=0)
 
