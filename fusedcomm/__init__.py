@@ -16,8 +16,8 @@ __all__ = [
     "Plan", "Profile", "SaveHandle", "Scheduler", "all_reduce", "average_gradients", "barrier",
     "broadcast", "clip_grad_norm_", "dropped_steps", "flatten", "gathered", "init", "join",
     "load_checkpoint", "load_state_dict", "parallelize", "plan_of", "print_once", "profile_of",
-    "ragged", "register_ddp_hook", "release", "report", "save_checkpoint", "state_dict",
-    "synchronize", "unflatten",
+    "ragged", "register_ddp_hook", "release", "report", "save_checkpoint", "save_safetensors",
+    "state_dict", "synchronize", "unflatten",
 ]  # fmt: skip
 
 _MODULES = {
@@ -41,6 +41,7 @@ _MODULES = {
     "training.ddp_hook": ("register_ddp_hook",),
     "training.report": ("report",),
     "checkpoint.background": ("SaveHandle",),
+    "checkpoint.export": ("save_safetensors",),
     "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.state": ("load_state_dict", "state_dict"),
     "checkpoint.survivor": ("dropped_steps",),
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from .buffers.flatten import flatten, unflatten
     from .buffers.fused import FusedBuffer
     from .checkpoint.background import SaveHandle
+    from .checkpoint.export import save_safetensors
     from .checkpoint.folder import load_checkpoint, save_checkpoint
     from .checkpoint.state import load_state_dict, state_dict
     from .checkpoint.survivor import dropped_steps

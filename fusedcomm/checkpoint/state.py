@@ -26,18 +26,9 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
     if parallel.has_shards:
         parallel.runner.joining.refuse("fc.state_dict of shards")
         parallel.replay.meet(f"fc.state_dict with {len(optimizers)} optimizers")
-    weights = parallel.model.state_dict(keep_vars=True)
-    copies: dict[int, Any] = {}  # Tied weights stay tied.
-    for name, value in weights.items():
-        if id(value) not in copies:
-            whole = value
-            if (param := freed(value)) is not None and param.shard is not None:
-                whole = parallel.shards.join(param, param.shard)
-            copies[id(value)] = on_cpu(whole)
-        weights[name] = copies[id(value)]
-    state: dict[str, Any] = {"model": weights}
+    state: dict[str, Any] = {"model": whole_weights(parallel, parallel.model)}
     if optimizer is not None:
-        states = [_optimizer_state(parallel, each) for each in optimizers]
+        states = [whole_optimizer_state(parallel, each) for each in optimizers]
         state["optimizer"] = states if isinstance(optimizer, (list, tuple)) else states[0]
     return state
 
@@ -88,6 +79,24 @@ def on_cpu(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     return copy.deepcopy(value)
+
+
+def whole_on_cpu(parallel: Parallel, value: Any, keep: bool = True) -> Any:
+    """An entry of a state dict. A rank that does not `keep` it only helps to gather it."""
+    if (param := freed(value)) is not None and param.shard is not None:
+        value = parallel.shards.join(param, param.shard)
+        return value.cpu() if keep else None
+    return on_cpu(value) if keep else None
+
+
+def whole_weights(parallel: Parallel, module: nn.Module, keep: bool = True) -> dict[str, Any]:
+    """The ranks have met. Tied weights stay tied."""
+    weights = module.state_dict(keep_vars=True)
+    values = {id(value): value for value in weights.values()}
+    copies = {key: whole_on_cpu(parallel, value, keep) for key, value in values.items()}
+    for name, value in weights.items():
+        weights[name] = copies[id(value)]
+    return weights
 
 
 def own_optimizers(parallel: Parallel, given: Optimizers) -> list[Optimizer]:
@@ -157,6 +166,11 @@ def load_weights(
         if (param := freed(value)) is not None and param.shard is not None and name in rest:
             param.shard.data.copy_(parallel.shards.cut(rest.pop(name)))
     parallel.model.load_state_dict(rest, strict=False)
+    forget_replaced(parallel, residuals)
+
+
+def forget_replaced(parallel: Parallel, residuals: dict[Param, torch.Tensor]) -> None:
+    """Drop what belonged to the weights and buffers before they were loaded."""
     parallel.buffers.discard()
     parallel.shards.forget_owed()
     if parallel.runner.residuals is not None:
@@ -164,7 +178,10 @@ def load_weights(
             parallel.runner.residuals.load(residuals)
 
 
-def _optimizer_state(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]:
+def whole_optimizer_state(
+    parallel: Parallel, optimizer: Optimizer, keep: bool = True
+) -> dict[str, Any]:
+    """The ranks have met."""
     saved, members = own_state(parallel, optimizer)
     state: dict[Any, Any] = {}
     # In the model's order: the ranks may have given the optimizer its parameters in different ones.
@@ -173,7 +190,7 @@ def _optimizer_state(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]
         if param is not None:
             with unguarded():
                 own = parallel.stepper.sharded[optimizer].whole_state(param, own)
-        if own or param is None:
+        if keep and (own or param is None):
             state[number] = {key: on_cpu(value) for key, value in own.items()}
     rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
     return {"state": dict(sorted(state.items())), **rest}

@@ -8,16 +8,18 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import FusedCommError, InputError
-from ..training.parallel import Parallel
+
+if TYPE_CHECKING:
+    from ..training.parallel import Parallel
 
 _T = TypeVar("_T")
 _DISK_SECONDS = 1800.0
 
 
-def disk_seconds(parallel: Parallel) -> float:
+def disk_seconds(parallel: "Parallel") -> float:
     """How long one rank's reading or writing may take."""
     return max(parallel.session.timeout, _DISK_SECONDS)
 
@@ -40,20 +42,20 @@ def start(action: Callable[[], _T]) -> "futures.Future[_T]":
     return future
 
 
-def on_all(parallel: Parallel, subject: str, action: Callable[[], _T]) -> _T:
+def on_all(parallel: "Parallel", subject: str, action: Callable[[], _T]) -> _T:
     """Run it on every rank. If it fails on one, all raise."""
     future = start(action)
     _meet_until_done(parallel, subject, future, share=False)
     return future.result()
 
 
-def on_first(parallel: Parallel, subject: str, action: Callable[[], Any]) -> Any:
+def on_first(parallel: "Parallel", subject: str, action: Callable[[], Any]) -> Any:
     """Run it on rank 0. Every rank gets its result, as JSON would give it, or its error."""
     first = parallel.session.peers.rank == 0
     return _meet_until_done(parallel, subject, start(action) if first else None, share=True)
 
 
-def here(parallel: Parallel, subject: str, action: Callable[[], _T]) -> _T:
+def here(parallel: "Parallel", subject: str, action: Callable[[], _T]) -> _T:
     """As `on_all`, for what needs this thread's streams and no disk."""
     try:
         result = action()
@@ -71,7 +73,7 @@ def explain(error: BaseException) -> str:
 
 
 def _meet_until_done(
-    parallel: Parallel, subject: str, future: "futures.Future[Any] | None", share: bool
+    parallel: "Parallel", subject: str, future: "futures.Future[Any] | None", share: bool
 ) -> Any:
     limit = disk_seconds(parallel)
     deadline, beat = time.monotonic() + limit, min(parallel.session.timeout / 4, 2.0)
@@ -91,7 +93,7 @@ def _meet_until_done(
 
 
 def _meet(
-    parallel: Parallel,
+    parallel: "Parallel",
     subject: str,
     outcome: dict[str, Any] | None,
     busy: bool = False,
@@ -106,6 +108,6 @@ def _meet(
     return outcome
 
 
-def _problem(parallel: Parallel, error: BaseException) -> dict[str, Any]:
+def _problem(parallel: "Parallel", error: BaseException) -> dict[str, Any]:
     session = parallel.session
     return {"problem": f"rank {session.ranks[session.peers.rank]}: {explain(error)}"}

@@ -28,6 +28,7 @@ from .clipping import clip
 from .options import Options
 from .parallel import Optimizer, Parallel
 from .params import collect
+from .pretrained import Pretrained
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -49,7 +50,7 @@ def parallelize(
     group: Group = None,
     memory_limit_bytes: int | str | None = None,
     broadcast_buffers: bool = True,
-    init: Callable[[nn.Module], object] | None = None,
+    init: Callable[[nn.Module], object] | str | os.PathLike[str] | None = None,
     timeline: str | os.PathLike[str] | None = None,
     timeline_steps: range | str | None = None,
     timeline_bytes: int | str | None = None,
@@ -78,7 +79,8 @@ def parallelize(
         timeout: Seconds that any wait for other ranks may take.
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
         broadcast_buffers: As in DDP.
-        init: Fills one module of a model on the meta device. By default, its `reset_parameters`.
+        init: For a model on the meta device: a folder of safetensors files to read, or a function
+            that fills one module. By default, each module's `reset_parameters`.
         timeline: Where to write a trace for Perfetto.
         timeline_steps: Trace only these, as in range(10, 20). A step ends with its backward.
         timeline_bytes: The trace stops at this size.
@@ -120,10 +122,14 @@ def parallelize(
         path = setting("timeline", timeline, parse_path)
         window = Window.read(timeline_steps, timeline_bytes)
         given = None if plan is None else parse_plan(plan, "plan")
-        optimizers, others = as_optimizers(optimizer), list(_parallels.values())
+        optimizers, others = as_optimizers(optimizer), parallels()
         checks.check_free(model, others)
         elementwise.declare(optimizers, declare, [o for each in others for o in each.optimizers])
-        params, is_local = collect(model, _as_mapping(shard, given), lean=auto and not given)
+        stored = isinstance(init, (str, os.PathLike))
+        if not (stored or init is None or callable(init)):
+            raise InputError(f"init: expected a folder or a function, got {init!r}")
+        params, is_local = collect(model, _as_mapping(shard, given), stored or (auto and not given))
+        source = Pretrained(init, model) if isinstance(init, (str, os.PathLike)) else init
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
         if param_dtype is not None:
             precision.narrow(params, param_dtype)
@@ -139,7 +145,7 @@ def parallelize(
             _size(budget_bytes, "budget_bytes"),
             forward_sync_buffers is not None or bool(broadcast_buffers),
             bool(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers),
-            init,
+            source,
             drift,
             param_dtype=param_dtype,
             cast_forward_inputs=bool(cast_forward_inputs),
@@ -159,6 +165,7 @@ def parallelize(
         param.device = device
     shared = options._replace(plan=None, init=None)._asdict()
     shared |= {"plan": given and given.fingerprint, "timeout": seconds}
+    shared |= {"the tensors of init": source.digest} if isinstance(source, Pretrained) else {}
     terms = [(name, str(value)) for name, value in shared.items()]
     terms += checks.describe(model, params, is_local, options.broadcast_buffers)
     terms += elementwise.describe(optimizers)
@@ -183,9 +190,7 @@ def release(model: nn.Module) -> None:
     They may then be changed, and parallelized anew. After a rank was lost, a model without shards
     is released on each survivor by itself.
     """
-    parallel = parallel_of(model)
-    scopes.release(parallel)
-    del _parallels[id(parallel.model)]
+    take_down(parallel_of(model))
 
 
 @contextmanager
@@ -198,7 +203,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
         raise InputError(f"module: expected an nn.Module, got {type(module).__name__}")
     wanted, inside = set(map(id, module.parameters())), False
     with ExitStack() as stack:
-        for parallel in list(_parallels.values()):
+        for parallel in parallels():
             if params := [param for param in parallel.params if id(param.parameter) in wanted]:
                 stack.enter_context(scopes.gathered(parallel, params))
                 inside = True
@@ -252,6 +257,15 @@ def parallel_of(model: nn.Module) -> Parallel:
     raise InputError(
         f"expected a model from fc.parallelize, got a {type(model).__name__} that is not"
     )
+
+
+def parallels() -> list[Parallel]:
+    return list(_parallels.values())
+
+
+def take_down(parallel: Parallel, state_on_cpu: bool = False) -> None:
+    scopes.release(parallel, state_on_cpu)
+    del _parallels[id(parallel.model)]
 
 
 def as_optimizers(given: Optimizers) -> list[Optimizer]:

@@ -64,7 +64,7 @@ def check_placed(
     params: list[Param], optimizers: list[Optimizer], options: Options, others: Iterable[Parallel]
 ) -> None:
     placements = {param.placement for param in params}
-    for name in ("memory_limit_bytes", "init"):
+    for name in ("memory_limit_bytes", "init")[: 1 + callable(options.init)]:
         if getattr(options, name) is not None and "parameters" not in placements:
             raise InputError(f'{name}: expected shard="parameters" with it, got {options.shard!r}')
     if options.param_dtype is not None and "parameters" not in placements:

@@ -39,7 +39,8 @@ class Materializer:
         self._blank = {param for param in params if param.parameter.is_meta}
         self._used: dict[Param, torch.Tensor] = {}
 
-    def run(self, init: Callable[[nn.Module], object]) -> None:
+    def run(self, init: Callable[[nn.Module], object], read: Callable[[], set[int]] = set) -> None:
+        """`read` comes last, fills from files, and returns the ids of what it has filled."""
         in_place = [param for param in self._params if param.parameter.is_meta]
         for param in in_place:
             wholes.set_data(param.parameter, _blanked(wholes.empty(param)))
@@ -59,9 +60,14 @@ class Materializer:
         with torch.no_grad():
             self._model.apply(visit)
         self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
-        missing = [param.name for param in self._params if param in self._blank]
+        with unguarded(), torch.no_grad():
+            filled = read()
+        blank = (param for param in self._params if param in self._blank)
+        missing = [param.name for param in blank if id(param.parameter) not in filled]
         now = dict(self._model.named_buffers())
-        missing += [name for name in buffers if _is_blank(now[name])]
+        missing += [
+            name for name in buffers if id(now[name]) not in filled and _is_blank(now[name])
+        ]
         if missing:
             raise InputError(
                 f"{missing[0]!r} is on the meta device, and nothing initialized it. Give its "

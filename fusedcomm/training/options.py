@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..planning.plan import Plan
+from .pretrained import Pretrained
 
 
 class Options(NamedTuple):
@@ -19,7 +20,7 @@ class Options(NamedTuple):
     budget_bytes: int | None
     broadcast_buffers: bool  # At set-up.
     forward_sync_buffers: bool
-    init: Callable[[nn.Module], object] | None
+    init: Callable[[nn.Module], object] | Pretrained | None
     drift: str
     param_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True

@@ -13,7 +13,7 @@ from ..buffers.layout import storage_order
 from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.replay import Replay
-from . import attach, nodes, precision, profiling, wholes
+from . import attach, filling, nodes, precision, profiling, wholes
 from .agreement import Agreement
 from .materialize import Materializer, reset_module
 from .model_buffers import BufferSync, broadcast
@@ -21,6 +21,7 @@ from .options import Notices, Options
 from .params import HELD, READY, Param, flaw, tensors_of
 from .passes import Passes
 from .pending import Pending
+from .pretrained import Pretrained
 from .runner import Runner
 from .shard_optimizer import ShardedOptimizer
 from .shards import Shards
@@ -75,9 +76,15 @@ class Parallel:
             for param in freed:
                 self.shards.add([param])
                 wholes.empty_out(param)
-            if blank:
+            if isinstance(init := self.options.init, Pretrained):
                 with precision.as_masters(params):
-                    materializer.run(self.options.init or reset_module)
+                    read = functools.partial(filling.fill, self, self.model, init)
+                    materializer.run(filling.compute_buffers(self.model, init), read)
+                blank = shared
+            elif blank:
+                with precision.as_masters(params):
+                    materializer.run(init or reset_module)
+            if blank:
                 broadcast(
                     replay, [p.parameter for p in blank if p.placement in ("none", "optimizer")]
                 )
@@ -122,7 +129,9 @@ class Parallel:
         with unguarded():
             self.runner.drop_wholes()
 
-    def make_whole(self, params: list[Param], keep_shards: bool = False) -> None:
+    def make_whole(
+        self, params: list[Param], keep_shards: bool = False, state_on_cpu: bool = False
+    ) -> None:
         """The weights, and unless `keep_shards` the gradients and optimizer state too.
 
         Nothing is pending, and the ranks have met. Call it unguarded.
@@ -146,7 +155,7 @@ class Parallel:
                 scattered.zero([param], set_to_none=True)
                 param.parameter.grad = gradient if unsent is None else gradient.add_(unsent)
             for sharded in self.stepper.sharded.values():
-                sharded.restore(param)
+                sharded.restore(param, state_on_cpu)
             self.shards.remove(param)
 
     def share_optimizer_state(self, source: int) -> None:

@@ -183,11 +183,11 @@ class Param:
 
 
 def collect(
-    model: nn.Module, shard: Mapping[str, str], lean: bool
+    model: nn.Module, shard: Mapping[str, str], meta_allowed: bool
 ) -> tuple[list[Param], Callable[[str], bool]]:
     """The parameters that have elements, in registration order, and a test of a name for "local".
 
-    With `lean`, the caller will go on to shard what it can.
+    `meta_allowed` takes a model on the meta device even if `shard` leaves all its weights whole.
     """
     names: dict[object, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -206,7 +206,7 @@ def collect(
         """Also for what the model gets later."""
         return rules[name] == "local" if name in rules else is_local(name.rpartition(".")[0])
 
-    meta_allowed = lean or "parameters" in placements.values()
+    meta_allowed = meta_allowed or "parameters" in placements.values()
 
     params: dict[int, Param] = {}
     for number, (prefix, module) in enumerate(model.named_modules()):
@@ -241,7 +241,9 @@ def flaw(
     if nn.parameter.is_lazy(parameter):
         return "expected a shape; run a lazy module once before fc.parallelize"
     if parameter.is_meta and not meta_allowed:
-        return 'expected data; only shard="parameters" takes a model on the meta device'
+        return (
+            'expected data; only shard="parameters" or init=folder takes a model on the meta device'
+        )
     if placement == "local":
         return None
     if not parameter.is_meta and (problem := checks.flaw(parameter, written=True)):

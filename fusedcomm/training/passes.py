@@ -175,6 +175,17 @@ class Passes:
         finally:
             flags[attach.SYNC_FLAG] = before
 
+    @contextlib.contextmanager
+    def syncing(self) -> Iterator[None]:
+        """A backward within it sends, also if its forward pass ran under `no_sync`."""
+        self._asked = dict.fromkeys(self._asked, True)
+        flags = self._flags
+        before, flags[attach.SYNC_FLAG] = flags[attach.SYNC_FLAG], True
+        try:
+            yield
+        finally:
+            flags[attach.SYNC_FLAG] = before
+
     def saving(self) -> contextlib.AbstractContextManager[object]:
         """Within it, autograd saves tokens in place of sharded weights."""
         # Hooks of the program's own, such as a checkpoint's around the model, must see everything.

@@ -23,7 +23,7 @@ _REUNION_SECONDS = 30.0  # After a failure, how long a rank with shards waits fo
 
 
 @contextlib.contextmanager
-def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
+def gathered(parallel: Parallel, params: list[Param], read_only: bool = False) -> Iterator[None]:
     """What an outer block holds already is left to that one."""
     params = [p for p in params if p.placement != "local" and p.state is not HELD]
     freed = [param for param in params if param.placement == "parameters"]
@@ -44,6 +44,8 @@ def gathered(parallel: Parallel, params: list[Param]) -> Iterator[None]:
     try:
         with parallel.passes.saving() if freed else contextlib.nullcontext():
             yield
+        if read_only:
+            return
         parallel.pending.synchronize()
         with unguarded(), torch.no_grad():
             for param in params:
@@ -183,7 +185,7 @@ def _set_numbers(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]
                 group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
 
 
-def release(parallel: Parallel) -> None:
+def release(parallel: Parallel, state_on_cpu: bool) -> None:
     """After a failure it needs no other rank, unless there are shards to gather."""
     session, failed = parallel.session, False
     if parallel.runner.joining.active:
@@ -201,7 +203,7 @@ def release(parallel: Parallel) -> None:
         sharded = [param for param in parallel.params if param.shard is not None]
         if failed and sharded:
             session = _reunite(parallel)
-        parallel.make_whole(sharded)
+        parallel.make_whole(sharded, state_on_cpu=state_on_cpu)
         if sharded and isinstance(last := parallel.shards.replay.last, Ticket):
             last.wait_complete()
         parallel.close(in_doubt=failed)

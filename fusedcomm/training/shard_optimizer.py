@@ -166,11 +166,13 @@ class ShardedOptimizer:
                     state[param.shard] = self.own_part(param, state.pop(param.parameter))
             self._watch_state()
 
-    def restore(self, param: Param) -> None:
+    def restore(self, param: Param, on_cpu: bool) -> None:
         """Put the parameter back in place of its shard, with whole state. The ranks have met."""
         assert param.shard is not None
         state = self.optimizer.state
         whole = self.whole_state(param, state.get(param.shard, {}))
+        if on_cpu and param not in self.owners:  # `own_part` brings it back.
+            whole |= {k: v.cpu() for k, v in whole.items() if is_per_element(k, v, param.shape)}
         self._replaced.pop(id(param.parameter), None)
         self.owners.pop(param, None)
         for group in self.optimizer.param_groups:

@@ -68,18 +68,24 @@ class Stepper:
     def step(
         self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        self.scattered.spread.unwatch(tensors_of(optimizer))
         sharded = self.sharded.get(optimizer)
         if sharded is not None:
             sharded.refresh()
-        if sharded is None or not any(sharded.members):
-            return self._step(optimizer, original, args, kwargs)
-        # A closure runs before the step, not inside it: its passes need the gradients gated.
+        has_shards = sharded is not None and any(sharded.members)
         closure = args[0] if args else kwargs.get("closure")
-        if len(args) > 1 or kwargs.keys() - {"closure"}:
+        only_closure = len(args) <= 1 and kwargs.keys() <= {"closure"}
+        if has_shards and not only_closure:
             raise FusedCommError("with shards, step() takes no argument but a closure")
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        # A closure runs before the step, not inside it: its passes need the gradients gated.
+        loss, early = None, only_closure and closure is not None
+        early = early and (has_shards or not deferred.why_whole(optimizer, original, False))
+        if early and closure is not None:
+            with torch.enable_grad():
+                loss, args, kwargs = closure(), (), {}
+        self.scattered.spread.unwatch(tensors_of(optimizer))
+        if sharded is None or not has_shards:
+            result = self._step(optimizer, original, args, kwargs)
+            return loss if early else result
         with unguarded():
             sharded.check_step()
         self._pending.verify()

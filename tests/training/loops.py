@@ -510,7 +510,7 @@ def the_state_of_the_optimizer(run):
             optimizer.state = collections.defaultdict(dict)
 
 
-@loop(gives_up="closure")
+@loop()
 def a_closure(run):
     model, optimizer = run.build()
     for step in range(STEPS):

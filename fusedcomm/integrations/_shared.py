@@ -1,0 +1,182 @@
+"""What the three integrations have in common: options, whole state, evaluation and the end."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._torch import unguarded
+from ..checkpoint import state
+from ..errors import InputError
+from ..planning.placement import nearest
+from ..training import api, attach, scopes
+from ..training.parallel import Optimizer, Parallel
+
+KEEP = "keep_sharded"
+KEYS = (*list(inspect.signature(api.parallelize).parameters)[2:], KEEP)
+
+
+def checked(options: object, what: str = "fusedcomm") -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise InputError(f"{what}: expected a dict of fc.parallelize's keywords, got {options!r}")
+    for key in options:
+        if key not in KEYS:
+            raise InputError(f"{what}: fc.parallelize has no {key!r}{nearest(key, KEYS)}")
+    return dict(options)
+
+
+def refuse(conflicts: Mapping[str, object]) -> None:
+    """By name, the values of settings that must be off."""
+    if names := [name for name, value in conflicts.items() if value]:
+        raise InputError(
+            f"{' and '.join(names)} cannot be used with fusedcomm, which takes the place of DDP, "
+            "FSDP and DeepSpeed. For sharding pass shard=, and for compression wire_dtype=."
+        )
+
+
+def asks_for_shards(options: Mapping[str, Any]) -> bool:
+    shard = options.get("shard", "none")
+    modes = shard.values() if isinstance(shard, Mapping) else [shard]
+    return any(mode not in ("none", "local") for mode in modes)
+
+
+def on_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def move_what_is_real(model: nn.Module, device: torch.device) -> None:
+    """`model.to(device)` for a model of which some is on the meta device."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            tensor.data = tensor.data.to(device)
+
+
+class Trained:
+    """A model that a framework has had parallelized."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: list[Optimizer], options: Mapping[str, Any]
+    ) -> None:
+        options = dict(options)
+        self.keeps_shards = bool(options.pop(KEEP, on_meta(model)))
+        api.parallelize(model, optimizers or None, **options)
+        self.parallel: Parallel = api.parallel_of(model)
+        self._ids = {id(param.parameter) for param in self.parallel.params}
+        # A model that is compiled by regions is a copy, which knows the user's only by this name.
+        both = (model, vars(model).get("_orig_mod", model))
+        generators = {
+            m: None for each in both for m in each.modules() if hasattr(type(m), "generate")
+        }
+        self._generators = [m for m in generators if self.freed and "generate" not in vars(m)]
+        for module in self._generators:
+            own = functools.partial(type(module).generate, module)  # type: ignore[attr-defined]
+            vars(module)["generate"] = attach.Attached(functools.partial(self._generate, own), own)
+
+    @property
+    def freed(self) -> bool:
+        """Whether some weights are only in shards just now."""
+        return any(state.freed(param.parameter) for param in self.parallel.params)
+
+    @property
+    def released(self) -> bool:
+        return self.parallel not in api.parallels()
+
+    def has(self, module: nn.Module) -> bool:
+        return any(id(parameter) in self._ids for parameter in module.parameters())
+
+    def whole(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, unless the shards are kept, ranks may run the model unequally often."""
+        if self.keeps_shards or not self.freed:
+            return contextlib.nullcontext()
+        return scopes.gathered(self.parallel, self.parallel.params, read_only=True)
+
+    def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
+        """The whole state dict of the model or a part. If `freed`, all ranks call it."""
+        if not self.freed:
+            return module.state_dict()
+        state.settled(self.parallel.model).replay.meet("gathering the weights to save them")
+        return state.whole_weights(self.parallel, module, keep)
+
+    def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+        """Whole. If it has shards, all ranks call it."""
+        if optimizer not in self.parallel.stepper.sharded:
+            return optimizer.state_dict()
+        state.settled(self.parallel.model).replay.meet("gathering an optimizer's state to save it")
+        return state.whole_optimizer_state(self.parallel, optimizer, keep)
+
+    def load_weights(self, module: nn.Module, weights: Mapping[str, Any], strict: bool) -> Any:
+        """As `module.load_state_dict`, but each rank only cuts its shards."""
+        self.parallel.synchronize()
+        own, rest = module.state_dict(keep_vars=True), dict(weights)
+        cuts = {n: p for n, value in own.items() if n in rest and (p := state.freed(value))}
+        found = {id(own[name]) for name in rest if name in own}  # A tied tensor needs one name.
+        missing = [name for name, value in own.items() if id(value) not in found]
+        extra = [name for name in rest if name not in own]
+        misshapen = [name for name, param in cuts.items() if rest[name].shape != param.shape]
+        if misshapen or (strict and (missing or extra)):
+            raise InputError(
+                f"the checkpoint is for another model. Missing: {missing}. Extra: {extra}. "
+                f"Misshapen: {misshapen}."
+            )
+        with unguarded(), torch.no_grad():
+            for name, param in cuts.items():
+                assert param.shard is not None
+                param.shard.copy_(self.parallel.shards.cut(rest.pop(name)))
+        module.load_state_dict(rest, strict=False)
+        self.loaded()
+        return [], []
+
+    def loaded(self) -> None:
+        """The framework has replaced the weights."""
+        state.forget_replaced(self.parallel, {})
+
+    def finish(self) -> None:
+        """Training is over. All ranks call it."""
+        if self.released:
+            return
+        if self.keeps_shards and self.parallel.has_shards:
+            return api.synchronize(self.parallel.model)
+        self.release(state_on_cpu=True)
+
+    def release(self, state_on_cpu: bool = False) -> None:
+        """A sharded optimizer's whole state may fit only in host memory."""
+        api.take_down(self.parallel, state_on_cpu)
+        for module in self._generators:
+            vars(module).pop("generate", None)
+
+    def abandon(self, error: BaseException) -> None:
+        """Training has raised on this rank. The others hear why, and none is waited for."""
+        if self.released:
+            return
+        self.parallel.session.fail(error)
+        if not self.parallel.has_shards:
+            self.release()
+
+    def _generate(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.keeps_shards and self.freed and _takes_synced_gpus(own):
+            kwargs["synced_gpus"] = True  # A rank that has finished runs on with the others.
+        with self.whole():
+            return own(*args, **kwargs)
+
+
+def _takes_synced_gpus(generate: Callable[..., Any]) -> bool:
+    return "synced_gpus" in inspect.signature(generate).parameters
+
+
+@contextlib.contextmanager
+def answering(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Within it, a method of this one object is `function`."""
+    own = vars(owner)
+    before = {method: own[method]} if method in own else {}
+    own[method] = function
+    try:
+        yield
+    finally:
+        del own[method]
+        own.update(before)

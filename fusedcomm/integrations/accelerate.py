@@ -1,0 +1,264 @@
+"""An Accelerator that trains with fc.parallelize in place of DDP. See docs/frameworks.md."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import accelerate
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DistributedType, str_to_bool
+from torch import nn
+
+from ..errors import InputError
+from ..training import api
+from ..training.parallel import Optimizer
+from ..training.params import tensors_of
+from . import _shared
+from ._shared import Trained
+
+__all__ = ["Accelerator"]
+
+_PLUGINS = (
+    "fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin",
+)  # fmt: skip
+_VARIABLES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
+_SERVED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+
+
+def refuse_launch() -> None:
+    """What `accelerate launch` has turned on, before Accelerate acts on it."""
+    _shared.refuse({name: str_to_bool(os.environ.get(name, "0")) for name in _VARIABLES})
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes Accelerate's arguments, and in `fusedcomm` the keywords of fc.parallelize."""
+
+    def __init__(
+        self, *args: Any, fusedcomm: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        options = _shared.checked(fusedcomm)
+        _shared.refuse({name: kwargs.get(name) is not None for name in _PLUGINS})
+        refuse_launch()
+        super().__init__(*args, **kwargs)
+        self._take_over(options)
+
+    def _take_over(self, options: dict[str, Any]) -> None:
+        handler, mesh = self.ddp_handler, getattr(self, "parallelism_config", None)
+        _shared.refuse(
+            {
+                str(self.distributed_type.value): self.distributed_type not in _SERVED,
+                "parallelism_config": mesh and mesh.total_size > mesh.dp_replicate_size,
+                "a DDP comm_hook": handler and handler.comm_hook.value != "no",
+            }
+        )
+        if handler is not None and not handler.broadcast_buffers:
+            options = {"broadcast_buffers": False} | options
+        self._options = options
+        self._waiting: dict[nn.Module, dict[str, Any]] = {}  # For an optimizer, with its options.
+        self._members: dict[Trained, dict[nn.Module, dict[str, Any]]] = {}  # The same, once begun.
+        self._preparing = False
+
+    def prepare(self, *args: Any, fusedcomm: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        """`fusedcomm` adds to the accelerator's options, for the models in this call."""
+        before = self._options
+        self._options, self._preparing = before | _shared.checked(fusedcomm), True
+        try:
+            prepared = super().prepare(*args, **kwargs)
+        finally:
+            self._options, self._preparing = before, False
+        self._start()
+        return prepared
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        known = self._find(model)
+        if known is not None and model is known.parallel.model:
+            self._models += [] if model in self._models else [model]
+            return model
+        if _shared.on_meta(model):
+            _shared.move_what_is_real(model, self.device)
+        if known is not None or _shared.on_meta(model):
+            device_placement = False
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if not (known or evaluation_mode) and any(p.requires_grad for p in model.parameters()):
+            self._waiting[model] = self._options
+            self._start()
+        return model
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if any(optimizer in each.parallel.optimizers for each in self._live()):
+            device_placement = False
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        self._start()
+        return prepared
+
+    def backward(self, loss: Any, **kwargs: Any) -> None:
+        if not any(each.parallel.optimizers for each in self._live()) and any(
+            map(_shared.asks_for_shards, self._waiting.values())
+        ):
+            raise InputError("shard: expected the model's optimizer in accelerator.prepare, too")
+        super().backward(loss, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        trained = self._find(model)
+        with contextlib.nullcontext() if trained is None else trained.parallel.passes.no_sync():
+            yield
+
+    @contextlib.contextmanager
+    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
+        trained = self._find(model)
+        with contextlib.nullcontext() if trained is None else trained.parallel.passes.syncing():
+            yield
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: list[Any], even_batches: bool | None = None
+    ) -> Iterator[None]:
+        models = (each for each in joinables if isinstance(each, nn.Module))
+        joined = list(dict.fromkeys(filter(None, map(self._find, models))))
+        if len(joined) > 1:
+            raise InputError(f"join_uneven_inputs: expected one model, got {len(joined)}")
+        samplers = (getattr(each, "batch_sampler", None) for each in self._dataloaders)
+        with contextlib.ExitStack() as stack:
+            for sampler in samplers if even_batches is not None else ():
+                if sampler is not None and hasattr(sampler, "even_batches"):
+                    stack.callback(setattr, sampler, "even_batches", sampler.even_batches)
+                    sampler.even_batches = even_batches
+            if joined and not (self.even_batches if even_batches is None else even_batches):
+                stack.enter_context(api.join(joined[0].parallel.model))
+            yield
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if (trained := self._find(model)) is None or not trained.freed:
+            return super().get_state_dict(model, unwrap)
+        return trained.weights(self.unwrap_model(model) if unwrap else model)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        each_node = self.project_configuration.save_on_each_node
+        writes = self.is_local_main_process if each_node else self.is_main_process
+        with self._whole_optimizers(keep=writes):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        with self.register_load_state_pre_hook(self._load_into_shards):
+            super().load_state(*args, **kwargs)
+        for trained in self._live():
+            trained.loaded()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._finish()
+        return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        self._finish()
+        super().end_training()
+
+    def _live(self) -> list[Trained]:
+        self._members = {each: own for each, own in self._members.items() if not each.released}
+        return list(self._members)
+
+    def _find(self, model: nn.Module) -> Trained | None:
+        return next((each for each in self._live() if each.has(model)), None)
+
+    def _finish(self) -> None:
+        for trained in self._live():
+            trained.finish()
+        self._waiting.clear()
+
+    def _start(self) -> None:
+        """Models and optimizers may come in any order, and in separate calls.
+
+        Until a model's optimizer has come, its gradients are averaged as DDP would average them.
+        """
+        if self._preparing:
+            return
+        taken = [each for trained in self._live() for each in trained.parallel.optimizers]
+        for optimizer in (each.optimizer for each in self._optimizers):
+            for trained in self._live() if optimizer not in taken else ():
+                model = trained.parallel.model
+                if model not in self._waiting and _steps(optimizer, model):
+                    self._waiting |= self._members[trained]
+        while models := self._next_models():
+            self._parallelize(models)
+
+    def _next_models(self) -> list[nn.Module]:
+        """Those that have to be parallelized now, as one. Shards tie all that an optimizer has."""
+        for model, options in self._waiting.items():
+            if not self._optimizers_of([model]):
+                if self._find(model) is None and not _shared.on_meta(model):
+                    return [model]
+                continue
+            models = [model]
+            for each in models if _shared.asks_for_shards(options) else ():
+                for optimizer in self._optimizers_of([each]):
+                    models += [m for m in self._waiting if m not in models and _steps(optimizer, m)]
+            return models
+        return []
+
+    def _optimizers_of(self, models: list[nn.Module]) -> list[Optimizer]:
+        own = (each.optimizer for each in self._optimizers)
+        return [each for each in dict.fromkeys(own) if any(_steps(each, m) for m in models)]
+
+    def _parallelize(self, models: list[nn.Module]) -> None:
+        for model in models:
+            if (earlier := self._find(model)) is not None:
+                earlier.release()
+        options, optimizers = self._waiting[models[0]], self._optimizers_of(models)
+        if not optimizers:
+            options = _without_shards(options)
+        root = models[0] if len(models) == 1 else nn.ModuleList(models)
+        trained = Trained(root, optimizers, options)
+        self._members[trained] = {model: self._waiting[model] for model in models}
+        for model in models if optimizers else ():
+            del self._waiting[model]
+        for each in self._optimizers:
+            if each.optimizer in optimizers and each.scaler is not None:
+                # It has kept the optimizer's `step`, and would put that back in place of ours.
+                AcceleratedOptimizer.__init__(each, each.optimizer, False, each.scaler)
+
+    @contextlib.contextmanager
+    def _whole_optimizers(self, keep: bool) -> Iterator[None]:
+        """Within it, each optimizer's `state_dict` is whole on the ranks that `keep` it."""
+        with contextlib.ExitStack() as stack:
+            for trained in self._live():
+                for optimizer in trained.parallel.stepper.sharded:
+                    whole = functools.partial(copy.copy, trained.optimizer_state(optimizer, keep))
+                    stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
+            yield
+
+    def _load_into_shards(self, models: list[nn.Module], _: str) -> None:
+        for position, model in enumerate(models):
+            if (trained := self._find(model)) is not None and trained.freed:
+                models[position] = _IntoShards(functools.partial(trained.load_weights, model))
+
+
+class _IntoShards(nn.Module):
+    """Takes a model's place while Accelerate loads, which would first make it whole."""
+
+    def __init__(self, load: Any) -> None:
+        super().__init__()
+        self._load = load
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        return self._load(state_dict, strict=True)
+
+
+def _steps(optimizer: Optimizer, model: nn.Module) -> bool:
+    own = set(map(id, model.parameters()))
+    return any(id(each) in own for each in tensors_of(optimizer))
+
+
+def _without_shards(options: dict[str, Any]) -> dict[str, Any]:
+    """What applies to a model with no optimizer."""
+    kept = ("timeout", "group", "broadcast_buffers", "forward_sync_buffers", "wire_dtype", "drift")
+    plain = {key: value for key, value in options.items() if key in kept}
+    if isinstance(shard := options.get("shard"), Mapping):
+        plain["shard"] = {name: mode if mode == "local" else "none" for name, mode in shard.items()}
+    elif shard == "local":
+        plain["shard"] = shard
+    return plain

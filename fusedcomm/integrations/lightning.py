@@ -1,0 +1,209 @@
+"""A Lightning strategy that trains with fc.parallelize in place of DDP. See docs/frameworks.md."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+
+from ..errors import InputError
+from ..training.attach import Attached
+from ..training.parallel import Optimizer
+from ..units import parse_timeout
+from . import _shared
+from ._shared import Trained
+
+__all__ = ["FusedCommStrategy"]
+
+_STRATEGY = set(inspect.signature(DDPStrategy.__init__).parameters) - {"self", "kwargs"}
+_CONFLICTS = (
+    "ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period",
+    "mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce", "device_mesh",
+)  # fmt: skip
+_DDP = set(inspect.signature(torch.nn.parallel.DistributedDataParallel.__init__).parameters)
+_TOGGLES = ("toggle_optimizer", "untoggle_optimizer")
+
+
+class FusedCommStrategy(DDPStrategy):
+    """Takes the keywords of DDPStrategy and of fc.parallelize.
+
+    Those that only tune DDP, such as `find_unused_parameters` and `bucket_cap_mb`, do nothing.
+    """
+
+    def __init__(self, **keywords: Any) -> None:
+        conflicts = {name: keywords.get(name) is not None for name in _CONFLICTS}
+        _shared.refuse(conflicts | {"init_sync=False": not keywords.get("init_sync", True)})
+        ours = {k: v for k, v in keywords.items() if k in _shared.KEYS or k not in _STRATEGY | _DDP}
+        self._options = _shared.checked(ours, type(self).__name__)
+        if keywords.get("process_group") is not None:
+            self._options.setdefault("group", keywords["process_group"])
+        theirs = {key: value for key, value in keywords.items() if key in _STRATEGY}
+        if theirs.get("timeout") is not None:
+            theirs["timeout"] = timedelta(seconds=parse_timeout(theirs["timeout"], "timeout"))
+        super().__init__(**theirs)
+        self._started: Trained | None = None
+        self._restored: tuple[Mapping[str, Any], bool] | None = None  # For a model on meta.
+        self._evaluation = contextlib.ExitStack()
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        """DDPStrategy's own would give its names to this class."""
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _trained(self) -> Trained | None:
+        started = self._started
+        return started if started and not started.released and started.has(self._module) else None
+
+    # Set-up.
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if self._trained is not None and not fitting:  # Its shards were kept.
+            assert self.accelerator is not None
+            self.accelerator.setup(trainer)
+            return self.setup_precision_plugin()
+        if self._trained is not None:  # Another fit brings other optimizers.
+            self._release()
+        if _shared.on_meta(self._module) and not fitting:
+            raise InputError("the model is on the meta device until trainer.fit fills it")
+        super().setup(trainer)
+
+    def model_to_device(self) -> None:
+        if _shared.on_meta(self._module):
+            _shared.move_what_is_real(self._module, self.root_device)
+        else:
+            super().model_to_device()
+
+    def configure_ddp(self) -> None:
+        """The optimizers have to exist first."""
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        module = self._module
+        optimizers = [each for each in self.optimizers if each.param_groups]
+        self._started = trained = Trained(module, optimizers, self._options)
+        if self._restored is not None:
+            trained.load_weights(module, *self._restored)
+            self._restored = None
+        for name in _TOGGLES if trained.parallel.stepper.sharded else ():
+            own = functools.partial(getattr(type(module), name), module)
+            vars(module)[name] = Attached(functools.partial(self._toggle, own), own)
+
+    # Steps.
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """A pass begins when the model is called, and a `training_step` need never call it."""
+        module, step = self._module, self._module.training_step
+        with self.precision_plugin.train_step_context():
+            if module.automatic_optimization:
+                return _call_as_forward(module, step, *args, **kwargs)
+            # It runs backward and steps by itself, and those belong outside a forward pass.
+            _call_as_forward(module, lambda: None)
+            return step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        trained = self._trained
+        with contextlib.nullcontext() if trained is None else trained.parallel.passes.no_sync():
+            yield
+
+    def on_validation_start(self) -> None:
+        if self._trained is not None:
+            self._evaluation.enter_context(self._trained.whole())
+
+    def on_validation_end(self) -> None:
+        self._evaluation.close()
+
+    def _toggle(self, own: Callable[..., None], optimizer: Any) -> None:
+        """Lightning freezes what the optimizers' groups hold, and that must not be the shards."""
+        trained = self._trained
+        params = trained.parallel.params if trained else []
+        parameters = {id(param.shard): param.parameter for param in params}
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        before = [list(each) for each in groups]
+        try:
+            for group in groups:
+                group[:] = [parameters.get(id(each), each) for each in group]
+            own(optimizer)
+        finally:
+            for group, members in zip(groups, before):
+                group[:] = members
+
+    # Checkpoints.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if (trained := self._trained) is None:
+            return super().lightning_module_state_dict()
+        return trained.weights(self._module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if isinstance(optimizer, LightningOptimizer):
+            optimizer = optimizer.optimizer
+        if (trained := self._trained) is None:
+            return super().optimizer_state(optimizer)
+        return trained.optimizer_state(optimizer, keep=self.is_global_zero)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._trained is not None:
+            self._trained.load_weights(self._module, checkpoint["state_dict"], strict)
+        elif _shared.on_meta(self._module):
+            self._restored = checkpoint["state_dict"], strict
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
+    # The end.
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._evaluation.__exit__(type(exception), exception, exception.__traceback__)
+        if self._trained is not None:
+            self._trained.abandon(exception)
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        trained = self._trained
+        if trained is not None and trained.parallel.session.failure is None:
+            trained.finish()
+        if self._trained is None:
+            self._forget_toggles()
+            return super().teardown()
+        # Shards stay where they are: the rest would move the model to the CPU.
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+    def _release(self) -> None:
+        assert self._trained is not None
+        self._trained.release(state_on_cpu=True)
+        self._forget_toggles()
+
+    def _forget_toggles(self) -> None:
+        for name in _TOGGLES if self._started is not None else ():
+            if isinstance(vars(self._module).get(name), Attached):
+                del vars(self._module)[name]
+        self._started = None
+
+
+def _call_as_forward(module: torch.nn.Module, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `step` between the module's hooks. Within it, `forward` is the module's own again."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.wraps(step)  # So that a compiled step is known for one.
+        def forward() -> Any:
+            stack.close()
+            return step(*args, **kwargs)
+
+        stack.enter_context(_shared.answering(module, "forward", forward))
+        return module()

@@ -1,0 +1,174 @@
+"""Finds a model's tensors in safetensors files, under the names that `from_pretrained` accepts."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from .. import _torch
+from ..errors import InputError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_LISTED = 20  # Names of one kind in an error.
+_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # Buffers that older files hold.
+
+
+class Stored(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        """These of its elements, flat. The file stays mapped only while the result lives."""
+        count = torch.Size(self.shape).numel()
+        start, stop = min(start, count), min(stop, count)
+        with safe_open(self.file, "pt") as opened:
+            tensor: torch.Tensor = opened.get_tensor(self.key)
+        return tensor.view(-1)[start:stop]
+
+
+class Pretrained:
+    """Making it reads only the files' headers, and raises if they do not fit the model."""
+
+    def __init__(self, path: str | os.PathLike[str], model: nn.Module, what: str = "init") -> None:
+        model, self.path = _torch.uncompiled(model), Path(path).expanduser()
+        stored = _read_headers(self.path, what)
+        self.digest = xxhash.xxh3_64_hexdigest(
+            repr(sorted(each[1:] for each in stored.values())).encode()
+        )
+        entries = model.state_dict(keep_vars=True).items()
+        own = {name: value for name, value in entries if isinstance(value, torch.Tensor)}
+        strip, add = _prefixes(stored, own, model)
+        self.sources: dict[str, list[Stored]] = {}
+        """By a tensor's first name in the model. A tied one may be stored more than once."""
+        first = {id(value): name for name, value in reversed(own.items())}
+        extra, misfits, head = [], [], []
+        for key, entry in stored.items():
+            if not key.startswith(strip):
+                head.append(key)
+            elif (name := _renamed(add + key.removeprefix(strip), own)) not in own:
+                extra += [] if _is_dispensable(key, name, model) else [key]
+            elif problem := _misfit(entry, own[name]):
+                misfits.append(f"{key} ({problem})")
+                self.sources.setdefault(first[id(own[name])], [])
+            else:
+                self.sources.setdefault(first[id(own[name])], []).append(entry)
+        # In a model on the meta device, what has values is new on purpose, such as a head.
+        on_meta = any(value.is_meta for value in own.values())
+        missing = [
+            name
+            for name in reversed(first.values())
+            if name not in self.sources and (own[name].is_meta or not on_meta)
+        ]
+        kinds = {"Missing": missing, "Extra": extra, "Misshapen": misfits}
+        if found := [f"{kind}: {_listed(names)}." for kind, names in kinds.items() if names]:
+            raise InputError(f"{what}: {self.path} is for another model. {' '.join(found)}")
+        if head:
+            warnings.warn(
+                f"fusedcomm: the model is the base of the one in {self.path}, and leaves out "
+                f"{_listed(head)}",
+                stacklevel=3,
+            )
+
+
+def _files(path: Path, what: str) -> dict[Path, set[str]]:
+    """With the keys that the index gives each."""
+    if path.is_dir():
+        for pattern in (SINGLE, INDEX, "*.safetensors.index.json", "*.safetensors"):
+            if found := sorted(path.glob(pattern)):
+                break
+        if len(found) != 1:
+            names = _listed(sorted(each.name for each in found or path.iterdir())) or "nothing"
+            raise InputError(
+                f"{what}: expected one .safetensors file or one index in {path}, found {names}"
+            )
+        path = found[0]
+    elif not path.exists():
+        raise InputError(
+            f"{what}: there is no {path}. For a model of the Hugging Face Hub, pass the folder "
+            "that huggingface_hub.snapshot_download returns."
+        )
+    if path.suffix.lower() != ".json":
+        return {path: set()}
+    files: dict[Path, set[str]] = {}
+    try:
+        for key, name in json.loads(path.read_bytes())["weight_map"].items():
+            files.setdefault(path.parent / name, set()).add(key)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f'{what}: expected JSON with a "weight_map" of file names in {path}: {error}'
+        ) from None
+    return files
+
+
+def _read_headers(path: Path, what: str) -> dict[str, Stored]:
+    stored, broken = {}, []
+    for file, indexed in _files(path, what).items():
+        try:
+            with safe_open(file, "pt") as opened:
+                for key in opened.keys():  # noqa: SIM118 (it is no dict)
+                    part = opened.get_slice(key)
+                    if key not in stored or key in indexed:
+                        stored[key] = Stored(file, key, tuple(part.get_shape()), part.get_dtype())
+        except (OSError, SafetensorError) as error:
+            state = "is cut short or damaged" if file.is_file() else "is missing"
+            broken.append(f"{file} {state} ({error})")
+    if broken:
+        raise InputError(f"{what}: {_listed(broken)}")
+    return stored
+
+
+def _prefixes(keys: Iterable[str], names: Iterable[str], model: nn.Module) -> tuple[str, str]:
+    """What to take off the files' keys and what to put before them, so that the most are found."""
+    keys, names = list(keys), set(names)
+    depth = 3  # As for a base model, within a model with a head, within a module of the user's.
+    inner = [f"{name}." for name, _ in model.named_modules() if name and name.count(".") < depth]
+    base = f"{getattr(model, 'base_model_prefix', '')}."
+    tries = [("", ""), (base, ""), *(("", each) for each in inner)]
+
+    def found(pair: tuple[str, str]) -> int:
+        strip, add = pair
+        return sum(add + key.removeprefix(strip) in names for key in keys if key.startswith(strip))
+
+    return max(tries, key=found)
+
+
+def _renamed(name: str, own: dict[str, torch.Tensor]) -> str:
+    for old, new in _OLD_ENDINGS.items():
+        if name.endswith(old) and name not in own:
+            return name.removesuffix(old) + new
+    return name
+
+
+def _is_dispensable(key: str, name: str, model: nn.Module) -> bool:
+    """A buffer that the model computes, or what its class says that files may hold besides."""
+    buffers = [each for each, _ in model.named_buffers(remove_duplicate=False)]
+    if name in buffers:
+        return True
+    if any(key.endswith(end) and any(b.endswith(end) for b in buffers) for end in _COMPUTED):
+        return True
+    declared = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) for m in model.modules())
+    return any(re.search(pattern, name) for patterns in declared for pattern in patterns or ())
+
+
+def _misfit(entry: Stored, tensor: torch.Tensor) -> str | None:
+    if entry.shape != tuple(tensor.shape):
+        return f"{entry.shape} in the file, {tuple(tensor.shape)} in the model"
+    if entry.dtype.startswith(("F", "BF")) != tensor.is_floating_point():
+        return f"{entry.dtype} in the file, {tensor.dtype} in the model"
+    return None
+
+
+def _listed(names: list[str]) -> str:
+    more = f", and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
