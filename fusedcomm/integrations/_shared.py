@@ -11,7 +11,7 @@ from torch import nn
 
 from .._torch import unguarded
 from ..checkpoint import state
-from ..errors import InputError
+from ..errors import FusedCommError, InputError
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
 from ..training.parallel import Optimizer, Parallel
@@ -154,6 +154,9 @@ class Trained:
         """Training has raised on this rank. The others hear why, and none is waited for."""
         if self.released:
             return
+        cause = self.parallel.session.failure
+        if cause is not None and not isinstance(error, FusedCommError):
+            error.add_note(f"fusedcomm: {cause}")  # The framework's own collective names no rank.
         self.parallel.session.fail(error)
         if not self.parallel.has_shards:
             self.release()

@@ -63,6 +63,19 @@ class Trainer(transformers.Trainer):
         self.accelerator._finish()
         return result
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """The hosts share the count of tokens. On NCCL it would queue behind the late transfers."""
+        trained, options = self._trained, self._fusedcomm
+        if trained is None or not options.get("overlap_forward") or options.get("group"):
+            return super().get_batch_samples(*args, **kwargs)
+
+        def gather(own: torch.Tensor) -> torch.Tensor:
+            replay = trained.parallel.replay
+            return own.new_tensor(replay.meet("counting tokens", own.item(), gather=True).value)
+
+        with _shared.answering(self.accelerator, "gather", gather):
+            return super().get_batch_samples(*args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if _shared.on_meta(self._own_model):
             raise InputError(

@@ -91,20 +91,22 @@ class Replay(Order):
         self.put(ticket)
         return ticket.wait
 
-    def meet(self, subject: str | None, value: object = None, flag: bool = False) -> Answer:
+    def meet(
+        self, subject: str | None, value: object = None, flag: bool = False, gather: bool = False
+    ) -> Answer:
         """Wait until every rank is here for the same reason, with the same transfers behind it.
 
         It makes the transfers that follow safe though no plan has them. A rank with no `subject`
-        comes only to listen.
+        comes only to listen. With `gather`, the answer's value is a list of every rank's.
         """
         session = self.session
         if session.peers.world == 1:
-            return Answer(subject, value, 0, flag)
+            return Answer(subject, [value] if gather else value, 0, flag)
         session.raise_if_stopped()
         self._meetings = number = self._meetings + 1
         own = {"count": self.count, "subject": subject, "value": value, "flag": flag}
         session.reach(f"meeting the others for {subject or _LISTENING}")
-        self._outbox.append({"arrive": number, **own})
+        self._outbox.append({"arrive": number, "gather": gather, **own})
         session.wake()
         with session.meter.waiting():
             answered = session.wait_until(lambda: self._answer[0] == number, session.timeout + 1)
@@ -225,7 +227,9 @@ class Replay(Order):
             givers = (giver for giver, each in arrivals.items() if each["value"] is not None)
             source = max(givers, default=0)
             flagged = any(each["flag"] for each in arrivals.values())
-            answer = Answer(_subject_of(arrivals), arrivals[source]["value"], source, flagged)
+            values = [arrivals[each]["value"] for each in sorted(arrivals)]
+            value = values if message["gather"] else values[source]
+            answer = Answer(_subject_of(arrivals), value, source, flagged)
             self._arrivals = {}
             session.tell_all({"go": message["arrive"], "answer": answer})
 

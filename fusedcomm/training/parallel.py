@@ -71,6 +71,8 @@ class Parallel:
         blank = [param for param in params if param.parameter.is_meta]
         materializer = Materializer(self.model, params, replay, self.shards)
         freed = [param for param in params if param.placement == "parameters"]
+        # The link is measured while the rank holds least: before it fills shards, or after it cuts.
+        tuner = self._make_tuner(allowed) if blank else None
         with torch.no_grad():
             broadcast(replay, [param.parameter for param in shared if not param.parameter.is_meta])
             for param in freed:
@@ -103,13 +105,7 @@ class Parallel:
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
-            levels = nodes.find_levels(
-                replay, self.device, self.options.ranks_per_node, self.notices.say
-            )
-            self.tuner = Tuner(
-                self.runner, params, self.optimizers, self.options, allowed, self.pending.habits,
-                levels,
-            )  # fmt: skip
+            self.tuner = tuner or self._make_tuner(allowed)
             self.tuner.restart()
             cast_to = self.options.param_dtype if self.options.cast_forward_inputs else None
             self.casts = precision.Casts(self.model, params, cast_to)
@@ -191,6 +187,13 @@ class Parallel:
         for param in self.params:
             param.show()
             param.become(READY)
+
+    def _make_tuner(self, allowed: profiling.Allowed) -> Tuner:
+        options, habits = self.options, self.pending.habits
+        levels = nodes.find_levels(
+            self.replay, self.device, options.ranks_per_node, self.notices.say
+        )
+        return Tuner(self.runner, self.params, self.optimizers, options, allowed, habits, levels)
 
     def _wrap(self, optimizer: Optimizer) -> None:
         wrappers: dict[str, Callable[..., Any]] = {

@@ -75,6 +75,7 @@ class Job:
 
     def train(self, steps):
         accelerator, rows = self.accelerator, sentences()
+        self.overlapped = []
         for step in steps:
             tokens = rows[(step * 3 + accelerator.process_index) % len(rows)]["input_ids"][None]
             with accelerator.accumulate(self.model):
@@ -82,6 +83,9 @@ class Job:
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(self.model.parameters(), 0.5)
                 self.optimizer.step(), self.schedule.step(), self.optimizer.zero_grad()
+            # A step that the scaler skips leaves no weights to gather.
+            if "fusedcomm" in type(accelerator).__module__ and not self.optimizer.step_was_skipped:
+                self.overlapped.append(is_overlapping(self.model))
         return self
 
     def whole(self):
@@ -104,7 +108,7 @@ def _settings(rank, world):
                 job = Job(mode, **settings).train(range(20))
             if "scaled" in settings:
                 assert job.accelerator.scaler.get_scale() == stock.accelerator.scaler.get_scale()
-            assert is_overlapping(job.model) or "overlap_forward" not in mode, (name, settings)
+            assert job.overlapped[-1] or "overlap_forward" not in mode, (name, settings)
             assert_same(job.whole(), expected, f"{name}, {settings}", tolerance)
             job.accelerator.free_memory()
             assert_plain(job.model)
@@ -179,9 +183,11 @@ def test_save_state_and_load_state(tmp_path):
 
 
 def gan_with_a_teacher(accelerator):
-    models = mlp(dist.get_rank()), mlp(7), mlp(8).requires_grad_(False)
-    optimizers = [adam(each.parameters()) for each in models[:2]]
-    maker, judge, teacher, making, judging = accelerator.prepare(*models, *optimizers)
+    models, teacher = (mlp(dist.get_rank()), mlp(7)), mlp(8).requires_grad_(False)
+    optimizers = [adam(each.parameters()) for each in models]
+    maker, judge, making, judging = accelerator.prepare(*models, *optimizers)
+    if "fusedcomm" in type(accelerator).__module__:  # On a CPU, the stock one hands it to DDP.
+        teacher = accelerator.prepare(teacher)
     for step in range(8):
         made = maker(batch(step))
         accelerator.backward(judge(made.detach()).square().mean())

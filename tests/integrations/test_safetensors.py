@@ -1,5 +1,6 @@
 """`init=folder` beside `from_pretrained`, and the way back."""
 
+import ctypes
 import json
 import shutil
 from pathlib import Path
@@ -153,6 +154,8 @@ def test_files_that_do_not_fit_are_refused_with_their_faults(tmp_path):
 def _peaks(rank, world, folder):
     def build():
         return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+
+    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: or malloc keeps what is freed.
 
     def peak_of(action):
         def mebibytes(key):

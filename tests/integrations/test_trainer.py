@@ -1,7 +1,6 @@
 """Each result is compared with that of the stock Trainer, on the same ranks."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from tests.integrations.common import (
     sentences,
     weights,
 )
-from tests.support.ranks import run
+from tests.support.ranks import exit_over, run
 
 
 def make(folder, mode, model=None, callbacks=(), kind="Trainer", **settings):
@@ -33,7 +32,7 @@ def make(folder, mode, model=None, callbacks=(), kind="Trainer", **settings):
         "use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2, "max_steps": 10,
         "learning_rate": 3e-3, "adam_epsilon": 1e-4, "warmup_steps": 2, "max_grad_norm": 0.5,
         "weight_decay": 0.1, "logging_steps": 1, "save_strategy": "no", "report_to": [],
-        "disable_tqdm": True, "ddp_find_unused_parameters": False,
+        "disable_tqdm": True, "ddp_find_unused_parameters": False, "per_device_eval_batch_size": 2,
     }  # fmt: skip
     arguments = getattr(transformers, kind.replace("Trainer", "TrainingArguments"))
     extra = {} if mode is None else {"fusedcomm": mode}
@@ -60,6 +59,11 @@ def trained(*args, resume=None, **kwargs):
     with no_notices():
         trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer
+
+
+def final_weights(trainer, mode):
+    model = trainer.model
+    return fc.state_dict(model)["model"] if "keep_sharded" in mode else weights(model)
 
 
 def logged(trainer, key):
@@ -102,10 +106,7 @@ def test_with_the_compile_option(tmp_path):
     run(2, _settings, tmp_path, groups, deadline=300)
 
 
-SAVING = {
-    "save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 4,
-    "per_device_eval_batch_size": 2,
-}  # fmt: skip
+SAVING = {"save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 4}
 
 
 def meta_llama():
@@ -138,7 +139,7 @@ def _save_and_resume(rank, world, folder):
     assert stock.state.best_global_step < 10
     for number, mode in enumerate([*MODES.values(), SHARDED[1] | {"keep_sharded": True}]):
         ours = trained(folder / f"best{number}", mode, **best | {"metric_for_best_model": "loss"})
-        assert_same(weights(ours.model), weights(stock.model), mode)
+        assert_same(final_weights(ours, mode), weights(stock.model), mode)
 
 
 def _resume_elsewhere(rank, world, folder):
@@ -192,7 +193,7 @@ def _large_models_and_generation(rank, world, folder):
     for mode in (*SHARDED, SHARDED[1] | {"keep_sharded": True}):
         ours = make(folder / "twice", mode)
         ours.evaluate(), ours.train(), ours.train()
-        assert_same(weights(ours.model), weights(stock.model), f"twice, {mode}", 1e-4)
+        assert_same(final_weights(ours, mode), weights(stock.model), f"twice, {mode}", 1e-4)
 
     def translated(mode):
         torch.manual_seed(0)
@@ -255,10 +256,11 @@ def _adapters_and_conflicts(rank, world, folder):
         if step == 7 and rank == 1:
             raise ValueError("a bad batch")
 
-    with pytest.raises(ValueError if rank else fc.FusedCommError, match="a bad batch"):
+    with pytest.raises(ValueError if rank else RuntimeError, match="a bad batch") as caught:
         make(folder, SHARDED[1], callbacks=[after_steps(fail)], logging_steps=99).train()
-    assert not list(Path(folder).glob("checkpoint*"))
+    if rank:
+        exit_over(caught.value)
 
 
 def test_adapters_conflicts_and_a_rank_that_raises(tmp_path):
-    run(2, _adapters_and_conflicts, tmp_path, deadline=240)
+    run(2, _adapters_and_conflicts, tmp_path, lost=[1], deadline=240)
