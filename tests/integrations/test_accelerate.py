@@ -25,7 +25,7 @@ from tests.integrations.common import (
 from tests.support.ranks import environment, run
 
 
-def make(mode, **settings):
+def make(mode, cpu=True, **settings):
     """A mode of None gives the stock Accelerator."""
     import accelerate
 
@@ -34,8 +34,8 @@ def make(mode, **settings):
     accelerate.state.AcceleratorState._reset_state()
     accelerate.state.GradientState._reset_state()
     if mode is None:
-        return accelerate.Accelerator(cpu=True, **settings)
-    return Accelerator(cpu=True, fusedcomm=mode, **settings)
+        return accelerate.Accelerator(cpu=cpu, **settings)
+    return Accelerator(cpu=cpu, fusedcomm=mode, **settings)
 
 
 def adam(parameters):
@@ -78,6 +78,7 @@ class Job:
         self.overlapped = []
         for step in steps:
             tokens = rows[(step * 3 + accelerator.process_index) % len(rows)]["input_ids"][None]
+            tokens = tokens.to(accelerator.device)
             with accelerator.accumulate(self.model):
                 accelerator.backward(self.model(tokens, labels=tokens).loss)
                 if accelerator.sync_gradients:
@@ -250,7 +251,9 @@ def _several_models(rank, world):
     accelerator = make(SHARDED[0])
     with pytest.raises(fc.InputError, match=r"optimizer in accelerator\.prepare"):
         accelerator.backward(accelerator.prepare(mlp(0))(batch(0)).sum())
-    hook = accelerate.DistributedDataParallelKwargs(comm_hook=accelerate.DDPCommunicationHookType.BF16)
+    hook = accelerate.DistributedDataParallelKwargs(
+        comm_hook=accelerate.DDPCommunicationHookType.BF16
+    )
     for keywords, message in [
         ({"kwargs_handlers": [hook]}, "comm_hook cannot"),
         ({"fsdp_plugin": object()}, "fsdp_plugin cannot"),

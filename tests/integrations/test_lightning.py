@@ -139,7 +139,9 @@ def _settings(rank, world):
             def note(_, module, *rest, seen=seen, mode=mode):
                 seen.append(mode is not None and is_overlapping(module))
 
-            trainer = make(mode, [pl.callbacks.LambdaCallback(on_train_batch_end=note)], **settings())
+            trainer = make(
+                mode, [pl.callbacks.LambdaCallback(on_train_batch_end=note)], **settings()
+            )
             with no_notices():
                 trainer.fit(model, data())
             results.append(of_rank_0(trainer.lightning_module))

@@ -170,7 +170,9 @@ def _peaks(rank, world, folder):
         save_file(model.state_dict(), folder / name)
 
     once(lambda: (write(build(), "large.safetensors"), write(nn.Linear(9, 9), "tiny.safetensors")))
-    fc.save_safetensors(from_files(lambda: nn.Linear(9, 9), folder / "tiny.safetensors"), folder / "a")
+    fc.save_safetensors(
+        from_files(lambda: nn.Linear(9, 9), folder / "tiny.safetensors"), folder / "a"
+    )
     model, reading = peak_of(lambda: from_files(build, folder / "large.safetensors"))
     _, writing = peak_of(lambda: fc.save_safetensors(model, folder / "b", file_bytes="16MiB"))
     return reading, writing

@@ -123,7 +123,11 @@ def _save_and_resume(rank, world, folder):
         ours = trained(folder / name, mode, **SAVING)
         assert logged(ours, "eval_loss") == pytest.approx(logged(stock, "eval_loss"), rel=1e-4)
         saved = folder / name / "checkpoint-8"
-        for resumer, source in ((mode, saved), (None, saved), (mode, folder / "stock/checkpoint-8")):
+        for resumer, source in (
+            (mode, saved),
+            (None, saved),
+            (mode, folder / "stock/checkpoint-8"),
+        ):
             resumed = trained(folder / "again", resumer, llama(seed=5), resume=source)
             assert_same(weights(resumed.model), weights(stock.model), f"{name} by {resumer}")
         ours.save_model(folder / "export")
@@ -185,7 +189,9 @@ def _large_models_and_generation(rank, world, folder):
     dist.barrier()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
     assert_same(weights(loaded), weights(stock.model), "from files")
-    resumed = trained(folder / "again", from_files, meta_llama(), resume=folder / "run/checkpoint-4")
+    resumed = trained(
+        folder / "again", from_files, meta_llama(), resume=folder / "run/checkpoint-4"
+    )
     assert_same(fc.state_dict(resumed.model)["model"], weights(stock.model), "resumed on meta")
 
     # A second call of train() goes on with the same optimizer.

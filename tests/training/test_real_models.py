@@ -1,27 +1,13 @@
 """ResNet-50 and distilgpt2 train to DDP's weights, and their examples run."""
 
-import subprocess
-import sys
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 from tests.support import ranks
+from tests.support.examples import TORCHRUN, distilgpt2, launch
 from tests.training.harness import MODES, STEPS, assert_same, outcome
-
-GPT = "distilbert/distilgpt2"
-
-
-@pytest.fixture(scope="module")
-def gpt_folder():
-    pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(GPT, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{GPT} cannot be downloaded: {error}")
 
 
 def _resnet(run):
@@ -64,26 +50,16 @@ def test_resnet50():
     ranks.run(2, _compare, _resnet, deadline=400)
 
 
-def test_distilgpt2(gpt_folder):
-    ranks.run(2, _compare, _gpt, gpt_folder, deadline=400)
-
-
-def _example(script, *flags):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *launcher, ranks.ROOT / "examples" / script, *flags]
-    environment = ranks.environment(CUDA_VISIBLE_DEVICES="")
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def test_distilgpt2():
+    ranks.run(2, _compare, _gpt, distilgpt2(), deadline=400)
 
 
 def test_the_resnet50_example():
     pytest.importorskip("torchvision")
-    assert "all_reduce" in _example("resnet50.py", "--steps=5", "--batch=2", "--size=32")
+    assert "all_reduce" in launch(TORCHRUN, "resnet50.py", "--steps=5", "--batch=2", "--size=32")
 
 
-def test_the_distilgpt2_example(gpt_folder):
-    assert (
-        _example("distilgpt2.py", "--steps=1", "--batch=1", "--shard=optimizer").count("loss ") == 1
-    )
+def test_the_distilgpt2_example():
+    distilgpt2()
+    said = launch(TORCHRUN, "distilgpt2.py", "--steps=1", "--batch=1", "--shard=optimizer")
+    assert said.count("loss ") == 1

@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from tests.support import ranks
+from tests.support.examples import TORCHRUN
 from tests.support.gpus import full_except
 
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 STEPS = 6  # The first few observe the model, and the rest follow a plan.
 
 

@@ -1,0 +1,32 @@
+"""Starts the scripts of examples/ as a user does, and fetches the model that some need."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ranks
+
+GPT = "distilbert/distilgpt2"
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def distilgpt2():
+    """Its folder. The test is skipped if it cannot be had."""
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(GPT, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{GPT} cannot be downloaded: {error}")
+
+
+def launch(launcher, script, *flags, **variables):
+    """On the CPU. Returns what it printed."""
+    command = [sys.executable, *launcher, ranks.ROOT / "examples" / script, *flags]
+    environment = ranks.environment(CUDA_VISIBLE_DEVICES="", **variables)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
