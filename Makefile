@@ -46,7 +46,8 @@ bench: $(VENV)/.test
 	$(BIN)/python -m pytest bench $(ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS='"torch==2.11.*" "triton==3.6.*"'
+	$(MAKE) test VENV=.venv-oldest PINS='"torch==2.11.*" "triton==3.6.*" \
+		"transformers==5.0.*" "accelerate==1.10.*" "lightning==2.5.0.*"'
 
 test-install: $(VENV)/.core
 	sh tests/install.sh $(BIN)/python

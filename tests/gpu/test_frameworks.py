@@ -31,7 +31,11 @@ def transformers(mode, folder):
 def lightning(mode, folder):
     settings = {"accelerator": "cuda", "precision": "16-mixed", "gradient_clip_val": 0.1}
     model, data = test_lightning.modules().Fitter(), test_lightning.data
-    test_lightning.make(mode, max_epochs=2, **settings).fit(model, data(), data(8))
+    # Lightning makes DDP on a side stream, and does not wait for that stream afterwards.
+    waits = test_lightning.modules().pl.callbacks.LambdaCallback(
+        on_fit_start=lambda *_: mode is None and torch.cuda.synchronize()
+    )
+    test_lightning.make(mode, [waits], max_epochs=2, **settings).fit(model, data(), data(8))
     return test_lightning.of_rank_0(model)
 
 

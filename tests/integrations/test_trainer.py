@@ -75,15 +75,15 @@ def _settings(rank, world, folder, groups):
     for settings, tolerance in groups:
         stock = trained(folder, None, **settings)
         for name, mode in MODES.items():
-            seen = []
+            seen, what = [], f"{name}, {settings}"
+            ours = make(folder, mode, **settings)
 
-            def note(step, model, trainer=None, seen=seen):
-                seen.append(is_overlapping(root[0].model_wrapped))
+            def note(*_, seen=seen, ours=ours):
+                seen.append(is_overlapping(ours.model_wrapped))
 
-            root = [make(folder, mode, callbacks=[after_steps(note)], **settings)]
+            ours.add_callback(after_steps(note))
             with no_notices():
-                root[0].train()
-            ours, what = root[0], f"{name}, {settings}"
+                ours.train()
             assert_plain(ours.model)
             assert_same(weights(ours.model), weights(stock.model), what, tolerance)
             for key in ("loss", "grad_norm"):
