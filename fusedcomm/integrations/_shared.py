@@ -75,7 +75,7 @@ class Trained:
         }
         self._generators = [m for m in generators if self.freed and "generate" not in vars(m)]
         for module in self._generators:
-            own = functools.partial(type(module).generate, module)  # type: ignore[attr-defined]
+            own = functools.partial(type(module).generate, module)  # type: ignore[union-attr]
             vars(module)["generate"] = attach.Attached(functools.partial(self._generate, own), own)
 
     @property

@@ -1,7 +1,7 @@
 """Copies tensors from safetensors files into a parallelized model: of a shard, only its part."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -36,8 +36,8 @@ def fill(parallel: "Parallel", module: nn.Module, pretrained: Pretrained) -> set
         else:
             reads.append(_Read(sources, shard.detach(), place * shard.numel()))
     for batch in _batches(reads):
-        action = functools.partial(list, map(_values, batch))
-        values: list[torch.Tensor] = on_all(parallel, f"reading {pretrained.path.name}", action)
+        action: Callable[[], list[torch.Tensor]] = functools.partial(list, map(_values, batch))
+        values = on_all(parallel, f"reading {pretrained.path.name}", action)
         for read in reversed(batch):
             if read.start < 0:
                 read.target.copy_(values.pop().view(read.target.shape))
