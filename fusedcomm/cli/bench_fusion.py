@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..measure.results import Report, Row
 from ..planning.builtin import ITEMSIZES, MODELS, builtin_profile, network
 from ..planning.profile import Link, Parameter, Profile
-from ..planning.simulate import simulate_ddp, tune_ddp
 from ..units import format_bytes
 from . import arguments, fusion_view, measuring
 from .measuring import Options
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..measure.fusion import Measured
+    from ..measure.train import Workload
 
 _QUICK_BYTES, _QUICK_TENSORS = 2 << 20, 32
 # The model is not swept at a size that would cut it into more, as `-b 8` would.
@@ -46,7 +46,7 @@ def register(commands: arguments.Commands) -> None:
     add("-f", "--stepfactor", type=arguments.positive, metavar="N", help="default: 2")
     add("-n", "--rounds", type=arguments.positive, metavar="N", help="default: 7")
     add("-d", "--dtype", choices=ITEMSIZES, help="of a built-in model; default: float32")
-    text = "forward and backward, for predicting whole steps"
+    text = "forward and backward; default: as long as an all-reduce of the gradients"
     add("--compute-ms", type=arguments.milliseconds, metavar="MS", help=text)
     add("--save-profile", metavar="FILE", help="write the model and the link, for `fusedcomm plan`")
     command = measuring.Command(
@@ -107,12 +107,13 @@ def _compute(options: Options) -> float:
     return _STAND_IN_COMPUTE if options.compute_ms is None else float(options.compute_ms)
 
 
-def _profile(options: Options, device: "torch.device") -> tuple[Profile, bool]:
-    """The model, and whether its compute time is known. Its link is still to be measured."""
+def _profile(options: Options, device: "torch.device") -> tuple[Profile, bool, "Workload | None"]:
+    """The model, whether its compute time is known, and the user's own if it can be run."""
     from ..measure import together
 
+    timed = options.compute_ms is not None
     if ":" not in (options.model or ""):
-        return _described(options), options.profile is not None or options.compute_ms is not None
+        return _described(options), timed or options.profile is not None, None
     from ..measure import models
 
     with together.all_or_none():
@@ -122,9 +123,11 @@ def _profile(options: Options, device: "torch.device") -> tuple[Profile, bool]:
         else:
             workload = models.workload(options.model, model, loss, device)
     if loss is None:
-        return models.estimate_profile(model, _compute(options)), options.compute_ms is not None
+        return models.estimate_profile(model, _compute(options)), timed, None
     profile = models.record_profile(workload)
-    return profile if options.compute_ms is None else profile.at_speed(options.compute_ms), True
+    return (
+        (profile.at_speed(options.compute_ms), True, None) if timed else (profile, True, workload)
+    )
 
 
 def _gradients(profile: Profile, quick: bool) -> list[Parameter]:
@@ -160,11 +163,11 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     import torch
     import torch.distributed as dist
 
-    from ..measure import advice, fusion, together, wires
+    from ..measure import advice, ddp_advice, fusion, together, wires
 
     world, rounds = dist.get_world_size(), options.rounds or (5 if options.quick else 7)
     progress.stage("preparing the model")(0)
-    profile, timed = _profile(options, device)
+    profile, timed, workload = _profile(options, device)
     with together.all_or_none():
         gradients, sizes = _gradients(profile, options.quick), sizes_of(options)
         swept = _model_sizes(sizes, gradients)
@@ -203,14 +206,20 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         report.summary["levels"] = wires.levels(device, options.node_ranks, report.notes)
         enough = rounds >= advice.LEAST_ROUNDS
         report.notes += [] if enough else [f"A recommendation needs {advice.LEAST_ROUNDS} rounds."]
-        for method in fusion.SWEPT if enough else ():
+        for method in fusion.OURS if enough else ():
             timings = {each.setting or 0: each.timing for each in model if each.method == method}
             found = advice.advise(timings.pop(0), timings, fusion.default_size(method, device))
             report.summary["advice"][method] = found._asdict()
+        if enough:
+            alone = next(each for each in model if each.method == fusion.DDP).timing.median
+            paced = profile if timed else profile.at_speed(alone)
+            sources = paced, gradients, None if options.quick else workload
+            tick = progress.stage("timing stock DDP")
+            ddp_advice.add(report, *sources, swept, device, rounds, tick, timed)
         if fit := advice.fit_link({each.nbytes: each.timing.median for each in link}):
             report.summary["fit"] = vars(fit.link) | {"worst_error": fit.worst_error}
             profile = replace(profile, world=world, links={"all_reduce": fit.link})
-            _feed_plan(report, options, profile, timed, saves=dist.get_rank() == 0)
+            _feed_plan(report, options, profile, saves=dist.get_rank() == 0)
         else:
             report.notes.append("These sizes are too small to show the bandwidth: raise -e.")
     if options.save_profile is not None and report.summary["fit"] is None:
@@ -239,14 +248,7 @@ def _fault(measured: "Measured") -> str:
     return f"{measured.method} at {size}: {measured.wrong} elements are wrong"
 
 
-def _feed_plan(
-    report: Report, options: Options, profile: Profile, timed: bool, saves: bool
-) -> None:
-    if timed:
-        cap, tuned = tune_ddp(profile)
-        default = simulate_ddp(profile).step_seconds
-        step = {"bucket_cap_mb": cap, "seconds": tuned.step_seconds, "default_seconds": default}
-        report.summary["ddp_step"] = step
+def _feed_plan(report: Report, options: Options, profile: Profile, saves: bool) -> None:
     words: list[Any] = [
         "--ranks",
         profile.world,

@@ -18,7 +18,17 @@ _CALLS = {
     "bucket_bytes": ("fc.all_reduce", "bucket_bytes"),
     "fusion_bytes": ("fc.Scheduler", "fusion_bytes"),
     "partition_bytes": ("fc.Scheduler", "partition_bytes"),
-    "DDP buckets": ("DDP", "bucket_cap_mb"),
+    "DDP buckets": ("DDP", "buckets alone"),
+}
+_DEFAULT_BUCKET_BYTES = 25 << 20
+_BELOW: dict[str, Any] = {
+    "frameon": False, "fontsize": 9, "loc": "upper left", "bbox_to_anchor": (0, -0.18),
+}  # fmt: skip
+_COMPUTE = {
+    "model": "Your model ran, and takes {:.0f} ms without communication.",
+    "rehearsed": "Filler work of {:.0f} ms took the place of the model's compute.",
+    "assumed": "Compute was taken to be {:.0f} ms, as long as the all-reduce. Give --compute-ms, or "
+    "your own model.",
 }
 
 
@@ -35,6 +45,11 @@ def show(report: Report, screen: Screen) -> None:
     screen.line()
     rounds = count(settings["rounds"], "round")
     screen.notes([f"Times are the slowest rank's: the median of {rounds}.", *report.notes])
+    if step := summary["ddp_step"]:
+        screen.heading("Stock DDP: forward and backward at each bucket_cap_mb")
+        screen.table(["setting\n", "time\nms", "spread\n"], [map(_step_cells, step["sweep"])])
+        screen.line()
+        screen.notes([_COMPUTE[step["compute"]].format(step["compute_seconds"] * 1e3)])
     if fit := summary["fit"]:
         screen.heading("Fit")
         screen.line(
@@ -42,7 +57,7 @@ def show(report: Report, screen: Screen) -> None:
             f"{fit['bytes_per_second'] / 1e9:.3g} GB/s (off by up to {fit['worst_error']:.0%})."
         )
     if command := summary["plan_command"]:
-        own = "" if summary["ddp_step"] else ", with your own --compute-ms"
+        own = "" if step and step["compute"] != "assumed" else ", with your own --compute-ms"
         screen.line(f"To predict training steps on this link{own}:")
         screen.line(f"  {command}")
     if summary["int8"] or summary["levels"]:
@@ -61,30 +76,35 @@ def show(report: Report, screen: Screen) -> None:
     if summary["advice"] or summary["ddp_step"]:
         screen.heading("Recommendation")
     for method, advice in summary["advice"].items():
-        screen.line(f"{_CALLS[method][0] + ':':<15}{_advice(method, advice)}")
-    if step := summary["ddp_step"]:
-        cap, default = step["bucket_cap_mb"], step["default_seconds"]
-        best = "the default" if cap is None else f"bucket_cap_mb={cap:g}"
-        screen.line(
-            f"{'DDP, training:':<15}{best}, predicted with backward running beside it: "
-            f"{step['seconds'] * 1e3:.1f} ms a step"
-            + ("" if cap is None else f" against the default's {default * 1e3:.1f}")
-        )
-    elif summary["advice"]:
-        screen.notes(
-            ["No backward pass ran beside these. --compute-ms predicts its effect on DDP."]
-        )
+        if (call := _CALLS[method][0]) != "DDP":
+            screen.line(f"{call + ':':<15}{_advice(method, advice)}")
+    if step:
+        screen.line(f"{'DDP:':<15}{step['line']}")
+        screen.line(f"{'':<15}{_gain(step)}")
+
+
+def _gain(step: dict[str, Any]) -> str:
+    low, high = step["gain_quartiles"]
+    gain = f"{step['gain']:.2f}x ({low:.2f}x to {high:.2f}x in half of the rounds)"
+    if step["bucket_cap_mb"] is None:
+        return f"keep the default: the best other size gave {gain}"
+    return f"forward and backward should be {gain} as fast as by default"
+
+
+def _step_cells(row: Row) -> list[str]:
+    size = row["setting_bytes"]
+    setting = "default" if size is None else f"{size / 2**20:g}"
+    return [setting, f"{row['seconds'] * 1e3:.1f}", f"{row['spread']:.0%}"]
 
 
 def _advice(method: str, advice: dict[str, Any]) -> str:
-    call, setting = _CALLS[method]
+    _, setting = _CALLS[method]
     if advice["verdict"] == "noise":
         return f"keep the default {setting}: the differences are within noise"
     if advice["verdict"] == "keep":
         return f"keep the default {setting}: no size is clearly faster"
-    value = f"{advice['size'] / 2**20:g}" if call == "DDP" else advice["size"]
-    size = "" if call == "DDP" else f" ({format_bytes(advice['size'])})"
-    return f"{setting}={value}{size}, {advice['gain']:.2f}x as fast as the default"
+    size = advice["size"]
+    return f"{setting}={size} ({format_bytes(size)}), {advice['gain']:.2f}x as fast as the default"
 
 
 def _by_method(report: Report) -> dict[str, list[Row]]:
@@ -109,7 +129,10 @@ def _cells(row: Row) -> list[str]:
 
 def draw(report: Report, figure: "Figure") -> None:
     methods = _by_method(report)
-    left, right = figure.subplots(1, 2, width_ratios=(2, 3))
+    step = report.summary["ddp_step"]
+    left, right, *third = figure.subplots(1, 3 if step else 2)
+    for axes in third:
+        _draw_steps(axes, step)
     _draw_link(left, methods.pop("link"), report.summary["fit"])
     peers = iter(("--", ":", "-."))
     colours = dict(zip(_CALLS, (*charts.OURS, charts.THEIRS[1])))
@@ -119,14 +142,31 @@ def draw(report: Report, figure: "Figure") -> None:
             continue
         sizes, times = [row["setting_bytes"] for row in rows], [r["seconds"] * 1e3 for r in rows]
         errors = [time * row["spread"] / 2 for time, row in zip(times, rows)]
-        label = "\n".join(_CALLS[name])
+        label = ", ".join(_CALLS[name])
         right.errorbar(sizes, times, errors, color=colours[name], marker="o", ms=4, label=label)
     _size_axis(right, sizes, "setting")
     right.set_ylim(0, right.get_ylim()[1] * 1.05)
     right.set_ylabel("milliseconds (lower is better)")
     tensors, size = count(report.settings["tensors"], "tensor"), format_bytes(first["size_bytes"])
     right.set_title(f"All-reduce of {tensors}, {size}", loc="left", fontsize=10)
-    right.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    right.legend(**_BELOW)
+
+
+def _draw_steps(axes: "Axes", step: dict[str, Any]) -> None:
+    default, *rows = step["sweep"]
+    sizes, times = [row["setting_bytes"] for row in rows], [row["seconds"] * 1e3 for row in rows]
+    errors = [time * row["spread"] / 2 for time, row in zip(times, rows)]
+    axes.errorbar(sizes, times, errors, color=charts.THEIRS[1], marker="o", ms=4)
+    usual, cap = default["seconds"] * 1e3, step["bucket_cap_mb"]
+    axes.axhline(usual, color="#555555", ls="--", lw=1, label="DDP's default")
+    place = (cap * 2**20, step["seconds"] * 1e3) if cap else (_DEFAULT_BUCKET_BYTES, usual)
+    label = f"recommended: bucket_cap_mb={cap:g}" if cap else "recommended: the default"
+    axes.plot(*place, "*", color=charts.OURS[0], ms=16, zorder=3, label=label)
+    _size_axis(axes, sizes, "bucket size")
+    axes.set_ylim(0, max(usual, *times) * 1.15)
+    axes.set_ylabel("milliseconds (lower is better)")
+    axes.set_title("Stock DDP: forward and backward", loc="left", fontsize=10)
+    axes.legend(**_BELOW)
 
 
 def _draw_link(axes: "Axes", rows: list[Row], fit: dict[str, float] | None) -> None:
@@ -144,11 +184,11 @@ def _draw_link(axes: "Axes", rows: list[Row], fit: dict[str, float] | None) -> N
     axes.set_ylim(0, axes.get_ylim()[1] * 1.25)
     axes.set_ylabel("algbw, GB/s")
     axes.set_title("The link: one all-reduce", loc="left", fontsize=10)
-    axes.legend(frameon=False, fontsize=9, loc="upper left")
+    axes.legend(**_BELOW)
 
 
 def _size_axis(axes: "Axes", sizes: list[int], label: str) -> None:
-    ticks = sizes[:: -(-len(sizes) // 5)]
+    ticks = sizes[:: -(-len(sizes) // 4)]
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, [format_bytes(size) for size in ticks], fontsize=9)
     axes.minorticks_off()

@@ -1,8 +1,10 @@
-"""fusedcomm plan: predicts a training step with DDP and with us, on any cluster."""
+"""fusedcomm plan: predicts a training step with DDP, with FSDP2 and with us, on any cluster."""
 
 import argparse
+import contextlib
 import json
 import os
+import sys
 from dataclasses import replace
 from itertools import combinations
 
@@ -21,7 +23,7 @@ from ..planning.plan import Plan
 from ..planning.profile import Profile
 from ..planning.search import search
 from ..planning.wires import Nodes, routed
-from . import arguments, choices, forecast, lanes
+from . import arguments, choices, forecast, forecast_view, lanes, verdict
 
 _WIRES = {**ITEMSIZES, "int8": 1}
 _EXAMPLE = "fusedcomm plan --model resnet50 --ranks 64 --link 10gbit --compute-ms 200"
@@ -30,15 +32,14 @@ _EXAMPLE = "fusedcomm plan --model resnet50 --ranks 64 --link 10gbit --compute-m
 def register(commands: arguments.Commands) -> None:
     parser = commands.add_parser(
         "plan",
-        help="predict the step time with DDP and with fusedcomm",
-        description="Predicts a training step with DDP and with fusedcomm. Needs no GPU.",
+        help="compare DDP, FSDP2 and our modes, and pick one",
+        description="Predicts step time and memory with DDP, FSDP2 and fusedcomm. Needs no GPU.",
         epilog=f"example: {_EXAMPLE}",
     )
     parser.set_defaults(run=run)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--model", type=arguments.model(MODELS), metavar="NAME", help=", ".join(MODELS)
-    )
+    text = f"{', '.join(MODELS)} or package.module:function"
+    source.add_argument("--model", type=arguments.model(MODELS, own=True), help=text)
     source.add_argument("--profile", metavar="FILE", help="a profile saved from a training run")
 
     add = parser.add_argument_group("workload and cluster (these override a profile)").add_argument
@@ -55,12 +56,14 @@ def register(commands: arguments.Commands) -> None:
     ):
         text = f"{what}; default: {default * 1e6:g}us"
         add(flag, type=arguments.duration, metavar="TIME", help=text)
-    add("--dtype", choices=ITEMSIZES, help="of --model's parameters; default: float32")
+    add("--dtype", choices=ITEMSIZES, help="of a built-in model; default: float32")
+    add("--clip", action="store_true", help="the loop clips its gradients by their norm")
+    add("--accumulate", type=arguments.positive, metavar="N", help="passes in a step; default: 1")
 
     add = parser.add_argument_group("mode, as in fc.parallelize").add_argument
-    modes = "none (the default), optimizer, parameters, auto, or MODE,NAME=MODE,..."
+    modes = "none, optimizer, parameters, auto, or MODE,NAME=MODE,...; default: compare all"
     add("--shard", type=_shard, metavar="MODE", help=modes)
-    add("--budget", type=arguments.size, metavar="SIZE", help="memory per rank, for --shard auto")
+    add("--budget", type=arguments.size, metavar="SIZE", help="memory per rank, less activations")
     add("--overlap-forward", action="store_true", help="save and show the overlapped plan")
     add("--wire-dtype", choices=_WIRES, help="the dtype in which gradients travel")
     add("--memory-limit", type=arguments.size, metavar="SIZE", help="for sharded weights")
@@ -76,7 +79,9 @@ def register(commands: arguments.Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
-    profile, assumptions = _builtin(options) if options.model else _recorded(options)
+    profile, assumptions = _recorded(options) if options.model is None else _of_a_model(options)
+    passes = options.accumulate or profile.passes
+    profile = replace(profile, clips=options.clip or profile.clips, passes=passes)
     if options.wire_dtype:
         profile = replace(profile, wire_itemsize=_WIRES[options.wire_dtype])
     nodes = _nodes(options, profile.world, assumptions)
@@ -85,8 +90,9 @@ def run(options: argparse.Namespace) -> int:
     shard, limit = _placed(options, profile, given), options.memory_limit
     if given is not None and limit is not None:
         given = replace(given, memory_limit_bytes=limit)
+    compared = options.shard is None and given is None
     if shard == "auto":  # The best placements depend on overlap, so there is one row.
-        overlaps = [options.overlap_forward]
+        overlaps = [options.overlap_forward or compared]
     else:
         used = set(spread(shard, profile.parameters))
         if limit is not None and "parameters" not in used:
@@ -105,6 +111,8 @@ def run(options: argparse.Namespace) -> int:
     }
     name = options.model or os.path.basename(options.profile)
     result = forecast.make(name, profile, assumptions, plans, shard == "auto", plain)
+    if compared:
+        result = forecast.with_every_mode(result, options.budget)
     row = result.ours[-1 if options.overlap_forward else 0]
     assert row.plan is not None
     if given is None:
@@ -119,11 +127,26 @@ def run(options: argparse.Namespace) -> int:
     if options.picture is not None:
         lanes.draw(result, options.picture)
         written.append(f"Wrote the picture to {options.picture}")
+    advice = verdict.reach(result, _keywords(options, profile))
     if options.json:
-        print(json.dumps(forecast.to_json(result), indent=2))
+        print(json.dumps(forecast_view.to_json(result, advice), indent=2))
     else:
-        forecast.show(result, row.plan if options.show else None, written)
+        forecast_view.show(result, advice, row.plan if options.show else None, written)
     return 0
+
+
+def _keywords(options: argparse.Namespace, profile: Profile) -> dict[str, str]:
+    """Those of fc.parallelize that hold in any mode, as source text."""
+    wires = {size: name for name, size in reversed(_WIRES.items())}
+    wire = options.wire_dtype or wires.get(profile.wire_itemsize or 0)
+    values = {
+        "wire_dtype": wire and f"torch.{wire}",
+        "memory_limit_bytes": options.memory_limit,
+        "budget_bytes": options.budget,
+        "ranks_per_node": options.node_ranks,
+        "plan": options.plan and repr(options.plan),
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _nodes(options: argparse.Namespace, world: int, assumptions: list[str]) -> Nodes | None:
@@ -171,12 +194,13 @@ def _shard(text: str) -> Shard:
 
 def _placed(options: argparse.Namespace, profile: Profile, given: Plan | None) -> Shard:
     """ "auto", or each parameter's placement."""
-    if options.shard == "auto":
+    if options.shard == "auto" or (options.shard is None and options.budget is not None):
         if given is not None:
-            raise InputError("--shard auto searches for a plan, so it cannot go with --plan")
+            flag = "--shard auto" if options.shard else "--budget"
+            raise InputError(f"{flag} searches for a plan, so it cannot go with --plan")
         return "auto"
     if options.budget is not None:
-        raise InputError("--budget needs --shard auto")
+        raise InputError("--budget needs --shard auto, or no --shard")
     names = [p.name for p in profile.parameters]
     placements = resolve(options.shard or {}, [[name] for name in names])
     if given is None:
@@ -199,10 +223,14 @@ def _check_outputs(options: argparse.Namespace) -> None:
         lanes.check(options.picture)
 
 
-def _builtin(options: argparse.Namespace) -> tuple[Profile, list[str]]:
-    needed = {"--ranks": options.ranks, "--link": options.link, "--compute-ms": options.compute_ms}
+def _of_a_model(options: argparse.Namespace) -> tuple[Profile, list[str]]:
+    own = ":" in options.model
+    needed = {"--ranks": options.ranks, "--link": options.link}
+    needed |= {} if own else {"--compute-ms": options.compute_ms}
     if missing := [flag for flag, value in needed.items() if value is None]:
         raise InputError(f"--model needs {', '.join(missing)}, as in: {_EXAMPLE}")
+    if own:
+        return _run_here(options)
     profile = builtin_profile(
         options.model,
         world=options.ranks,
@@ -217,10 +245,37 @@ def _builtin(options: argparse.Namespace) -> tuple[Profile, list[str]]:
     return profile, [_describe_link(options), shared]
 
 
+def _run_here(options: argparse.Namespace) -> tuple[Profile, list[str]]:
+    """The user's model, on one device of this machine."""
+    if options.dtype:
+        raise InputError("--dtype applies to a built-in model: yours has its own dtypes")
+    from ..measure import models
+    from ..transport.peers import Peers
+
+    device = Peers.of(None).compute_device()
+    with contextlib.redirect_stdout(sys.stderr):  # What it prints must not end up in the JSON.
+        model, loss = models.load(options.model, device)
+        if loss is not None:
+            profile = models.record_profile(models.workload(options.model, model, loss, device))
+            how = f"Compute was timed on this machine's {device.type}, with AdamW."
+        elif options.compute_ms is None:
+            raise InputError("--model: return (model, loss) from it, or add --compute-ms")
+        else:
+            profile = models.estimate_profile(model, options.compute_ms)
+            how = "The model was not run: compute is shared among its parameters by their size."
+    if options.compute_ms is not None:  # For another machine, whose costs are not known.
+        profile = replace(profile.without_costs(), optimizer_seconds=0.0)
+    profile, assumptions = _overridden(replace(profile, launch_seconds=DEFAULT_LAUNCH), options)
+    return profile, [how, *assumptions]
+
+
 def _recorded(options: argparse.Namespace) -> tuple[Profile, list[str]]:
     if options.dtype:
         raise InputError("--dtype applies to --model: a profile has its parameters' dtypes")
-    profile = Profile.load(options.profile)
+    return _overridden(Profile.load(options.profile), options)
+
+
+def _overridden(profile: Profile, options: argparse.Namespace) -> tuple[Profile, list[str]]:
     world = options.ranks or profile.world
     assumptions = [f"The link is the profile's, at {profile.world} ranks."]
     if options.link is not None:

@@ -1,6 +1,7 @@
 """Conclusions from a sweep: the link's latency and bandwidth, and which size to choose."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from ..planning.profile import Link
 from .turns import Timing, speedup
 
 LEAST_ROUNDS = 5
-_LEAST_GAIN = 0.03
+_LEAST_GAIN, _LEAST_DDP_GAIN = 0.03, 0.02
 _SHARE_OF_ROUNDS = 0.8
 
 
@@ -72,3 +73,22 @@ def advise(default: Timing, sizes: Mapping[int, Timing], default_size: int | Non
     everyone = [default, *sizes.values()]
     differ = any(clearly_faster(one, other) for one in everyone for other in everyone)
     return Advice("keep" if differ else "noise")
+
+
+class DdpAdvice(NamedTuple):
+    """`size` is None for the default. The gain of half the rounds lies from `low` to `high`."""
+
+    size: int | None
+    gain: float
+    low: float
+    high: float
+    fastest: int  # The size that those three figures are of, also if the default is kept.
+
+
+def advise_ddp(default: Timing, sizes: Mapping[int, Timing]) -> DdpAdvice:
+    """The size that gains most, if it wins three rounds in four, and by enough to matter."""
+    fastest = max(sizes, key=lambda size: speedup(sizes[size], default))
+    gains = [theirs / own for own, theirs in zip(sizes[fastest].samples, default.samples)]
+    low, gain, high = statistics.quantiles(gains, n=4, method="inclusive")
+    worthwhile = gain > 1 + _LEAST_DDP_GAIN and low > 1
+    return DdpAdvice(fastest if worthwhile else None, gain, low, high, fastest)

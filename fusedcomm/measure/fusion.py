@@ -22,7 +22,8 @@ from .turns import Timing, in_turns
 LINK = "link"
 PER_TENSOR, IDIOM, COALESCED = "per tensor", "flatten idiom", "coalesced"
 BUCKET, FUSION, PARTITION, DDP = "bucket_bytes", "fusion_bytes", "partition_bytes", "DDP buckets"
-SWEPT = (BUCKET, FUSION, PARTITION, DDP)
+OURS = (BUCKET, FUSION, PARTITION)
+SWEPT = (*OURS, DDP)
 
 Tensors = list[torch.Tensor]
 Call = Callable[[], object]

@@ -1,13 +1,17 @@
 """The usual ways of grouping parameters, which a search has to beat."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
+from .course import Course
 from .operation import Operation, Part, fuse, members
 from .profile import Parameter
 
 # The values of bucket_cap_mb that count as tuning DDP. None is its default.
 BUCKET_CAPS_MB = (None, 0.25, 0.5, 1, 2, 4, 8, 16, 25, 50, 100, 200, 400, 1000)
+_BLOCK = re.compile(r"(?:[^.]*\.)*?\d+\.")  # Up to the first number, as in "transformer.h.3.".
 
 
 def ddp_buckets(
@@ -50,3 +54,38 @@ def per_layer(
     if kind != "gather":
         layers.sort(key=lambda layer: (max(parameters[i].ready for i in layer), -layer[0]))
     return [operation for layer in layers for operation in fuse(parameters, kind, layer)]
+
+
+def in_blocks(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """With a layer for each of FSDP2's usual units: the numbered blocks, and the root."""
+    blocks: dict[str, int] = {}
+    names = [found[0] if (found := _BLOCK.match(p.name)) else "" for p in parameters]
+    return [
+        replace(p, layer=blocks.setdefault(name, len(blocks))) for p, name in zip(parameters, names)
+    ]
+
+
+def fsdp2_order(parameters: Sequence[Parameter]) -> tuple[list[Operation], int]:
+    """Of parameters `in_blocks`, with the memory limit that lets one block be fetched ahead.
+
+    The root stays whole through backward.
+    """
+    course = Course(parameters)
+    units: dict[int, list[int]] = {}
+    for index, p in enumerate(parameters):
+        if p.numel:
+            units.setdefault(p.layer, []).append(index)
+    kept = [own for own in units.values() if not _BLOCK.match(parameters[own[0]].name)]
+    blocks = [own for own in units.values() if own not in kept]
+    backward, event = [], course.turn
+    for own in sorted(blocks, key=lambda own: min(course.reneed[index] for index in own)):
+        backward.append((event, 1, fuse(parameters, "regather", own)))
+        event = min(course.reneed[index] for index in own)
+    for own in units.values():
+        if trained := [index for index in own if parameters[index].trainable]:
+            event = max(course.ready[index] for index in trained)
+            backward.append((event, 0, fuse(parameters, "reduce_scatter", trained)))
+    order = [each for own in units.values() for each in fuse(parameters, "gather", own)]
+    order += [each for *_, some in sorted(backward, key=lambda entry: entry[:2]) for each in some]
+    ahead = max((sum(course.nbytes[index] for index in own) for own in blocks), default=0)
+    return order, max(course.floor({index for own in kept for index in own})) + ahead

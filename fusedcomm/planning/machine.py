@@ -21,6 +21,14 @@ from .profile import Profile
 STAGED = 2
 
 
+class Cost(NamedTuple):
+    """What a launch takes from compute: before it travels, while it does, and when it is due."""
+
+    before: float
+    during: float
+    after: float
+
+
 class Launches(NamedTuple):
     """Per operation, in launch order. `at` and `due` are events; `seconds` is time on the link."""
 
@@ -31,6 +39,7 @@ class Launches(NamedTuple):
     held: list[int]  # Bytes in a reduce-scatter's staging buffer.
     peak_whole_bytes: int
     fetching: list[bool]  # Whether it gathers sharded weights, which every pass must.
+    costs: list[Cost]
 
 
 class Trace(NamedTuple):
@@ -56,6 +65,8 @@ class Machine:
         self.unsent = (profile.passes - 1) * (profile.forward_seconds + profile.backward_seconds)
         self.links = {kind: profile.link(name) for kind, name in COLLECTIVE.items()}
         self.reduced = [profile.reduced_itemsize(p) for p in parameters]
+        self._free = Cost(profile.launch_seconds, 0.0, 0.0)
+        self._costly = bool(profile.seconds_per_copied_byte or profile.seconds_per_sent_byte)
         forward, backward = profile.forward_seconds, profile.backward_seconds
         if self.fetches:
             self.course = course = Course(parameters, self.placements)
@@ -82,9 +93,9 @@ class Machine:
                 at_once += p.nbytes / (1 if how in ("none", "local") else profile.world)
         trained = sum(p.nbytes for p in parameters if p.trainable)
         per_byte = profile.optimizer_seconds / (trained or 1)
-        self.stepping = (at_once + sum(deferred)) * per_byte
+        self.stepping = (at_once + sum(deferred)) * per_byte + profile.other_seconds
         self.compute = forward + backward + self.stepping
-        stepped = backward + at_once * per_byte
+        stepped = backward + at_once * per_byte + profile.other_seconds
         self.times += [backward, stepped]
         for time, before in zip(uses, accumulate(deferred, initial=0)):
             self.times.append(stepped + min(time, forward) + before * per_byte)
@@ -142,7 +153,8 @@ class Machine:
             else:
                 timed.append((first, 0, number, last))
         timed.sort()
-        launches = Launches([], [], [], [], [], peak, [])
+        launches = Launches([], [], [], [], [], peak, [], [])
+        begun: set[int] = set()
         for first, _, number, last in timed:
             kind, parts = operations[number]
             numel = sum([stop - start for _, start, stop in parts])
@@ -154,7 +166,26 @@ class Machine:
             launches.seconds.append(self.links[kind].seconds(nbytes * share))
             launches.fetching.append(number in starts and kind not in REDUCTIONS)
             launches.held.append(nbytes if kind == "reduce_scatter" else 0)
+            if number in halves:
+                kind = "second half" if number in begun else "reduce_scatter"
+                begun.add(number)
+            launches.costs.append(self._cost(kind, parts[0].parameter, numel, nbytes))
         return launches
+
+    def _cost(self, kind: str, index: int, numel: int, nbytes: int) -> Cost:
+        """A reduce-scatter packs the whole and unpacks a shard, and a gather does the reverse."""
+        profile, parameter = self.profile, self.parameters[index]
+        if not self._costly:
+            return self._free
+        coded = nbytes == numel and profile.is_coded(parameter)
+        per_byte = profile.seconds_per_coded_byte / 2 if coded else profile.seconds_per_copied_byte
+        copy = numel * parameter.itemsize * per_byte
+        sending = nbytes * profile.seconds_per_sent_byte
+        if kind == "all_reduce":
+            return Cost(profile.launch_seconds + copy, sending, copy)
+        whole, shard = copy, copy / profile.world
+        packed, unpacked = (whole, shard) if kind == "reduce_scatter" else (shard, whole)
+        return Cost(profile.launch_seconds + packed, sending / 2, unpacked)
 
     def play(self, launches: Launches, slowdown: float = 1.0, trace: Trace | None = None) -> float:
         """The step time, on a link that takes `slowdown` times as long."""
@@ -168,7 +199,7 @@ class Machine:
         self, launches: Launches, played: Sequence[int], slowdown: float, trace: Trace | None
     ) -> float:
         _, at, due, seconds, held, *_ = launches
-        times, cost = self.times, self.profile.launch_seconds
+        times, costs = self.times, launches.costs
         # At one event, launches come before waits.
         agenda = [(2 * at[k], k) for k in played] + [(2 * due[k] + 1, k) for k in played]
         agenda.sort()
@@ -182,15 +213,19 @@ class Machine:
                 delay += wait
                 if trace is not None:
                     trace.pauses.append(("wait", event, wait))
+            before, during, after = costs[k]
             if waiting:
+                delay += after
+                if after and trace is not None:
+                    trace.pauses.append(("launch", event, after))
                 continue
-            delay += cost
-            start = max(free, times[event] + delay)
+            start = max(free, times[event] + delay + before)
+            delay += before + during
             free = finish[k] = start + seconds[k] * slowdown
             if held[k]:
                 scattered.append(free)
             if trace is not None:
-                trace.pauses.append(("launch", event, cost))
+                trace.pauses.append(("launch", event, before + during))
                 trace.transfers[k] = (start, free)
         return delay
 

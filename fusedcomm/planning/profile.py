@@ -91,7 +91,10 @@ class Profile:
     `master_itemsize` is for `param_dtype`: the width at which narrower floats that are placed as
     "parameters" keep their shards and state. Narrower floats are reduced at any `wire_itemsize`.
     A loop that `clips` needs the norm of every average before it steps, and `passes` counts those
-    of a step, of which only the last sends its gradients.
+    of a step, of which only the last sends its gradients. `other_seconds` is the rest of the loop.
+
+    Where transfers take their time from compute, as on a CPU, the last three fields say how much:
+    for a plain copy, for the int8 wire's coding, and for carrying a byte through an all-reduce.
     """
 
     parameters: tuple[Parameter, ...]
@@ -106,6 +109,10 @@ class Profile:
     master_itemsize: int | None = None
     clips: bool = False
     passes: int = 1
+    other_seconds: float = 0.0
+    seconds_per_copied_byte: float = 0.0
+    seconds_per_coded_byte: float = 0.0
+    seconds_per_sent_byte: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.links, dict) or not self.links:
@@ -130,7 +137,8 @@ class Profile:
 
     @property
     def compute_seconds(self) -> float:
-        return (self.forward_seconds + self.backward_seconds) * self.passes + self.optimizer_seconds
+        passes = (self.forward_seconds + self.backward_seconds) * self.passes
+        return passes + self.optimizer_seconds + self.other_seconds
 
     def link(self, collective: str) -> Link:
         """One that was not measured follows from another: an all-reduce is two of the others."""
@@ -168,7 +176,8 @@ class Profile:
         rounds = math.log2(world) / math.log2(self.world)
         sent = (1 - 1 / world) / (1 - 1 / self.world)
         links = {name: _scaled(link, rounds, sent) for name, link in self.links.items()}
-        return replace(self, world=world, links=links)
+        per_byte = self.seconds_per_sent_byte * sent
+        return replace(self, world=world, links=links, seconds_per_sent_byte=per_byte)
 
     def at_speed(self, seconds: float) -> "Profile":
         """With forward and backward scaled alike to take `seconds` together."""
@@ -185,6 +194,10 @@ class Profile:
         return replace(
             self, parameters=parameters, forward_seconds=forward, backward_seconds=backward
         )
+
+    def without_costs(self) -> "Profile":
+        costs: dict[str, Any] = dict.fromkeys(_COSTS, 0.0)
+        return replace(self, **costs)
 
     def to_json(self) -> dict[str, Any]:
         """A profile that needs none of the fields of version 2 stays version 1."""
@@ -240,13 +253,20 @@ def wire_name(itemsize: int) -> str:
     return "int8" if itemsize == 1 else f"{8 * itemsize}-bit floats"
 
 
-_SINCE_2 = ("master_itemsize", "clips", "passes")
+_COSTS = (
+    "other_seconds",
+    "seconds_per_copied_byte",
+    "seconds_per_coded_byte",
+    "seconds_per_sent_byte",
+)
+_SINCE_2 = ("master_itemsize", "clips", "passes", *_COSTS)
 _AMOUNTS = (
     "forward_seconds",
     "backward_seconds",
     "optimizer_seconds",
     "launch_seconds",
     "optimizer_copies",
+    *_COSTS,
 )
 
 

@@ -1,7 +1,7 @@
 """Predicts step time and memory: for a plan, for stock DDP, and at best.
 
-Compute runs at the profile's speed whatever the link is doing, every rank is equally fast, and the
-link carries one operation at a time. Padding of shards is not counted.
+Every rank is equally fast, and the link carries one operation at a time. Padding of shards is not
+counted.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from . import memory, rules
-from .baselines import BUCKET_CAPS_MB, ddp_buckets
+from .baselines import BUCKET_CAPS_MB, ddp_buckets, fsdp2_order, in_blocks
 from .bound import least_seconds
 from .course import Course
 from .fields import PlanError, amount, wrong
@@ -83,6 +83,14 @@ def simulate_ddp(
     plain = replace(checked_profile(profile).at_world(world), wire_itemsize=None)
     buckets = ddp_buckets(plain.parameters, bucket_cap_mb)
     return _predict(Machine(plain, "none", False), buckets, None)
+
+
+def simulate_fsdp2(profile: Profile) -> Prediction:
+    """With each block wrapped, and collectives that waste no bytes, as on NCCL."""
+    plain = replace(profile, parameters=tuple(in_blocks(profile.parameters)), wire_itemsize=None)
+    order, limit = fsdp2_order(plain.parameters)
+    machine = Machine(plain, "parameters", False)
+    return _predict(machine, order, limit if machine.launches(order, limit) else None)
 
 
 def tune_ddp(profile: Profile, *, world: int | None = None) -> tuple[float | None, Prediction]:

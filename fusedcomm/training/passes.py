@@ -453,6 +453,8 @@ class Passes:
                 runner.end_backward(self._buffers.send_snapshot)
                 if runner.syncing:
                     self._stepper.end_backward(self._hooked)
+                    if runner.recorder is not None:
+                        runner.recorder.mark("received")
             finally:
                 self._in_backward = bool(runner.sent)
             if runner.syncing:

@@ -1,9 +1,6 @@
 """Turns the first steps' times and the link's speed into a profile and a plan."""
 
-import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -71,6 +68,7 @@ def make_profile(
         launch_seconds=max(speed.host_seconds for speed in speeds.values()),
         wire_itemsize=wire_dtype.itemsize if wire_dtype else None,
         optimizer_copies=max((_state_copies(each, params) for each in optimizers), default=2.0),
+        other_seconds=times.other,
         master_itemsize=max((p.master_dtype.itemsize for p in params if p.narrowed), default=None),
     )
 
@@ -110,48 +108,3 @@ def _state_copies(optimizer: torch.optim.Optimizer, params: list[Param]) -> floa
     if isinstance(optimizer, torch.optim.SGD):
         return float(any(group["momentum"] for group in optimizer.param_groups))
     return 2.0
-
-
-def shares_cores(device: torch.device, world: int) -> bool:
-    """Whether gloo's threads have no core of their own, and so take their time from compute."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-    return device.type == "cpu" and ranks_here * torch.get_num_threads() >= (cores or 1)
-
-
-def slowed_by_link(
-    profile: Profile, speeds: dict[str, Speed], placements: dict[str, str], overlap: bool
-) -> Profile:
-    """The observed steps ran with the link idle. Under a plan it runs beside them."""
-    both = overlap or "parameters" in placements.values()
-    sizes: dict[str, int] = defaultdict(int)
-    for p in profile.parameters:
-        placement = placements[p.name]
-        if p.trainable and placement != "local":
-            reduction = "all_reduce" if placement == "none" else "reduce_scatter"
-            sizes[reduction] += p.numel * profile.reduced_itemsize(p)
-        if placement == "parameters":
-            sizes["all_gather"] += 2 * p.nbytes
-        elif placement == "optimizer" and p.trainable and overlap:
-            sizes["all_gather"] += p.nbytes
-    taken = sum(speeds[k].busy * nbytes / speeds[k].bytes_per_second for k, nbytes in sizes.items())
-    beside = profile.backward_seconds + (profile.forward_seconds if both else 0.0)
-    busy = min(max(speed.busy for speed in speeds.values()), 0.5)
-    # The link takes its share only for as long as it runs beside compute.
-    factor = min(1 + taken / beside, 1 / (1 - busy)) if beside else 1.0
-    early = factor if both else 1.0
-    parameters = tuple(
-        replace(
-            p,
-            needed=p.needed * early,
-            released=p.released and p.released * early,
-            ready=p.ready * factor,
-        )
-        for p in profile.parameters
-    )
-    return replace(
-        profile,
-        parameters=parameters,
-        forward_seconds=profile.forward_seconds * early,
-        backward_seconds=profile.backward_seconds * factor,
-    )

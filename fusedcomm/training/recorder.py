@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, groupby
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
@@ -23,28 +24,33 @@ class Times(NamedTuple):
     forward: float
     backward: float
     optimizer: float
+    other: float = 0.0
 
 
 class Recorder:
     """Marks are ("forward" | "turn" | "end", None), or ("use" | "enter" | "ready", param).
 
-    "enter" has all the parameters of a compiled module, which needs them at once.
+    "enter" has all the parameters of a compiled module, which needs them at once. "received"
+    follows "end", once the gradients are there.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.steps: list[list[_Mark]] = []
         self._device = device
         self._marks: list[_Mark] = []
+        self._gaps: dict[int, list[_Mark]] = {}  # From one step's gradients to the next step.
         self._compiling: dict[Moment, float] = {}  # The seconds spent on that, up to each.
         self._optimizer: dict[int, list[tuple[Moment, Moment]]] = defaultdict(list)
 
     def mark(self, kind: str, *params: Param) -> None:
         moment = self._now()
         if kind == "forward":
+            if self._marks and self._marks[0][1] == "received":
+                self._gaps[len(self.steps)] = [*self._marks, (moment, "end", None)]
             self._marks = []  # Of several passes in a step, the last is the one that sends.
         self._marks += [(moment, kind, param) for param in params or [None]]
         if kind == "end":
-            self.steps.append(self._marks)
+            self.steps.append([mark for mark in self._marks if mark[1] != "received"])
             self._marks = []
 
     @contextmanager
@@ -62,7 +68,7 @@ class Recorder:
 
     def wait(self, timeout: float) -> None:
         """Until the device has passed every mark."""
-        moments = [mark[0] for step in self.steps for mark in step]
+        moments = [mark[0] for step in (*self.steps, *self._gaps.values()) for mark in step]
         moments += [each for spans in self._optimizer.values() for span in spans for each in span]
         deadline = time.monotonic() + timeout
         while not all(moment.passed() for moment in moments):
@@ -71,16 +77,17 @@ class Recorder:
             time.sleep(0.001)
 
     def times(self, params: list[Param]) -> Times:
-        """Those of the fastest step but the first: warming up and noise only ever add time.
+        """Those of the median step, leaving out the first, which warms up.
 
         One that has compiled something counts only if all have, and then less the time for that.
         """
         steps = self.steps[1:] or self.steps
         steady = [s for s in steps if self._compiling[s[0][0]] == self._compiling[s[-1][0]]]
-        step = min(
+        resolved = sorted(
             map(self._resolve, steady or steps),
             key=lambda each: each.get(("forward", None), 0.0) + each["end", None],
         )
+        step = resolved[(len(resolved) - 1) // 2]
 
         def seen(kind: str, param: Param | None, otherwise: float) -> float:
             return step.get((kind, param), otherwise)
@@ -107,11 +114,16 @@ class Recorder:
             )
             for param, first in zip(order, needed)
         )
-        spent = [
-            sum(self._between(began, end) for began, end in spans)
-            for spans in self._optimizer.values()
+        spent = {
+            number: sum(self._between(began, end) for began, end in spans)
+            for number, spans in self._optimizer.items()
+        }
+        others = [
+            max(self._resolve(gap)["end", None] - spent.get(number, 0.0), 0.0)
+            for number, gap in self._gaps.items()
         ]
-        return Times(parameters, forward, backward, min(spent, default=0.0))
+        optimizer = median_low(spent.values() or [0.0])
+        return Times(parameters, forward, backward, optimizer, min(others, default=0.0))
 
     def _now(self) -> Moment:
         moment = Moment(self._device)

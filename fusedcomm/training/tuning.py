@@ -10,7 +10,7 @@ from ..planning.profile import Profile
 from ..runtime import probe
 from ..runtime.ticket import Ticket
 from ..transport.routes import TwoLevels
-from . import nodes, profiling
+from . import costs, nodes, profiling
 from .agreement import Agreement
 from .habits import KEEP_NORMS, NEW_NORMS, NEW_PACE, Habits
 from .options import Options
@@ -124,8 +124,8 @@ class Tuner:
         )  # fmt: skip
         profile = replace(profile, clips=clips, passes=self._habits.passes)
         placements = {param.name: param.placement for param in params}
-        if not self._under_plan and profiling.shares_cores(params[0].device, session.peers.world):
-            profile = profiling.slowed_by_link(profile, self._speeds, placements, overlapping)
+        if params[0].device.type == "cpu":
+            profile = costs.charged(profile, self._speeds, session.peers.world, self._under_plan)
         plan = profiling.choose_plan(profile, options, placements, self._allowed)
         self._limit: int | None = plan.memory_limit_bytes
         return [profile.to_json(), plan.to_json()]

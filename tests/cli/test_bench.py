@@ -66,8 +66,12 @@ def test_fusion_of_a_profile_with_an_awkward_name(tmp_path):
     )
     assert (done.status, done.err) == (0, "")
     assert "[bold]$x$ a'b\\x1b.json" in done.out and "\x1b" not in done.out
-    assert done.out.count("Recommendation") == 1 and "DDP, training:" in done.out
+    assert done.out.count("Recommendation") == done.out.count("DistributedDataParallel(") == 1
     result = json.loads(files["json"].read_text())
+    step, advice = result["summary"]["ddp_step"], result["summary"]["advice"]["DDP buckets"]
+    assert step["line"] in done.out and step["compute"] == "rehearsed"
+    assert (step["bucket_cap_mb"] or 0) * 2**20 == (advice["size"] or 0)
+    assert all(mark in files["svg"].read_text() for mark in ("DDP's default", "recommended: "))
     assert (result["format"], result["version"]) == ("fusedcomm result", 1)
     assert result["environment"]["torch"] == torch.__version__
     for row in result["rows"]:
@@ -91,10 +95,20 @@ def test_fusion_of_the_users_model(function, flags, tensors, tmp_path):
     done = run("bench", "fusion", *SMALL, *flags, spoil=_known_link)
     assert done.status == 0, done.err
     assert done.json["settings"]["tensors"] == tensors
+    assert done.json["summary"]["ddp_step"]["compute"] == ("model" if tensors == 4 else "rehearsed")
     profile = Profile.load(saved)
     assert (profile.world, len(profile.parameters)) == (2, 4)
     assert profile.backward_seconds > 0
     assert vars(profile.link("all_reduce")) == pytest.approx(vars(LINK))
+
+
+def test_fusion_and_train_know_the_int8_wire_and_the_levels():
+    model = "--model", OWN + "with_loss", "--node-ranks", 2, "--json"
+    summary = run("bench", "fusion", *SMALL, "-n", 1, *model, world=4).json["summary"]
+    assert 0 < summary["int8"]["error"] < 0.013 and min(summary["levels"].values()) > 0
+    flags = "--quick", "--shard", "none", "--wire-dtype", "int8"
+    methods = [row["method"] for row in run("bench", "train", *flags, *model, world=4).json["rows"]]
+    assert any("int8" in each for each in methods) and any("flat" in each for each in methods)
 
 
 def _skip_all_reduce(rank):
@@ -115,12 +129,17 @@ def test_a_recommendation_is_in_each_settings_own_unit(capsys):
     row |= {f"{key}_bytes_per_second": 1 for key in ("algbw", "busbw")}
     change = {"verdict": "change", "size": 1 << 19, "gain": 1.5}
     advice = {"bucket_bytes": change, "fusion_bytes": {"verdict": "noise"}, "DDP buckets": change}
-    summary = {"fit": None, "plan_command": None, "ddp_step": None, "advice": advice}
+    step = {"bucket_cap_mb": 0.5, "line": "DDP(model, bucket_cap_mb=0.5)", "gain": 1.2, "sweep": []}
+    step |= {"gain_quartiles": [1.1, 1.3], "compute": "assumed", "compute_seconds": 0.2}
+    summary = {"fit": None, "plan_command": None, "ddp_step": step, "advice": advice}
+    summary |= {"int8": None, "levels": None}
     settings = {"model": "m", "tensors": 1, "rounds": 3}
     rows = [{"method": "link", "type": "", **row}]
     fusion_view.show(Report("bench fusion", settings, rows, summary), screen.Screen(False))
     out = capsys.readouterr().out
-    assert "bucket_bytes=524288 (512 KiB), 1.50x" in out and "bucket_cap_mb=0.5, 1.50x" in out
+    assert "bucket_bytes=524288 (512 KiB), 1.50x" in out
+    assert out.count("bucket_cap_mb=") == 1 and "1.20x (1.10x to 1.30x in half" in out
+    assert "taken to be 200 ms" in out
     assert "fusion_bytes: the differences are within noise" in out
 
 

@@ -12,6 +12,7 @@ from fusedcomm.planning.profile import Profile
 from fusedcomm.planning.simulate import simulate
 from tests.planning.profiles import chain, changed, written
 
+OWN = "tests.cli.own_models:"
 VGG = "--model vgg16 --ranks 16 --link 25gbit --compute-ms 200"
 
 
@@ -28,7 +29,7 @@ def run(capsys, tmp_path, monkeypatch):
             found = stop.code
         out, err = capsys.readouterr()
         assert found == status, err
-        assert not (out if status else err)
+        assert not (out if status else err.replace("building the model\n", ""))
         return err if status else out
 
     return run
@@ -51,8 +52,58 @@ def test_the_example_says_what_it_predicts_and_assumes_without_importing_torch()
 
 def test_it_says_when_we_would_not_help(run):
     assert "should be 1." in run(VGG)
-    assert "would not be notably faster" in run(f"{VGG} --link 800gbit")
+    printed = run(f"{VGG} --link 800gbit")
+    assert "would not be notably faster" in printed and "Stock DDP is as good" in printed
     assert "would be slower" in run(f"{VGG} --shard parameters --memory-limit 420MB")
+
+
+def test_one_table_has_every_mode_and_ends_with_the_call_for_the_best_that_fits(run):
+    line = "--model encoder --ranks 8 --link 5gbit --compute-ms 150 --clip"
+    found = json.loads(run(f"{line} --json"))
+    rows = {row["label"]: row for row in found["comparison"]}
+    assert {"DDP, default", "FSDP2", 'fusedcomm, "optimizer", overlap'} < rows.keys()
+    lean, ddp = rows['fusedcomm, "parameters"'], rows["DDP, default"]
+    assert max(lean["peak_bytes"], rows["FSDP2"]["peak_bytes"]) < ddp["peak_bytes"] / 3
+    assert rows["FSDP2"]["link_seconds"] == pytest.approx(1.5 * ddp["link_seconds"], rel=0.05)
+    assert found["call"].endswith("fc.parallelize(model, optimizer, overlap_forward=True)")
+    assert run(line).splitlines()[-1].strip() == found["call"]
+
+    tight = json.loads(run(f"{line} --budget 60MiB --json"))
+    best = next(row for row in tight["comparison"] if row["label"] == tight["best"])
+    assert best["peak_bytes"] <= 60 << 20 and "shard=" in tight["call"]
+    assert not tight["comparison"][0]["fits"] and not tight["ddp_is_as_good"]
+
+
+def test_the_loop_changes_the_prediction(run):
+    line = "--profile chain.json --shard none --json"
+    plain, clipped, twice = (steps(run(f"{line} {f}")) for f in ("", "--clip", "--accumulate 2"))
+    assert clipped["fusedcomm, overlap"] > plain["fusedcomm, overlap"]
+    passes = chain().forward_seconds + chain().backward_seconds
+    assert twice["DDP, default"] == pytest.approx(plain["DDP, default"] + passes)
+
+
+def test_wires_and_levels_get_a_row_each(run):
+    flags = "--shard none --wire-dtype int8 --node-ranks 8 --node-link 100GB/s --json"
+    found = json.loads(run(f"{VGG} {flags}"))
+    seconds = {(each["wire"], each["two_levels"]): each["step_seconds"] for each in found["wires"]}
+    assert len(seconds) == 6 and min(seconds, key=seconds.get) == ("int8", True)
+    assert found["call"].endswith("wire_dtype=torch.int8, ranks_per_node=8)")
+
+
+@pytest.mark.parametrize("flags", ["with_loss", "bare --compute-ms 30 --shard auto --budget 1MB"])
+def test_the_users_own_model_and_the_call_that_it_gets(run, flags):
+    import torch
+
+    import fusedcomm as fc
+    from tests.cli.own_models import bare
+
+    found = json.loads(run(f"--model {OWN}{flags} --ranks 4 --link 1gbit --json"))
+    assert list(found["placements"]) == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    model = bare()
+    exec(
+        found["call"], {"fc": fc, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    )
+    fc.release(model)
 
 
 def test_saved_files_give_the_same_prediction(run):
@@ -118,7 +169,12 @@ def test_flags_override_a_profile(run, flags, seconds):
         (f"{VGG} --shard features=auto", 2, '"auto" is not a placement'),
         (f"{VGG} --shard none,optimizer", 2, "the default is given twice"),
         (f"{VGG} --shard clasifier=local", 1, "did you mean 'classifier'"),
-        (f"{VGG} --budget 1GiB", 1, "needs --shard auto"),
+        (f"{VGG} --shard none --budget 1GiB", 1, "needs --shard auto"),
+        (f"{VGG} --accumulate 0", 2, "--accumulate"),
+        (f"--model {OWN}with_loss --ranks 2", 1, "needs --link,"),
+        ("--model no.such:model --ranks 2 --link 1gbit", 1, "No module named 'no'"),
+        (f"{VGG} --node-ranks 8", 1, "go together"),
+        (f"{VGG} --node-ranks 3 --node-link 100GB/s", 1, "a divisor of the 16 ranks"),
         (f"{VGG} --shard auto --budget lots", 2, "a size such as"),
         ("--profile chain.json --shard auto --budget 1kB", 1, "The least budget"),
         (f"{VGG} --picture lanes.doc", 1, ".png, .svg, .pdf"),

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from fusedcomm.measure.advice import advise, fit_link
+from fusedcomm.measure.advice import advise, advise_ddp, fit_link
 from fusedcomm.measure.turns import Timing
 
 SIZES = [8, *(1 << power for power in range(19, 27))]
@@ -59,3 +59,20 @@ def test_the_default_is_never_recommended_over_itself():
 
 def test_one_round_proves_nothing():
     assert advise(Timing((1.0,)), {1: Timing((0.1,))}).verdict == "noise"
+
+
+@pytest.mark.parametrize(
+    ("times", "size"), [({1: 1.1, 2: 0.995}, None), ({1: 0.9, 2: 0.8, 4: 0.95}, 2)]
+)
+def test_ddp_gets_the_fastest_size_or_keeps_its_default(times, size):
+    generator = random.Random(0)
+    found = advise_ddp(noisy(1, generator), {n: noisy(t, generator) for n, t in times.items()})
+    assert (found.size, found.fastest) == (size, 2)
+    assert (
+        found.low <= found.gain == pytest.approx(1 / times[2], rel=0.02)
+        and found.gain <= found.high
+    )
+
+
+def test_a_gain_that_comes_and_goes_is_not_recommended():
+    assert advise_ddp(Timing((1.0,) * 5), {1: Timing((0.7, 0.7, 0.8, 1.1, 1.2))}).size is None
