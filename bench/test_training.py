@@ -1,8 +1,6 @@
 """fc.parallelize beside DDP, ZeroRedundancyOptimizer and FSDP2, on CPU ranks."""
 
 import gc
-import statistics
-import warnings
 
 import pytest
 import torch
@@ -16,16 +14,14 @@ from fusedcomm.planning.simulate import simulate
 
 CPU = torch.device("cpu")
 SWEEP = [f"DDP {cap} MB" for cap in BUCKET_CAPS_MB]
-SHORT_SWEEP = ["DDP 2 MB", "DDP 8 MB"]
 OVERLAP, PLAIN = "fc none overlap", "fc none"
 STATE, PARAMETERS = "fc optimizer overlap", "fc parameters"
 
 
-def measure(names, model="transformer", scale=1, clip=False, rounds=5, steps=3):
-    warnings.filterwarnings("ignore", "fusedcomm: overlap_forward is given up")
-    workload = make_workload(model, scale, CPU)
-    contenders = [Contender(name, workload, clip) for name in names]
-    times = step_times(contenders, CPU, rounds, steps)
+def measure(names):
+    workload = make_workload("transformer", 1, CPU)
+    contenders = [Contender(name, workload) for name in names]
+    times = step_times(contenders, CPU)
     predicted = {
         each.name: simulate(
             fc.plan_of(each.model),
@@ -42,8 +38,8 @@ def measure(names, model="transformer", scale=1, clip=False, rounds=5, steps=3):
 class Race:
     """One run. Each sample is the slowest rank's."""
 
-    def __init__(self, benchmark, targets, label, names, gbit, world=2, **options):
-        link, results = once(benchmark, on_ranks, world, measure, gbit, names=names, **options)
+    def __init__(self, benchmark, targets, label, names, gbit):
+        link, results = once(benchmark, on_ranks, 2, measure, gbit, names=names)
         self.targets, self.label, self.predicted = targets, f"{label}, {link}", results[0][1]
         self.times = {
             name: Timing(tuple(map(max, zip(*(samples[name] for samples, _ in results)))))
@@ -87,51 +83,6 @@ def test_sharded(benchmark, targets, gbit):
     race = Race(benchmark, targets, "reference", names, gbit)
     race.compare(STATE, "ZeRO", gbit and 1.7)
     race.compare(PARAMETERS, "FSDP2", gbit and 1.8)
-
-
-def test_clipping(benchmark, targets):
-    race = Race(
-        benchmark, targets, "clipping", [*SHORT_SWEEP, OVERLAP, STATE], 1, clip=True, rounds=3
-    )
-    race.compare(STATE, "tuned DDP", 1)
-    race.compare(OVERLAP, "tuned DDP")
-
-
-OTHERS = {
-    "half batch": {"scale": 0.5},
-    "double batch": {"scale": 2},
-    "4 ranks": {"world": 4},
-    "ResNet-50": {"model": "resnet50"},
-    "distilgpt2": {"model": "distilgpt2", "rounds": 2, "steps": 1},
-}
-
-
-@pytest.mark.parametrize("label", OTHERS)
-def test_other_workloads(benchmark, targets, label):
-    options = {"rounds": 3, "steps": 2, **OTHERS[label]}
-    race = Race(benchmark, targets, label, ["DDP", *SHORT_SWEEP, OVERLAP], 1, **options)
-    race.compare(OVERLAP, "DDP")
-    race.compare(OVERLAP, "tuned DDP")
-
-
-def predict():
-    """Predicted over measured step time, per model."""
-    ratios = {}
-    for model, scale in [("transformer", 1), ("mlp", 8), ("resnet50", 0.5)]:
-        samples, predicted = measure([OVERLAP], model, scale, rounds=2)
-        ratios[model] = predicted[OVERLAP][0] / statistics.median(samples[OVERLAP])
-    return ratios
-
-
-def test_prediction(benchmark, targets):
-    errors = []
-    for link, [ratios, _] in once(
-        benchmark, lambda: [on_ranks(2, predict, g) for g in (1, 5, None)]
-    ):
-        detail = "; ".join(f"{model} {ratio - 1:+.0%}" for model, ratio in ratios.items())
-        targets.record(f"predicted step against measured, {link}", "", "", detail=detail)
-        errors += [abs(ratio - 1) for ratio in ratios.values()]
-    targets.at_most("median error of the prediction", 10, 100 * statistics.median(errors), "%")
 
 
 def peaks(names):

@@ -27,8 +27,8 @@ _BELOW: dict[str, Any] = {
 _COMPUTE = {
     "model": "Your model ran, and takes {:.0f} ms without communication.",
     "rehearsed": "Filler work of {:.0f} ms took the place of the model's compute.",
-    "assumed": "Compute was taken to be {:.0f} ms, as long as the all-reduce. Give --compute-ms, or "
-    "your own model.",
+    "assumed": "Compute was taken to be {:.0f} ms, as long as the all-reduce. Give --compute-ms, "
+    "or your own model.",
 }
 
 

@@ -18,6 +18,7 @@ from .spec import Spec, parse_spec
 _LOOKAHEAD = 256
 # While this many underfilled batches are in flight, the next waits and fills.
 _SMALL_IN_FLIGHT = 2
+_LARGE_BYTES = 1 << 20  # Twice what is quicker to copy than to launch.
 
 
 class Piece(NamedTuple):
@@ -58,7 +59,9 @@ def cut(
         else:
             bounds = lines.even_bounds(numel, most, itemsize, spec.device_type)
         kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype, spec.coded
-        alone = len(bounds) > 2 or spec.immediate
+        # One large tensor needs no copy if it travels by itself.
+        large = len(run.bounds) == 2 and 2 * numel * width >= max(sizes.fusion_bytes, _LARGE_BYTES)
+        alone = len(bounds) > 2 or spec.immediate or large
         for start, stop in itertools.pairwise(bounds):
             if start < stop:
                 order = not spec.immediate, priority, arrival, index, start

@@ -94,6 +94,8 @@ class AgreedOrder(Order):
             *sizes, settled = message["sizes"]
             self.sizes, self.tuning = Sizes(*sizes), not settled
             log_choice(session.ranks[session.peers.rank], self.sizes, settled)
+        if "paced" in message:
+            self.sizes = Sizes(*message["paced"])
         for name, ranks, reason in message.get("refuse", ()):
             if session.peers.rank in ranks:
                 book.refuse(book.jobs[name], MismatchError(reason))

@@ -9,6 +9,7 @@ from ..runtime.session import Session
 from ..transport.control import Message
 from ..transport.peers import first_difference, name_ranks
 from .agenda import Agenda, Load, Waiting, is_small
+from .pace import Pace
 from .settings import Settings, Sizes, default_sizes
 from .spec import parse_spec
 from .tuner import Tuner
@@ -27,6 +28,10 @@ class Leader:
         self._load = Load()
         self._sizes: dict[str, Sizes] = {}
         self._news: dict[str, Any] = {}
+        on_cpu = session.peers.main_device().type == "cpu" and session.peers.world > 1
+        self._pace = (
+            Pace() if on_cpu and not any(settings[:2]) and not settings.automatic() else None
+        )
 
     def receive(self, rank: int, message: Message) -> None:
         now, specs, agenda = time.monotonic(), message["specs"], self._agenda
@@ -61,9 +66,13 @@ class Leader:
         return news
 
     def _retire(self) -> None:
+        before = self._load.nbytes
         while self._flying and self._flying[0][0] <= self._session.engine.completed:
             _, nbytes, small = self._flying.popleft()
             self._load = Load(self._load.nbytes - nbytes, self._load.small_batches - small)
+        if self._pace and self._pace.note(time.monotonic(), before, before - self._load.nbytes):
+            self._sizes["cpu"] = self._settings.sizes(self._pace.sizes)
+            self._news["paced"] = list(self._sizes["cpu"])
 
     def _admit(self, name: str, entry: Waiting, now: float) -> None:
         session = self._session

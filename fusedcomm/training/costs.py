@@ -14,6 +14,7 @@ from ..runtime.probe import Speed
 from ..transport import coded
 
 _NUMEL = 1 << 18
+_UNCACHED = 4  # A copy in a step finds neither side in the cache, and the one timed here does.
 _CPU = torch.device("cpu")
 
 
@@ -28,7 +29,7 @@ def charged(profile: Profile, speeds: dict[str, Speed], world: int, under_plan: 
         sent = speed.busy / speed.bytes_per_second * (1 if kind == "all_reduce" else 2)
     return replace(
         profile,
-        seconds_per_copied_byte=copied,
+        seconds_per_copied_byte=_UNCACHED * copied,
         seconds_per_coded_byte=coding,
         seconds_per_sent_byte=sent,
     )

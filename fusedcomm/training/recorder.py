@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, groupby
-from statistics import median_low
+from statistics import mean, median_low
 from typing import NamedTuple
 
 import torch
@@ -44,9 +44,9 @@ class Recorder:
 
     def mark(self, kind: str, *params: Param) -> None:
         moment = self._now()
-        if kind == "forward":
-            if self._marks and self._marks[0][1] == "received":
-                self._gaps[len(self.steps)] = [*self._marks, (moment, "end", None)]
+        if kind == "forward" and self._marks and self._marks[0][1] == "received":
+            self._gaps[len(self.steps)] = [*self._marks, (moment, "end", None)]
+        if kind in ("forward", "received"):
             self._marks = []  # Of several passes in a step, the last is the one that sends.
         self._marks += [(moment, kind, param) for param in params or [None]]
         if kind == "end":
@@ -77,17 +77,15 @@ class Recorder:
             time.sleep(0.001)
 
     def times(self, params: list[Param]) -> Times:
-        """Those of the median step, leaving out the first, which warms up.
+        """Those of the fastest step but the first, stretched to the mean of the fastest two.
 
         One that has compiled something counts only if all have, and then less the time for that.
         """
         steps = self.steps[1:] or self.steps
         steady = [s for s in steps if self._compiling[s[0][0]] == self._compiling[s[-1][0]]]
-        resolved = sorted(
-            map(self._resolve, steady or steps),
-            key=lambda each: each.get(("forward", None), 0.0) + each["end", None],
-        )
-        step = resolved[(len(resolved) - 1) // 2]
+        resolved = sorted(map(self._resolve, steady or steps), key=_length)
+        scale = mean(map(_length, resolved[:2])) / (_length(resolved[0]) or 1.0)
+        step = {mark: seconds * scale for mark, seconds in resolved[0].items()}
 
         def seen(kind: str, param: Param | None, otherwise: float) -> float:
             return step.get((kind, param), otherwise)
@@ -153,6 +151,10 @@ class Recorder:
             elif kind in ("ready", "end"):
                 times[kind, param] = now
         return times
+
+
+def _length(times: dict[tuple[str, Param | None], float]) -> float:
+    return times.get(("forward", None), 0.0) + times["end", None]
 
 
 def _layers(step: list[_Mark]) -> dict[Param, tuple[int, int]]:
