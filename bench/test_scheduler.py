@@ -5,6 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -13,12 +14,12 @@ from bench.ranks import on_ranks, once
 from fusedcomm.measure.turns import in_turns, speedup
 
 
-def urgent_behind_bulk():
+def urgent_behind_bulk(pause):
     bulk, urgent, waits = torch.zeros(32_000_000), torch.zeros(256), []
 
     def scheduled():
         handle = scheduler.all_reduce(bulk, name="bulk", priority=9)
-        time.sleep(0.02 + 0.02 * len(waits))  # At a different point of the bulk each time.
+        time.sleep(pause * (1 + len(waits)))  # At a different point of the bulk each time.
         began = time.perf_counter()
         scheduler.all_reduce(urgent, name="urgent", priority=0).wait()
         waits.append(time.perf_counter() - began)
@@ -31,8 +32,9 @@ def urgent_behind_bulk():
     return statistics.median(waits), max(waits), ours.median, speedup(ours, bare)
 
 
-def test_urgent_behind_bulk(benchmark, targets):
-    link, results = once(benchmark, on_ranks, 2, urgent_behind_bulk, gbit=1)
+@pytest.mark.parametrize(("gbit", "pause"), [(1, 0.02), (None, 0.004)])
+def test_urgent_behind_bulk(benchmark, targets, gbit, pause):
+    link, results = once(benchmark, on_ranks, 2, urgent_behind_bulk, gbit, pause=pause)
     wait, worst, bulk, rate = max(results)
     detail = f"{wait * 1e3:.0f} ms (worst {worst * 1e3:.0f}) of {bulk * 1e3:.0f} ms"
     targets.at_most(f"urgent tensor / 128 MB of bulk, {link}", 0.1, wait / bulk, detail=detail)

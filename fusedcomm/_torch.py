@@ -97,14 +97,6 @@ def forbid_reads(tensor: Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
-def address_guard(addresses: list[int]) -> Callable[[list[Tensor]], bool]:
-    """The test of CUDA graphs that as many tensors lie just there. No subclass sees it."""
-    expected: list[int | None] = [*addresses]
-    indices = list(range(len(addresses)))
-    equal: Any = torch._C._tensors_data_ptrs_at_indices_equal
-    return lambda tensors: equal(tensors, expected, indices)
-
-
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """torch.compile's test that as many others have these types, dtypes, shapes and strides."""
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]

@@ -134,8 +134,6 @@ def test_the_guard_tells_tensors_apart():
     matches = _torch.tensor_guard([torch.ones(2, 3)])
     others = torch.ones(3, 2), torch.ones(3, 2).t(), torch.ones(2, 3).double()
     assert matches(torch.zeros(2, 3)) and not any(map(matches, others))
-    there = _torch.address_guard([each.data_ptr() for each in others[:2]])
-    assert there([others[0], others[1][0]]) and not there([others[0], others[1][1]])
 
 
 def test_modes_subclasses_and_transforms():

@@ -120,7 +120,10 @@ class AtenCopier:
         _copy_all(targets, sources)
         if stage:
             for run, staged in zip(views.small_runs, stage.small_runs):
-                _convert(run, staged, factor)
+                if factor and staged.itemsize > run.itemsize:  # Or the product needs a temporary.
+                    run.copy_(factor.apply(staged))
+                else:
+                    _convert(run, staged, factor)
         elif factor:
             for run in views.small_runs:
                 factor.apply(run)
@@ -283,12 +286,12 @@ def measure(parts: Iterator[torch.Tensor], stats: torch.Tensor) -> None:
     """Write the sum of squares of the parts and their non-finite flag, as the kernel does."""
     stats.zero_()
     for values in _batches(parts):
-        wide = values if values.dtype == torch.float64 else values.float()
-        squares = wide.square().sum()
+        # One temporary at a time, or malloc returns them to the system after every call.
+        squares = (values.square() if values.itemsize >= 4 else values.float().square_()).sum()
         stats[0] += squares
-        if wide.is_cpu and math.isfinite(squares):  # Then so is every value.
+        if values.is_cpu and math.isfinite(squares):  # Then so is every value.
             continue
-        extremes = torch.stack(torch.aminmax(wide))
+        extremes = torch.stack(torch.aminmax(values))
         stats[1] = torch.maximum(stats[1], ~extremes.isfinite().all())
 
 

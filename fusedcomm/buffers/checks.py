@@ -129,7 +129,6 @@ class Signature:
         self.shapes = [tensor.shape for tensor in tensors]
         self.dtypes = [tensor.dtype for tensor in tensors]
         self.device = tensors[0].device
-        self.plain = True  # Whether no subclass has ever passed.
         self._passed: list[tuple[Callable[..., bool], bool, Strides | None]] = []
 
     def check(self, tensors: list[torch.Tensor], keys: Keys, *, written: bool) -> Strides | None:
@@ -150,7 +149,6 @@ class Signature:
             if tensor.dtype != dtype:
                 raise InputError(f"{label(index, keys)}: expected {dtype}, got {tensor.dtype}")
         strides = strides_of(tensors)
-        self.plain = self.plain and all(type(tensor) in PLAIN for tensor in tensors)
         # Equal strides are one object, so that callers can tell them by identity.
         strides = next((known for *_, known in self._passed if known == strides), strides)
         self._passed = [(guard(tensors), written, strides), *self._passed[: _FORMS_KEPT - 1]]

@@ -182,8 +182,7 @@ class FusedBuffer:
         if keys is not None and self._keys is not None and keys != self._keys:
             items, keys = self._in_own_order(items, keys), self._keys
         strides = self._signature.check(items, keys, written=written)
-        addresses = self._signature.plain and self._placement.unmoved(items, strides, written)
-        addresses = addresses or self._placement.addresses(items, keys, strides, written=written)
+        addresses = self._placement.addresses(items, keys, strides, written=written)
         return items, Checked(strides, addresses)
 
     def _in_own_order(

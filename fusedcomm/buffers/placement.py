@@ -1,13 +1,12 @@
 """Checks where tensors lie: not in freed storage, not across the buffer, not across each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from .._torch import address_guard
 from ..errors import InputError
 from ..kernels.table import address_array
 from . import checks
@@ -18,7 +17,6 @@ LOW_ADDRESS = 1 << 40
 """A view of freed storage lies at its offset from zero, so one above this needs no closer look."""
 
 _SETS_KEPT = 4
-_Passed = tuple[Strides, list[int], int, bool]  # With the buffer's address, and whether writable.
 
 
 def check_not_freed(tensors: Sequence[torch.Tensor], keys: Keys, addresses: list[int]) -> None:
@@ -37,19 +35,8 @@ class Placement:
     def __init__(self, flat: torch.Tensor, numels: Sequence[int] | None) -> None:
         self._flat = flat
         self._offsets = None if numels is None else list(accumulate(numels, initial=0))
-        self._passed: list[_Passed] = []
-        self._settled: list[tuple[_Passed, Callable[[list[torch.Tensor]], bool]]] = []
+        self._passed: list[tuple[Strides, list[int], int, bool]] = []
         self._extents: list[tuple[Strides, npt.NDArray[np.int64]]] = []
-
-    def unmoved(
-        self, tensors: list[torch.Tensor], strides: Strides | None, written: bool
-    ) -> list[int] | None:
-        """Their addresses, if they lie where a set has twice been found. It is the quicker test."""
-        for (known_strides, known, low, writable), guard in self._settled:
-            fits = known_strides is strides and (writable or not written)
-            if fits and low == self._flat.data_ptr() and guard(tensors):
-                return known
-        return None
 
     def addresses(
         self, tensors: list[torch.Tensor], keys: Keys, strides: Strides | None, *, written: bool
@@ -57,12 +44,9 @@ class Placement:
         """Raise unless the tensors are well placed. `strides` comes from `Signature.check`."""
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         low = self._flat.data_ptr()
-        for entry in self._passed:
-            known_strides, known, known_low, writable = entry
+        for known_strides, known, known_low, writable in self._passed:
             same = known_strides is strides and known_low == low and known == addresses
             if same and (writable or not written):
-                if not any(entry is each for each, _ in self._settled):
-                    self._settled = [(entry, address_guard(known)), *self._settled[:1]]
                 return known  # The launcher has this very list, and compares it at no cost.
         if checks.is_freed(self._flat, low):
             raise InputError("the buffer's own storage was freed")

@@ -78,12 +78,14 @@ def sweep(
     device: torch.device,
     rounds: int,
     tick: Tick = lambda _: None,
+    wanted: Callable[[str, int | None], bool] = lambda *_: True,
 ) -> list[Measured]:
     """Every method at every size takes its turn in each round. No compute runs beside them."""
     tensors = [
         torch.empty(p.numel, dtype=getattr(torch, p.dtype), device=device) for p in parameters
     ]
-    with _contenders(parameters, tensors, sizes) as contenders:
+    with _contenders(parameters, tensors, sizes) as every:
+        contenders = {key: call for key, call in every.items() if wanted(*key)}
         turns = len(contenders) * (1 + rounds * (2 if device.type == "cuda" else 1))
         done = iter(range(turns))
 

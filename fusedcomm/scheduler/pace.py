@@ -30,5 +30,6 @@ class Pace:
             factor = min(2 * factor, _MOST)
         elif ideal < 0.5 * self.sizes.partition_bytes:
             factor = max(factor // 2, 1)
-        self.sizes = Sizes(*(factor * size for size in self._least))
+        partition, credit, fusion = self._least
+        self.sizes = Sizes(factor * partition, factor * credit, fusion)
         return factor != before

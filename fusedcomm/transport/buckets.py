@@ -18,8 +18,9 @@ from .routes import Route, Staged
 
 Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
 
-# While one bucket travels, the next is packed or the last unpacked.
-_IN_FLIGHT = 2
+# While one bucket travels, the next is packed or the last unpacked. gloo needs a round trip to
+# begin one, which a third hides.
+_IN_FLIGHT, _IN_FLIGHT_ON_CPU = 2, 3
 _PLANS_KEPT = 32
 
 
@@ -32,7 +33,7 @@ class Bucket(NamedTuple):
 
 def default_bucket_bytes(device: torch.device) -> int:
     """On the CPU, small enough to stay in cache; on a GPU, large enough to hide the launches."""
-    return 4 << 20 if device.type == "cpu" else 64 << 20
+    return 2 << 20 if device.type == "cpu" else 64 << 20
 
 
 @functools.lru_cache(maxsize=_PLANS_KEPT)
@@ -137,7 +138,7 @@ def _in_a_pipeline(buckets: list[Bucket], start: Callable[[Bucket], Finish]) -> 
     flying: deque[Finish] = deque()
     with torch.inference_mode():
         for bucket in buckets:
-            if len(flying) == _IN_FLIGHT:
+            while len(flying) >= (_IN_FLIGHT_ON_CPU if bucket.device.type == "cpu" else _IN_FLIGHT):
                 flying.popleft()()
             flying.append(start(bucket))
         while flying:

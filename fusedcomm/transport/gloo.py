@@ -10,6 +10,7 @@ each rank, so it connects to the rest when it first needs them.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
@@ -24,6 +25,7 @@ from .peers import distances
 _FIRST_TAG = 1 << 30
 # Up to here, two ranks swap whole buffers: the same bytes as a ring, in one trip instead of many.
 _SWAP_BYTES = 8 << 20
+_SPARES, _SPARE_BYTES = 4, 4 << 20
 # A marked broadcast goes by sends while the root has no more than this to send in all.
 _FAN_OUT_BYTES = 32 << 20
 _KINDS = get_args(Kind)
@@ -46,6 +48,7 @@ class GlooWire:
         self._world = len(self._ranks)
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
         self._numbers = itertools.count()
+        self._spare: deque[torch.Tensor] = deque(maxlen=_SPARES)
         self._relays = self._world > MESH_RANKS  # See Note [Few connections].
 
     def start(self, collective: Collective) -> Finish:
@@ -102,7 +105,7 @@ class GlooWire:
     def _all_reduce(self, local: torch.Tensor, op: str, tag: int) -> Iterator[None]:
         # Only a sum is sure to give the same bits in either order: min(0.0, -0.0) does not.
         if self._world == 2 and op == "sum" and local.nbytes <= _SWAP_BYTES:
-            yield from self._reduce_scatter(local, (local, local), op, tag)
+            yield from self._swap(local, tag)
         elif (
             self._team is None
             and local.dtype in NATIVE
@@ -115,6 +118,21 @@ class GlooWire:
             yield from self._reduce_scatter(shards[self._rank], shards, op, tag)
             for _ in self._all_gather(shards[self._rank], shards, tag + 1):
                 pass
+
+    def _swap(self, local: torch.Tensor, tag: int) -> Iterator[None]:
+        """Memory to receive in is used again: faulting fresh pages in takes as long as sending."""
+        try:
+            room = self._spare.pop()
+        except IndexError:
+            room = None
+        if room is None or len(room) < local.nbytes:
+            with torch.inference_mode(False):
+                room = torch.empty(local.nbytes, dtype=torch.uint8, device="cpu")
+        received, [peer] = room[: local.nbytes].view(local.dtype), self._others
+        yield from self._wait(self._post({peer: received}, {peer: local}, tag))
+        combine([received], local, "sum", local)
+        if len(room) <= _SPARE_BYTES:
+            self._spare.append(room)
 
     def _reduce_scatter(
         self, out: torch.Tensor, shards: tuple[torch.Tensor, ...], op: str, tag: int
