@@ -13,7 +13,9 @@ def llama():
     import transformers
 
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(4096, num_hidden_layers=4, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=4096, num_hidden_layers=4, use_cache=False, **sizes
+    )
     tokens = torch.randint(4096, (3, 128))
     return transformers.LlamaForCausalLM(config), lambda m: m(tokens, labels=tokens).loss
 

@@ -27,7 +27,9 @@ INT8 = EXACT | {"wire_dtype": torch.int8}
 
 def llama(transformers):
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(2048, num_hidden_layers=6, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=2048, num_hidden_layers=6, use_cache=False, **sizes
+    )
     return transformers.LlamaForCausalLM(config), torch.randint(2048, (6, 128))
 
 
