@@ -77,6 +77,8 @@ class _Buckets(Replay):
 
     def abandon(self) -> None:
         super().abandon()
+        if self.session.failure is None and not self.session.engine.idle:
+            return  # A peer has left. What it has answered finishes, and anything else fails.
         error = self.session.failure or self.session.stopped or FusedCommError("it is closed")
         for average in list(self.open):
             if (future := self.open.pop(average, None)) is not None:

@@ -1,8 +1,10 @@
 """The int8 wire in the blocking calls, the scheduler and DDP's hook, on real processes."""
 
 import functools
+import gc
 import math
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fusedcomm as fc
 from fusedcomm.buffers import images
 from fusedcomm.buffers.coder import Coder, recode
+from fusedcomm.transport.coded import Reduction
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 
@@ -199,3 +202,21 @@ def _hook_without_its_peer(rank, world):
 
 def test_the_hook_names_a_rank_that_stalls():
     ranks.run(2, _hook_without_its_peer)
+
+
+def _hook_outlasts_its_peer(rank, world):
+    model, drain = _ddp(), Reduction.drain
+    fc.register_ddp_hook(model)
+
+    def slowly(reduction):
+        time.sleep(rank)
+        drain(reduction)
+
+    with mock.patch.object(Reduction, "drain", slowly):
+        model(torch.ones(1, 8, 4, 4)).sum().backward()
+    del model
+    gc.collect()
+
+
+def test_the_hook_finishes_a_backward_that_a_peer_has_finished_and_left():
+    ranks.run(2, _hook_outlasts_its_peer)
