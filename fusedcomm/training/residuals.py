@@ -28,6 +28,7 @@ class Residuals:
         self._kept: dict[Param, tuple[Tensor, tuple[int, ...]]] = {}  # With its order.
         self._factors: dict[Param, Tensor | float] = {}
         self._errors: dict[Reduce, tuple[Sequence[_Part], float]] = {}
+        self._discounted: set[Reduce] = set()  # In this backward.
 
     def open(self, operation: "Reduce", image: Layout, shards: int) -> list[Tensor | None]:
         """Those of its parameters, up to date where the image has them. Exact ones have none."""
@@ -35,6 +36,7 @@ class Residuals:
         params = operation.params
         kept = [None if images.is_exact(p.shape, shards) else self._of(p) for p in params]
         if self._factors:
+            self._discounted.add(operation)
             self._discount(
                 (params[index], own[start : start + length])
                 for index, start, length, _ in image.segments
@@ -51,7 +53,16 @@ class Residuals:
         self._factors |= dict.fromkeys(params, 0.0 if unless is None else unless)
 
     def end_backward(self) -> None:
+        """Off the plan it may have left some out, and no transfer is writing those."""
+        if self._factors:
+            sent = {param for operation in self._discounted for param in operation.params}
+            rest = [(param, own) for param, (own, _) in self._kept.items() if param not in sent]
+            for operation, (parts, _) in self._errors.items():
+                if operation not in self._discounted:
+                    rest += [(param, part) for param, _, part in parts]
+            self._discount(rest)
         self._factors.clear()
+        self._discounted.clear()
 
     def settle(self) -> None:
         """Between passes."""
@@ -59,6 +70,7 @@ class Residuals:
             self._add_errors(operation)
         self._discount((param, own) for param, (own, _) in self._kept.items())
         self._factors.clear()
+        self._discounted.clear()
 
     def by_name(self) -> dict[str, Tensor]:
         """Views in the shapes of their parameters."""

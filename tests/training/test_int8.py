@@ -118,6 +118,33 @@ def test_a_step_that_a_fused_optimizer_skips_leaves_no_residual():
     ranks.run(2, _fused_skip)
 
 
+class Branched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.mostly = Constant(), Constant()
+
+    def forward(self, gradient, both):
+        return self.always(gradient) + (self.mostly(gradient) if both else 0)
+
+
+def _unused_after_a_skip(rank, world):
+    for more in ({}, {"shard_ranks": 1}):
+        model = Branched()
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        with quick_plans():
+            fc.parallelize(model, optimizer, "parameters", **FEEDBACK, **more)
+            for step in range(8):
+                model(_gradient(rank) * (1 if step else 1e6), both=step != 1).backward()
+                if step:
+                    optimizer.step()
+                optimizer.zero_grad()
+        assert error(fc.state_dict(model)["model"]["mostly.weight"], -6 * _average(world)) < 0.004
+
+
+def test_a_skipped_step_leaves_no_residual_in_a_layer_that_the_next_does_not_use():
+    ranks.run(2, _unused_after_a_skip)
+
+
 def _resume(rank, world, folder):
     for shard in ("none", "parameters"):
         with quick_plans():
