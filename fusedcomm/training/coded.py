@@ -184,6 +184,8 @@ class CodedReduce(Reduce):
             return None, None
         shards = self._route.shards if self.scatters else 1
         kept = residuals.open(self, self._image.layout, shards)
+        if not any(self.present):  # A rank that has run out of batches hears of no skipped step.
+            return None, None
         if not self._recodes:
             return [*kept, None], None
         errors = self._empty(self._image.row.coded)

@@ -210,6 +210,25 @@ def test_a_rank_may_run_out_of_batches():
     ranks.run(2, joined)
 
 
+def skip_while_joined(rank, world, **more):
+    for mode, options in MODES.items():
+        with quick_plans(), wires.in_two_levels():
+            model, optimizer = _constant(**options, **FEEDBACK, **more)
+            with fc.join(model):
+                for step in range(9 if rank else 6):
+                    optimizer.zero_grad()
+                    model(_gradient(rank) * (1e6 if step == 7 else 1)).backward()
+                    if step != 7:
+                        optimizer.step()
+        expected = 2 * _gradient(0) / world - 8 * _average(world)
+        assert error(fc.state_dict(model)["model"]["weight"], expected) < 0.004, mode
+        fc.release(model)
+
+
+def test_a_rank_that_has_run_out_keeps_nothing_of_a_step_that_the_others_skip():
+    ranks.run(3, skip_while_joined)
+
+
 def test_feedback_needs_the_wire():
     with pytest.raises(fc.InputError, match=r"error_feedback: expected wire_dtype=torch\.int8"):
         _constant(error_feedback=True, wire_dtype=torch.bfloat16)

@@ -42,6 +42,7 @@ def test_same_result_as_ddp(world, loop, options, modes, simulate, seed):
 def _feedback_and_join(rank, world, options):
     test_int8.feedback_beside_none(rank, world, **options)
     test_int8.joined(rank, world, **options)
+    test_int8.skip_while_joined(rank, world, **options)
 
 
 @pytest.mark.parametrize("options", [NODES, GROUPS], ids=str)
