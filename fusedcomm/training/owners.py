@@ -201,7 +201,7 @@ class _Exchange:
 
         def arrive() -> _Wholes:
             empty = functools.partial(wholes.empty, dtype=self._dtype)
-            own = [empty(p) if freed else p.parameter.data for p in self._own]
+            own = [empty(p) if freed else _to_step(p) for p in self._own]
             graded = [None if _shard(p).grad is None else empty(p) for p in self._own]
             gradients(graded)
             if weights is not None:
@@ -239,6 +239,12 @@ class _Exchange:
                 unpacker.unpack(targets, into)
 
         return arrive
+
+
+def _to_step(param: Param) -> torch.Tensor:
+    """The gather after the step adds any change that is owed, also on the owner."""
+    weights = param.parameter.data
+    return weights if param.owed is None else weights.clone()
 
 
 def _finish(leaving: list[Callable[[], None]]) -> None:

@@ -99,6 +99,23 @@ def test_gathered_weights_keep_edits_and_their_rounding_does_not_add_up():
     ranks.run(2, _only_weights_rounded)
 
 
+def _owned(rank, world):
+    weights = []
+    for wire in ({}, INT8):
+        model = Constant()
+        nn.init.ones_(model.weight)
+        optimizer = torch.optim.Adafactor(model.parameters(), 0.01)
+        with quick_plans():
+            fc.parallelize(model, optimizer, "optimizer", overlap_forward=True, **wire)
+            weights.append(_train(model, optimizer, rank, 7))
+    assert_same_on_all(weights)
+    assert error(weights[1] - 1, weights[0] - 1) < 0.013
+
+
+def test_an_owner_takes_its_step_once():
+    ranks.run(2, _owned)
+
+
 def _fused_skip(rank, world):
     for options in MODES.values():
         with quick_plans():
