@@ -1,5 +1,6 @@
-"""Runs the manual's examples on two ranks, and follows its links."""
+"""Runs the manual's examples alone and on two ranks, and follows its links."""
 
+import inspect
 import os
 import re
 
@@ -23,9 +24,10 @@ def _run(rank, world, page, folder):
     return len(blocks)
 
 
+@pytest.mark.parametrize("world", [1, 2], ids=["alone", "two ranks"])
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    assert all(ranks.run(2, _run, page, tmp_path))
+def test_the_examples_run(page, world, tmp_path):
+    assert all(ranks.run(world, _run, page, tmp_path, backend="gloo" if world > 1 else None))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,8 +40,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
-def test_every_public_name_exists_and_is_in_the_reference():
-    reference = (ranks.ROOT / "docs" / "api.md").read_text()
-    for name in fc.__all__:
-        assert getattr(fc, name) is not None
-        assert f"`{name}`" in reference
+def _signature(function):
+    whole = inspect.signature(function)
+    own = [p.replace(annotation=p.empty) for p in whole.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(own)).replace("'", '"')
+
+
+def test_the_reference_has_every_public_name_with_its_signature():
+    reference = " ".join((ranks.ROOT / "docs" / "api.md").read_text().split())
+    calls = {f"fc.{name}": getattr(fc, name) for name in fc.__all__}
+    calls |= {f"fc.ragged.{name}": getattr(fc.ragged, name) for name in fc.ragged.__all__}
+    for name, call in calls.items():
+        signed = inspect.isfunction(call) or call in (fc.FusedBuffer, fc.Scheduler)
+        assert name + (_signature(call) if signed else "") in reference
+    for kind in (fc.FusedBuffer, fc.Scheduler, fc.Handle, fc.SaveHandle):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            assert name.startswith("_") or f".{name}{_signature(method)}" in reference

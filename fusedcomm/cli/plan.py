@@ -20,7 +20,7 @@ from ..planning.builtin import (
 from ..planning.fields import printable
 from ..planning.placement import Shard, checked, resolve, spread
 from ..planning.plan import Plan
-from ..planning.profile import Profile
+from ..planning.profile import Profile, without_costs
 from ..planning.search import search
 from ..planning.wires import Nodes, routed
 from . import arguments, choices, forecast, forecast_view, lanes, verdict
@@ -264,7 +264,7 @@ def _run_here(options: argparse.Namespace) -> tuple[Profile, list[str]]:
             profile = models.estimate_profile(model, options.compute_ms)
             how = "The model was not run: compute is shared among its parameters by their size."
     if options.compute_ms is not None:  # For another machine, whose costs are not known.
-        profile = replace(profile.without_costs(), optimizer_seconds=0.0)
+        profile = replace(without_costs(profile), optimizer_seconds=0.0)
     profile, assumptions = _overridden(replace(profile, launch_seconds=DEFAULT_LAUNCH), options)
     return profile, [how, *assumptions]
 

@@ -195,10 +195,6 @@ class Profile:
             self, parameters=parameters, forward_seconds=forward, backward_seconds=backward
         )
 
-    def without_costs(self) -> "Profile":
-        costs: dict[str, Any] = dict.fromkeys(_COSTS, 0.0)
-        return replace(self, **costs)
-
     def to_json(self) -> dict[str, Any]:
         """A profile that needs none of the fields of version 2 stays version 1."""
         plain = all(getattr(self, name) == getattr(Profile, name) for name in _SINCE_2)
@@ -247,6 +243,11 @@ class Profile:
         if self.passes > 1:
             lines.append(f"  the loop accumulates {self.passes} passes")
         return "\n".join(lines)
+
+
+def without_costs(profile: Profile) -> Profile:
+    costs: dict[str, Any] = dict.fromkeys(_COSTS, 0.0)
+    return replace(profile, **costs)
 
 
 def wire_name(itemsize: int) -> str:

@@ -107,9 +107,7 @@ class Connections:
         if team.size == 1:
             self.teams[team] = LoopWire()
         elif self._peers.uses_nccl(device):
-            store = dist.PrefixStore(
-                f"team {team.ranks[0]} {team.ranks[1]} {team.size}", self._store
-            )
+            store = dist.PrefixStore(f"team {hash(team.ranks)}", self._store)
             limit = timedelta(seconds=self._timeout + _MARGIN_SECONDS)
             group = _torch.private_nccl_group(store, team.own, team.size, device, limit)
             self._communicators.append(group)
