@@ -10,8 +10,7 @@ import fusedcomm as fc
 from tests.support import ranks
 
 PAGES = [ranks.ROOT / "README.md", *sorted((ranks.ROOT / "docs").glob("*.md"))]
-# The tests of ragged collectives run that page, with the files that it needs.
-RUNNABLE = [p for p in PAGES if "```python" in p.read_text() and p.name != "ragged.md"]
+RUNNABLE = [page for page in PAGES if "```python" in page.read_text()]
 
 
 def _run(rank, world, page, folder):

@@ -6,8 +6,10 @@ import re
 import pytest
 import torch
 
-from tests.support.gpus import on_gpus
+from tests.support.gpus import full_except, on_gpus
 from tests.test_docs import RUNNABLE
+
+CHOSEN = [page for page in RUNNABLE if page.name != "start.md"]  # Its model is large.
 
 
 def _page(rank, world, device, page, folder):
@@ -18,6 +20,6 @@ def _page(rank, world, device, page, folder):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", full_except(CHOSEN, RUNNABLE), ids=lambda page: page.name)
 def test_the_manual_with_a_gpu_in_sight(page, tmp_path):
     on_gpus("nccl", _page, page, tmp_path)
