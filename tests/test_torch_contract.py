@@ -84,6 +84,8 @@ def test_operators_on_lists():
     _torch.foreach_add_(tensors, tensors)
     flat = _torch.flatten_dense(tensors)
     assert flat.tolist() == [2] * 7
+    _torch.foreach_mul_(tensors, torch.tensor(0.5))
+    assert _torch.foreach_mul(tensors, 3.0)[1].tolist() == [3] * 3 and tensors[1].eq(1).all()
     _torch.foreach_zero_(tensors)
     assert not tensors[1].any()
     _torch.foreach_copy_(tensors, _torch.unflatten_dense(flat, tensors))
@@ -392,6 +394,10 @@ def _on_a_gpu(rank, world, device):
         dist.all_reduce(total := torch.ones(1, device=device))
     launched.wait()
     assert total.item() == world and _torch.has_communicator(group)
+    store = dist.PrefixStore("private", dist.distributed_c10d._get_default_store())
+    private = _torch.private_nccl_group(store, rank, world, device, timedelta(minutes=1))
+    private.allreduce([total]).wait()
+    assert total.item() == world * world
     _torch.abort_groups()
     assert not dist.is_initialized()
 

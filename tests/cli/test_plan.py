@@ -75,11 +75,10 @@ def test_one_table_has_every_mode_and_ends_with_the_call_for_the_best_that_fits(
 
 
 def test_the_loop_changes_the_prediction(run):
-    line = "--profile chain.json --shard none --json"
+    line = "--model encoder --ranks 8 --link 5gbit --compute-ms 150 --shard none --json"
     plain, clipped, twice = (steps(run(f"{line} {f}")) for f in ("", "--clip", "--accumulate 2"))
     assert clipped["fusedcomm, overlap"] > plain["fusedcomm, overlap"]
-    passes = chain().forward_seconds + chain().backward_seconds
-    assert twice["DDP, default"] == pytest.approx(plain["DDP, default"] + passes)
+    assert twice["DDP, default"] == pytest.approx(plain["DDP, default"] + 0.15)
 
 
 def test_wires_and_levels_get_a_row_each(run):
