@@ -64,6 +64,7 @@ def with_trainer(model, batch, steps, way, note):
 
 def with_lightning(model, batch, steps, way, note):
     import lightning.pytorch as pl
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     from fusedcomm.integrations.lightning import FusedCommStrategy
 
@@ -88,7 +89,7 @@ def with_lightning(model, batch, steps, way, note):
     else:
         strategy = pl.strategies.DDPStrategy(bucket_cap_mb=way, gradient_as_bucket_view=True)
     # Each rank's namespace is a machine of its own to Lightning too.
-    strategy.cluster_environment = pl.plugins.environments.TorchElasticEnvironment()
+    strategy.cluster_environment = TorchElasticEnvironment()
     pl.Trainer(
         accelerator="cpu", strategy=strategy, devices=dist.get_world_size(), max_steps=steps,
         gradient_clip_val=1.0, logger=False, enable_checkpointing=False, enable_progress_bar=False,
