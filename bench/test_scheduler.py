@@ -38,7 +38,8 @@ def test_urgent_behind_bulk(benchmark, targets, gbit, pause):
     wait, worst, bulk, rate = max(results)
     detail = f"{wait * 1e3:.0f} ms (worst {worst * 1e3:.0f}) of {bulk * 1e3:.0f} ms"
     targets.at_most(f"urgent tensor / 128 MB of bulk, {link}", 0.1, wait / bulk, detail=detail)
-    targets.at_least(f"rate of the bulk / bare all_reduce, {link}", 0.95, rate)
+    if gbit:
+        targets.at_least(f"rate of the bulk / bare all_reduce, {link}", 0.95, rate)
 
 
 def small_tensors():

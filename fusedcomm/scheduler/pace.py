@@ -4,20 +4,25 @@ from .settings import Sizes, default_sizes
 
 _PARTITION_SECONDS = 0.002  # Several times what Python takes to launch one.
 _WINDOW_BYTES = 16 << 20
-_MOST = 4  # Times the default. Larger buffers fall out of the cache, and are mapped afresh.
+# The credit grows less, since an urgent tensor waits behind it. Larger buffers leave the cache.
+_LEVELS = default_sizes("cpu"), Sizes(2 << 20, 6 << 20, 2 << 20), Sizes(4 << 20, 8 << 20, 4 << 20)
 
 
 class Pace:
     """Only time in which a partition's worth is in flight counts, and not the program's pauses."""
 
     def __init__(self) -> None:
-        self.sizes = self._least = default_sizes("cpu")
-        self._nbytes, self._seconds, self._since = 0, 0.0, 0.0
+        self._level = self._nbytes = 0
+        self._seconds = self._since = 0.0
+
+    @property
+    def sizes(self) -> Sizes:
+        return _LEVELS[self._level]
 
     def note(self, now: float, in_flight: int, finished: int) -> bool:
         """`in_flight` has held since the last call. Returns whether the sizes have changed."""
         since, self._since = self._since, now
-        if in_flight < self._least.partition_bytes // 2:
+        if in_flight < _LEVELS[0].partition_bytes // 2:
             return False
         self._nbytes += finished
         self._seconds += now - since
@@ -25,11 +30,9 @@ class Pace:
             return False
         ideal = _PARTITION_SECONDS * self._nbytes / self._seconds
         self._nbytes, self._seconds = 0, 0.0
-        factor = before = self.sizes.partition_bytes // self._least.partition_bytes
+        before = self._level
         if ideal > 1.5 * self.sizes.partition_bytes:
-            factor = min(2 * factor, _MOST)
+            self._level = min(before + 1, len(_LEVELS) - 1)
         elif ideal < 0.5 * self.sizes.partition_bytes:
-            factor = max(factor // 2, 1)
-        partition, credit, fusion = self._least
-        self.sizes = Sizes(factor * partition, factor * credit, fusion)
-        return factor != before
+            self._level = max(before - 1, 0)
+        return self._level != before

@@ -252,7 +252,7 @@ class Runner:
             self._sweep(lambda param: param.state is FETCHED and self._stays(param, self._forward))
             if not self.planned:
                 sync = "" if syncing else " under no_sync"
-                with self._paused():
+                with self.paused():
                     self.replay.meet(
                         f"a backward pass{sync} through modules with checksum "
                         f"{self._agreement.trace:08x}"
@@ -327,7 +327,7 @@ class Runner:
         details = operation.ranges, operation.extra, turn, operation.at_once
         self.joining.announce("a reduction", *details)
         if operation.scatters:
-            with self._paused():
+            with self.paused():
                 self.free_staging(_STAGED - 1)
         try:
             operation.send(gradients, self._agreement.stamp if operation.extra else None)
@@ -441,7 +441,7 @@ class Runner:
             return
         if param.placement != "none":
             param.parameter.grad = None
-        with self._paused():
+        with self.paused():
             self.replay.meet(f"a gradient of {param.name!r}")
             operation = self.cached(False, [Range(param, 0, param.numel)], again=True)
             assert isinstance(operation, Reduce)
@@ -511,7 +511,7 @@ class Runner:
                     "lose. Write it inside fc.gathered(module)."
                 )
 
-    def _paused(self) -> contextlib.AbstractContextManager[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         return _NOT_TIMED if self.recorder is None else self.recorder.paused()
 
 

@@ -116,9 +116,10 @@ class Stepper:
             )
         if exposed:
             self._notices.lose_overlap(why_exposed(min(exposed, key=lambda param: param.index)))
-        for param in exposed if self._pending.defers else stepped:
-            if param.state is ARRIVING:
-                param.ready()
+        with self._runner.paused():
+            for param in exposed if self._pending.defers else stepped:
+                if param.state is ARRIVING:
+                    param.ready()
         return loss
 
     def zero_grad(
