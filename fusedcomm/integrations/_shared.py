@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..training.parallel import Optimizer, Parallel
 
 KEEP = "keep_sharded"
 KEYS = (*list(inspect.signature(api.parallelize).parameters)[2:], KEEP)
+_filled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def checked(options: object, what: str = "fusedcomm") -> dict[str, Any]:
@@ -50,6 +52,11 @@ def on_meta(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
+def note_filled(model: nn.Module) -> None:
+    """It has been trained or resumed. The options still have `init`, which would undo that."""
+    _filled.update(model.modules())
+
+
 def move_what_is_real(model: nn.Module, device: torch.device) -> None:
     """`model.to(device)` for a model of which some is on the meta device."""
     for tensor in (*model.parameters(), *model.buffers()):
@@ -65,7 +72,11 @@ class Trained:
     ) -> None:
         options = dict(options)
         self.keeps_shards = bool(options.pop(KEEP, on_meta(model)))
+        if not on_meta(model) and any(each in _filled for each in model.modules()):
+            options.pop("init", None)
         api.parallelize(model, optimizers or None, **options)
+        if optimizers:
+            note_filled(model)
         self.parallel: Parallel = api.parallel_of(model)
         self._ids = {id(param.parameter) for param in self.parallel.params}
         # A model that is compiled by regions is a copy, which knows the user's only by this name.
@@ -135,6 +146,7 @@ class Trained:
     def loaded(self) -> None:
         """The framework has replaced the weights."""
         state.forget_replaced(self.parallel, {})
+        note_filled(self.parallel.model)
 
     def finish(self) -> None:
         """Training is over. All ranks call it."""

@@ -162,6 +162,7 @@ class FusedCommStrategy(DDPStrategy):
             self._restored = checkpoint["state_dict"], strict
         else:
             super().load_model_state_dict(checkpoint, strict)
+            _shared.note_filled(self._module)
 
     # The end.
 

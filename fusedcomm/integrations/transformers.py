@@ -54,12 +54,15 @@ class Trainer(transformers.Trainer):
         self.accelerator._take_over(options)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        options = self.accelerator._options
         try:
             result = super().train(*args, **kwargs)
         except BaseException as error:
             for trained in self.accelerator._live():
                 trained.abandon(error)
             raise
+        finally:
+            self.accelerator._options = options
         self.accelerator._finish()
         return result
 
@@ -131,7 +134,7 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if _shared.on_meta(self._own_model):
-            self.accelerator._options["init"] = resume_from_checkpoint
+            self.accelerator._options = self.accelerator._options | {"init": resume_from_checkpoint}
             return
         load = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
         self._load_weights(resume_from_checkpoint, load)
@@ -142,7 +145,8 @@ class Trainer(transformers.Trainer):
     def _load_weights(self, folder: str, load: Any) -> None:
         trained, model = self._trained, self._own_model
         if trained is None:
-            return load()  # type: ignore[no-any-return]
+            load()
+            return _shared.note_filled(model)
         api.synchronize(trained.parallel.model)
         if trained.keeps_shards and trained.freed and not hasattr(model, "peft_config"):
             with unguarded(), torch.no_grad():

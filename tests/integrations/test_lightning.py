@@ -195,6 +195,12 @@ def _save_and_resume(rank, world, folder):
         trainer.save_checkpoint(folder / "last.ckpt")
         assert_same(weights(Fitter.load_from_checkpoint(folder / "last.ckpt")), expected, "last")
 
+    # The files replace neither what an earlier fit has learned nor a checkpoint.
+    trainer.fit(model, data())  # It has no epochs left.
+    assert_same(weights(model), expected, "a second fit")
+    fit(mode, model := Fitter(seed=5), checkpoint=folder / "stock/epoch=3.ckpt")
+    assert_same(weights(model), expected, "resumed in spite of init")
+
 
 def _resume_elsewhere_and_fail(rank, world, folder):
     as_launched(rank, world)

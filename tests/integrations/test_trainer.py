@@ -193,6 +193,9 @@ def _large_models_and_generation(rank, world, folder):
         folder / "again", from_files, meta_llama(), resume=folder / "run/checkpoint-4"
     )
     assert_same(fc.state_dict(resumed.model)["model"], weights(stock.model), "resumed on meta")
+    assert resumed.accelerator._options == from_files  # For the next model of a `model_init`.
+    resumed = trained(folder / "again", from_files, resume=folder / "run/checkpoint-8")
+    assert_same(weights(resumed.model), weights(stock.model), "resumed in spite of init")
 
     # A second call of train() goes on with the same optimizer.
     stock.train()
