@@ -15,6 +15,7 @@ from ..checkpoint import state
 from ..errors import FusedCommError, InputError
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
+from ..training.ops import check_unchanged
 from ..training.parallel import Optimizer, Parallel
 
 KEEP = "keep_sharded"
@@ -106,6 +107,20 @@ class Trained:
         if self.keeps_shards or not self.freed:
             return contextlib.nullcontext()
         return scopes.gathered(self.parallel, self.parallel.params, read_only=True)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """As `whole`, but the program's hooks may edit the weights. Each rank's own part counts."""
+        freed = [p for p in self.parallel.params if state.freed(p.parameter)]
+        with self.whole():
+            held = [(p, p.shard) for p in freed if not state.freed(p.parameter)]
+            before = [(p, shard, shard.detach().clone()) for p, shard in held if shard is not None]
+            yield
+            with unguarded(), torch.no_grad():
+                for param, shard, old in () if self.released else before:
+                    check_unchanged(param, param.parameter, param.master_dtype)
+                    new = self.parallel.shards.cut(param.parameter)
+                    shard.copy_(new.where(new != old, shard))  # An optimizer may have moved it.
 
     def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
         """The whole state dict of the model or a part. If `freed`, all ranks call it."""

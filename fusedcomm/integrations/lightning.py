@@ -121,7 +121,7 @@ class FusedCommStrategy(DDPStrategy):
 
     def on_validation_start(self) -> None:
         if self._trained is not None:
-            self._evaluation.enter_context(self._trained.whole())
+            self._evaluation.enter_context(self._trained.evaluating())
 
     def on_validation_end(self) -> None:
         self._evaluation.close()

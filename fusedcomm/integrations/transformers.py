@@ -86,7 +86,9 @@ class Trainer(transformers.Trainer):
                 "eval_on_start=True."
             )
         trained = self._trained
-        with contextlib.nullcontext() if trained is None else trained.whole():
+        if trained is not None and callable(average := getattr(self.optimizer, "eval", None)):
+            average()  # A schedule-free optimizer moves the shards, so before they are gathered.
+        with contextlib.nullcontext() if trained is None else trained.evaluating():
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:

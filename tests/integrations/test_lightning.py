@@ -61,6 +61,10 @@ def modules():
                 x = self(x)
             self.losses.append(x.square().mean().item())
 
+        def on_validation_epoch_end(self):
+            if self.trainer.sanity_checking and not self.global_step:  # As pruning would.
+                self.teacher.weight.data.mul_(0.5)
+
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.net.parameters(), lr=1e-2, eps=1e-4)
             schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
@@ -183,7 +187,8 @@ def _save_and_resume(rank, world, folder):
             assert_same(of_rank_0(model), expected, f"{name} by {resumer}")
 
     if rank == 0:
-        save_file(Fitter().state_dict(), folder / "model.safetensors")
+        (start := Fitter()).teacher.weight.mul_(0.5)  # These runs have no validation to do it.
+        save_file(start.state_dict(), folder / "model.safetensors")
     dist.barrier()
     for checkpoint in (None, folder / "stock/epoch=1.ckpt"):
         with torch.device("meta"):
