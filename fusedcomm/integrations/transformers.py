@@ -13,7 +13,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from .._torch import unguarded
 from ..errors import InputError
-from ..training import api
+from ..training import api, scopes
 from ..training.filling import fill
 from ..training.pretrained import Pretrained
 from . import _shared
@@ -97,6 +97,10 @@ class Trainer(transformers.Trainer):
                 whole = trained.weights(self._own_model, keep=self.args.should_save)
                 save = functools.partial(_save_whole, self._save, whole)
                 stack.enter_context(_shared.answering(self, "_save", save))
+                # PEFT reads a new head or a prompt from the model itself, on the rank that writes.
+                adapters, parallel = set(getattr(self.model, "peft_config", ())), trained.parallel
+                if own := [p for p in parallel.params if adapters.intersection(p.name.split("."))]:
+                    stack.enter_context(scopes.gathered(parallel, own, read_only=True))
             super().save_model(*args, **kwargs)
 
     @property

@@ -243,6 +243,15 @@ def _adapters_and_conflicts(rank, world, folder):
         resumed = trained(folder / "again", mode, adapted(), resume=folder / name / "checkpoint-4")
         assert_same(weights(resumed.model), weights(stock.model), name)
 
+    for config in (
+        peft.LoraConfig(r=2, task_type="CAUSAL_LM", modules_to_save=["norm"]),
+        peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+    ):
+        model = peft.get_peft_model(llama(), config)
+        trained(folder / "more", SHARDED[1], model, max_steps=1, warmup_steps=0, **SAVING)
+        loaded = peft.PeftModel.from_pretrained(llama(), folder / "more/checkpoint-1")
+        assert_same(weights(loaded), weights(model), config.peft_type)
+
     with pytest.raises(fc.InputError, match="no 'overlap_foward'; did you mean 'overlap_forward'"):
         make(folder, {"overlap_foward": True})
     with pytest.raises(fc.InputError, match="shard: expected"):
