@@ -99,8 +99,11 @@ class Trained:
     def released(self) -> bool:
         return self.parallel not in api.parallels()
 
+    def owns(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) in self._ids
+
     def has(self, module: nn.Module) -> bool:
-        return any(id(parameter) in self._ids for parameter in module.parameters())
+        return any(map(self.owns, module.parameters()))
 
     def whole(self) -> contextlib.AbstractContextManager[None]:
         """Within it, unless the shards are kept, ranks may run the model unequally often."""

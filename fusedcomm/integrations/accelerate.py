@@ -57,7 +57,7 @@ class Accelerator(accelerate.Accelerator):
         if handler is not None and not handler.broadcast_buffers:
             options = {"broadcast_buffers": False} | options
         self._options = options
-        self._waiting: dict[nn.Module, dict[str, Any]] = {}  # For an optimizer, with its options.
+        self._waiting: dict[nn.Module, dict[str, Any]] = {}  # Not yet begun, with their options.
         self._members: dict[Trained, dict[nn.Module, dict[str, Any]]] = {}  # The same, once begun.
         self._preparing = False
 
@@ -79,12 +79,22 @@ class Accelerator(accelerate.Accelerator):
         if known is not None and model is known.parallel.model:
             self._models += [] if model in self._models else [model]
             return model
+        trainable, live = [p for p in model.parameters() if p.requires_grad], self._live()
+        if not evaluation_mode and not all(any(t.owns(p) for t in live) for p in trainable):
+            while known is not None:  # It has parameters of a prepared model, and new ones.
+                self._reopen(known)
+                known = self._find(model)
+        if _shared.on_meta(model) and not trainable:
+            raise InputError(
+                "a frozen model that is prepared by itself stays whole, so nothing would fill it "
+                "on the meta device: load its weights first"
+            )
         if _shared.on_meta(model):
             _shared.move_what_is_real(model, self.device)
         if known is not None or _shared.on_meta(model):
             device_placement = False
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
-        if not (known or evaluation_mode) and any(p.requires_grad for p in model.parameters()):
+        if not (known or evaluation_mode) and trainable:
             self._waiting[model] = self._options
             self._start()
         return model
@@ -97,10 +107,12 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        if not any(each.parallel.optimizers for each in self._live()) and any(
-            map(_shared.asks_for_shards, self._waiting.values())
-        ):
-            raise InputError("shard: expected the model's optimizer in accelerator.prepare, too")
+        if not any(each.parallel.optimizers for each in self._live()):
+            groups = (self._waiting, *self._members.values())
+            if any(_shared.asks_for_shards(own) for each in groups for own in each.values()):
+                raise InputError(
+                    "shard: expected the model's optimizer in accelerator.prepare, too"
+                )
         super().backward(loss, **kwargs)
 
     @contextlib.contextmanager
@@ -177,45 +189,54 @@ class Accelerator(accelerate.Accelerator):
         """
         if self._preparing:
             return
-        taken = [each for trained in self._live() for each in trained.parallel.optimizers]
-        for optimizer in (each.optimizer for each in self._optimizers):
-            for trained in self._live() if optimizer not in taken else ():
-                model = trained.parallel.model
-                if model not in self._waiting and _steps(optimizer, model):
-                    self._waiting |= self._members[trained]
+        for trained in self._live():
+            parallel = trained.parallel
+            new = (o for o in self._optimizers_of([parallel.model]) if o not in parallel.optimizers)
+            if any(new) or any(
+                trained.has(model) or any(_steps(o, model) for o in parallel.stepper.sharded)
+                for model in self._waiting
+            ):
+                self._reopen(trained)
         while models := self._next_models():
             self._parallelize(models)
 
+    def _reopen(self, trained: Trained) -> None:
+        """Its models are parallelized anew, with what has come since."""
+        trained.release()
+        self._waiting = self._members[trained] | self._waiting
+
     def _next_models(self) -> list[nn.Module]:
-        """Those that have to be parallelized now, as one. Shards tie all that an optimizer has."""
-        for model, options in self._waiting.items():
-            if not self._optimizers_of([model]):
-                if self._find(model) is None and not _shared.on_meta(model):
-                    return [model]
-                continue
+        """Those that have to be parallelized now, as one."""
+        for model in self._waiting:
             models = [model]
-            for each in models if _shared.asks_for_shards(options) else ():
-                for optimizer in self._optimizers_of([each]):
-                    models += [m for m in self._waiting if m not in models and _steps(optimizer, m)]
-            return models
+            for each in models:
+                models += [m for m in self._waiting if m not in models and self._tied(each, m)]
+            if self._optimizers_of(models) or not any(map(_shared.on_meta, models)):
+                return models
         return []
+
+    def _tied(self, one: nn.Module, other: nn.Module) -> bool:
+        """By a parameter that both have, or by an optimizer of both that is to be sharded."""
+        if not _ids(one).isdisjoint(_ids(other)):
+            return True
+        sharded = any(_shared.asks_for_shards(self._waiting[each]) for each in (one, other))
+        return sharded and any(_steps(each, other) for each in self._optimizers_of([one]))
 
     def _optimizers_of(self, models: list[nn.Module]) -> list[Optimizer]:
         own = (each.optimizer for each in self._optimizers)
         return [each for each in dict.fromkeys(own) if any(_steps(each, m) for m in models)]
 
     def _parallelize(self, models: list[nn.Module]) -> None:
-        for model in models:
-            if (earlier := self._find(model)) is not None:
-                earlier.release()
-        options, optimizers = self._waiting[models[0]], self._optimizers_of(models)
-        if not optimizers:
-            options = _without_shards(options)
-        root = models[0] if len(models) == 1 else nn.ModuleList(models)
-        trained = Trained(root, optimizers, options)
-        self._members[trained] = {model: self._waiting[model] for model in models}
-        for model in models if optimizers else ():
-            del self._waiting[model]
+        outer = [m for m in models if not any(m is not o and m in o.modules() for o in models)]
+        options, optimizers = self._waiting[outer[0]], self._optimizers_of(models)
+        if any(self._waiting[each] != options for each in outer):
+            raise InputError(
+                "fusedcomm: expected the same options for models that share a parameter or a "
+                "sharded optimizer"
+            )
+        root = outer[0] if len(outer) == 1 else nn.ModuleList(outer)
+        trained = Trained(root, optimizers, options if optimizers else _without_shards(options))
+        self._members[trained] = {model: self._waiting.pop(model) for model in models}
         for each in self._optimizers:
             if each.optimizer in optimizers and each.scaler is not None:
                 # It has kept the optimizer's `step`, and would put that back in place of ours.
@@ -248,9 +269,12 @@ class _IntoShards(nn.Module):
         return self._load(state_dict, strict=True)
 
 
+def _ids(model: nn.Module) -> set[int]:
+    return set(map(id, model.parameters()))
+
+
 def _steps(optimizer: Optimizer, model: nn.Module) -> bool:
-    own = set(map(id, model.parameters()))
-    return any(id(each) in own for each in tensors_of(optimizer))
+    return not _ids(model).isdisjoint(map(id, tensors_of(optimizer)))
 
 
 def _without_shards(options: dict[str, Any]) -> dict[str, Any]:

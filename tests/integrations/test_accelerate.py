@@ -225,13 +225,46 @@ def two_optimizers_one_by_one(accelerator):
     return [model]
 
 
+def step_together(accelerator, models, optimizers):
+    for step in range(6):
+        accelerator.backward(nn.Sequential(*models)(batch(step)).square().mean())
+        for each in optimizers:
+            each.step(), each.zero_grad()
+    return models
+
+
+def one_backbone_for_two(accelerator):
+    first, second = mlp(1), mlp(2)
+    second[0] = first[0].requires_grad_(False)
+    optimizers = [adam(each[2].parameters()) for each in (first, second)]
+    first, second, *optimizers = accelerator.prepare(first, second, *optimizers)
+    return step_together(accelerator, [first, second], optimizers)
+
+
+def a_head_on_a_prepared_model(accelerator):
+    model = nn.Sequential(mlp(1), mlp(2))
+    if "fusedcomm" in type(accelerator).__module__:
+        accelerator.prepare(model[0])
+    model, optimizer = accelerator.prepare(model, adam(model.parameters()))
+    return step_together(accelerator, [model], [optimizer])
+
+
+def the_optimizer_first(accelerator):
+    models = nn.ModuleList([mlp(1), mlp(2)])
+    optimizer = accelerator.prepare(adam(models.parameters()))
+    return step_together(accelerator, list(map(accelerator.prepare, models)), [optimizer])
+
+
 def _several_models(rank, world):
     import accelerate
 
     from fusedcomm.integrations.accelerate import Accelerator
 
     as_launched(rank, world)
-    for loop in (gan_with_a_teacher, one_optimizer_for_two, two_optimizers_one_by_one):
+    for loop in (
+        gan_with_a_teacher, one_optimizer_for_two, two_optimizers_one_by_one, one_backbone_for_two,
+        a_head_on_a_prepared_model, the_optimizer_first,
+    ):  # fmt: skip
         results = []
         for mode in (None, *MODES.values()):
             accelerator = make(mode)
@@ -251,6 +284,8 @@ def _several_models(rank, world):
     accelerator = make(SHARDED[0])
     with pytest.raises(fc.InputError, match=r"optimizer in accelerator\.prepare"):
         accelerator.backward(accelerator.prepare(mlp(0))(batch(0)).sum())
+    with pytest.raises(fc.InputError, match="a frozen model"):
+        accelerator.prepare(mlp(0).requires_grad_(False).to("meta"))
     hook = accelerate.DistributedDataParallelKwargs(
         comm_hook=accelerate.DDPCommunicationHookType.BF16
     )
