@@ -5,6 +5,7 @@ import copy
 import functools
 import os
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import accelerate
@@ -13,6 +14,7 @@ from accelerate.utils import DistributedType, str_to_bool
 from torch import nn
 
 from ..errors import InputError
+from ..runtime.variables import DEFAULT_TIMEOUT
 from ..training import api
 from ..training.parallel import Optimizer
 from ..training.params import tensors_of
@@ -25,6 +27,7 @@ _PLUGINS = (
     "fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin",
 )  # fmt: skip
 _VARIABLES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
+_USUAL_TIMEOUT = timedelta(seconds=DEFAULT_TIMEOUT)
 _SERVED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
@@ -56,6 +59,8 @@ class Accelerator(accelerate.Accelerator):
         )
         if handler is not None and not handler.broadcast_buffers:
             options = {"broadcast_buffers": False} | options
+        if (limit := getattr(self.init_handler, "timeout", None)) and limit > _USUAL_TIMEOUT:
+            options = {"timeout": limit} | options
         self._options = options
         self._waiting: dict[nn.Module, dict[str, Any]] = {}  # Not yet begun, with their options.
         self._members: dict[Trained, dict[nn.Module, dict[str, Any]]] = {}  # The same, once begun.
@@ -157,7 +162,10 @@ class Accelerator(accelerate.Accelerator):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with self.register_load_state_pre_hook(self._load_into_shards):
+        if any(each.parallel.has_shards for each in self._live()):
+            kwargs.setdefault("map_location", "cpu")  # Or each GPU would hold the whole state.
+        hook = functools.partial(self._load_into_shards, kwargs.get("strict", True))
+        with self.register_load_state_pre_hook(hook):
             super().load_state(*args, **kwargs)
         for trained in self._live():
             trained.loaded()
@@ -252,10 +260,11 @@ class Accelerator(accelerate.Accelerator):
                     stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
             yield
 
-    def _load_into_shards(self, models: list[nn.Module], _: str) -> None:
+    def _load_into_shards(self, strict: bool, models: list[nn.Module], _: str) -> None:
         for position, model in enumerate(models):
             if (trained := self._find(model)) is not None and trained.freed:
-                models[position] = _IntoShards(functools.partial(trained.load_weights, model))
+                load = functools.partial(trained.load_weights, model, strict=strict)
+                models[position] = _IntoShards(load)
 
 
 class _IntoShards(nn.Module):
@@ -266,7 +275,7 @@ class _IntoShards(nn.Module):
         self._load = load
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
-        return self._load(state_dict, strict=True)
+        return self._load(state_dict)
 
 
 def _ids(model: nn.Module) -> set[int]:

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedcomm as fc
+from fusedcomm.training.api import parallel_of
 from tests.integrations.common import (
     MODES,
     SHARDED,
@@ -176,6 +178,10 @@ def _resume_elsewhere(rank, world, folder):
         job.accelerator.load_state(folder / name)
         results.append(job.train(range(8, 12)).whole())
         assert_same(results[-1], results[0], name)
+    job.model.register_buffer("added", torch.ones(1))
+    with pytest.raises(fc.InputError, match=r"Missing: \['added'\]"):
+        job.accelerator.load_state(folder / name)
+    job.accelerator.load_state(folder / name, strict=False)
 
 
 def test_save_state_and_load_state(tmp_path):
@@ -286,6 +292,9 @@ def _several_models(rank, world):
         accelerator.backward(accelerator.prepare(mlp(0))(batch(0)).sum())
     with pytest.raises(fc.InputError, match="a frozen model"):
         accelerator.prepare(mlp(0).requires_grad_(False).to("meta"))
+    patient = accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2))
+    model = make({}, kwargs_handlers=[patient]).prepare(mlp(0))
+    assert parallel_of(model).session.timeout == 7200
     hook = accelerate.DistributedDataParallelKwargs(
         comm_hook=accelerate.DDPCommunicationHookType.BF16
     )
