@@ -43,10 +43,10 @@ def refuse(conflicts: Mapping[str, object]) -> None:
         )
 
 
-def asks_for_shards(options: Mapping[str, Any]) -> bool:
+def asks_for_shards(options: Mapping[str, Any], besides: str = "none") -> bool:
     shard = options.get("shard", "none")
     modes = shard.values() if isinstance(shard, Mapping) else [shard]
-    return any(mode not in ("none", "local") for mode in modes)
+    return any(mode not in ("none", "local", besides) for mode in modes)
 
 
 def on_meta(model: nn.Module) -> bool:
@@ -142,6 +142,10 @@ class Trained:
     def load_weights(self, module: nn.Module, weights: Mapping[str, Any], strict: bool) -> Any:
         """As `module.load_state_dict`, but each rank only cuts its shards."""
         self.parallel.synchronize()
+        if not self.freed:
+            module.load_state_dict(weights, strict=strict)
+            self.loaded()
+            return [], []
         own, rest = module.state_dict(keep_vars=True), dict(weights)
         cuts = {n: p for n, value in own.items() if n in rest and (p := state.freed(value))}
         found = {id(own[name]) for name in rest if name in own}  # A tied tensor needs one name.

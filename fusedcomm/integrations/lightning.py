@@ -28,6 +28,7 @@ _CONFLICTS = (
     "mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce", "device_mesh",
 )  # fmt: skip
 _DDP = set(inspect.signature(torch.nn.parallel.DistributedDataParallel.__init__).parameters)
+_AVERAGING = ("StochasticWeightAveraging", "WeightAveraging")  # By name: the last is new in 2.6.
 _TOGGLES = ("toggle_optimizer", "untoggle_optimizer")
 
 
@@ -78,7 +79,36 @@ class FusedCommStrategy(DDPStrategy):
             self._release()
         if _shared.on_meta(self._module) and not fitting:
             raise InputError("the model is on the meta device until trainer.fit fills it")
+        if fitting:
+            self._check_shards(trainer)
         super().setup(trainer)
+
+    def _check_shards(self, trainer: pl.Trainer) -> None:
+        """Each of these would fail only after some epochs."""
+        options, module = self._options, self._module
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        kinds = {kind.__name__: type(c).__name__ for c in callbacks for kind in type(c).__mro__}
+        if _shared.asks_for_shards(options) and "BaseFinetuning" in kinds:
+            raise InputError(
+                f"{kinds['BaseFinetuning']} looks for parameters in the optimizer, which holds "
+                'shards: use shard="none", or set requires_grad in a hook of your own'
+            )
+        if not _shared.asks_for_shards(options, besides="optimizer"):
+            return
+        keywords = inspect.signature(module.state_dict).parameters.values()
+        if names := [kinds[each] for each in _AVERAGING if each in kinds]:
+            problem = f'{names[0]} needs the whole weights on each rank: use shard="optimizer"'
+        elif not any(
+            each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in keywords
+        ):
+            problem = f"{type(module).__name__}.state_dict must take **kwargs, and pass them on"
+        elif self._start_method != "popen" and options.get(_shared.KEEP, _shared.on_meta(module)):
+            problem = (
+                f"start_method={self._start_method!r} cannot return a model that stays sharded"
+            )
+        else:
+            return
+        raise InputError(f'with shard="parameters", {problem}')
 
     def model_to_device(self) -> None:
         if _shared.on_meta(self._module):

@@ -40,6 +40,9 @@ class Trainer(transformers.Trainer):
             {
                 "fsdp": args.fsdp,
                 "deepspeed": args.deepspeed,
+                "a model that transformers has distributed": getattr(
+                    getattr(self, "model", None), "is_distributed_loading_by_transformers", False
+                ),
                 "DataParallel over several GPUs (launch one process for each)": args.n_gpu > 1,
             }
         )

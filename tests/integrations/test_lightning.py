@@ -223,6 +223,15 @@ def _resume_elsewhere_and_fail(rank, world, folder):
     ]:
         with pytest.raises(fc.InputError, match=message):
             make(mode)
+    callbacks, filtered = modules().pl.callbacks, modules().Fitter()
+    filtered.backbone, filtered.state_dict = nn.Linear(1, 1), lambda: {}
+    for mode, given, message in [
+        (SHARDED[0], [callbacks.BackboneFinetuning()], "BackboneFinetuning looks for"),
+        (SHARDED[1], [callbacks.StochasticWeightAveraging(0.1)], "Averaging needs the whole"),
+        (SHARDED[1], [], r"state_dict must take \*\*kwargs"),
+    ]:
+        with pytest.raises(fc.InputError, match=message):
+            make(mode, given).fit(filtered, data())
     registry = modules().pl.strategies.StrategyRegistry
     assert type(registry.get("ddp")) is modules().pl.strategies.DDPStrategy
 
