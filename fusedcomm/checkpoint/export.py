@@ -126,7 +126,8 @@ def _publish(
 
 def _write_config(module: nn.Module, tensors: dict[str, torch.Tensor], staging: Path) -> None:
     config: Any = getattr(module, "config", None)
-    if not (hasattr(module, "save_pretrained") and hasattr(config, "save_pretrained")):
+    # PEFT passes on the config of its base, which would load none of these names.
+    if not (hasattr(type(module), "config_class") and hasattr(config, "save_pretrained")):
         return
     config = copy.deepcopy(config)
     config.architectures = [type(module).__name__]

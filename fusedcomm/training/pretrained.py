@@ -18,7 +18,12 @@ from ..errors import InputError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 20  # Names of one kind in an error.
-_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OLD_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
 _COMPUTED = ("rotary_emb.inv_freq", "position_ids")  # Buffers that older files hold.
 
 
@@ -70,12 +75,19 @@ class Pretrained:
             for name in reversed(first.values())
             if name not in self.sources and (own[name].is_meta or not on_meta)
         ]
+        # Such a head takes the place of the one in the files.
+        if on_meta and (base := _base_prefix(model.get_submodule(add[:-1]))) and not strip:
+            new = (n for n, p in model.named_parameters() if not (p.is_meta or n in self.sources))
+            has_head = any(n.startswith(add) and not n.startswith(add + base) for n in new)
+            if has_head and any(key.startswith(base) for key in stored):
+                head = [key for key in extra if not key.startswith(base)]
+                extra = [key for key in extra if key.startswith(base)]
         kinds = {"Missing": missing, "Extra": extra, "Misshapen": misfits}
         if found := [f"{kind}: {_listed(names)}." for kind, names in kinds.items() if names]:
             raise InputError(f"{what}: {self.path} is for another model. {' '.join(found)}")
         if head:
             warnings.warn(
-                f"fusedcomm: the model is the base of the one in {self.path}, and leaves out "
+                f"fusedcomm: the model has the base of the one in {self.path}, and leaves out "
                 f"{_listed(head)}",
                 stacklevel=3,
             )
@@ -132,15 +144,20 @@ def _prefixes(keys: Iterable[str], names: Iterable[str], model: nn.Module) -> tu
     """What to take off the files' keys and what to put before them, so that the most are found."""
     keys, names = list(keys), set(names)
     depth = 3  # As for a base model, within a model with a head, within a module of the user's.
-    inner = [f"{name}." for name, _ in model.named_modules() if name and name.count(".") < depth]
-    base = f"{getattr(model, 'base_model_prefix', '')}."
-    tries = [("", ""), (base, ""), *(("", each) for each in inner)]
+    inner = [(n and f"{n}.", m) for n, m in model.named_modules() if n.count(".") < depth]
+    tries = [("", add) for add, _ in inner]
+    tries += [(base, add) for add, module in inner if (base := _base_prefix(module))]
 
     def found(pair: tuple[str, str]) -> int:
         strip, add = pair
         return sum(add + key.removeprefix(strip) in names for key in keys if key.startswith(strip))
 
     return max(tries, key=found)
+
+
+def _base_prefix(module: nn.Module) -> str:
+    name = getattr(module, "base_model_prefix", "")
+    return f"{name}." if name else ""
 
 
 def _renamed(name: str, own: dict[str, torch.Tensor]) -> str:

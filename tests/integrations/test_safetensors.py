@@ -76,6 +76,12 @@ def _as_from_pretrained(rank, world, folder):
         nn.init.constant_(model.score.weight, 0.5)
         return nn.ModuleDict({"inner": model})
 
+    with pytest.warns(UserWarning, match=r"leaves out lm_head\.weight"):
+        from_files(with_a_new_head, folder / "parts")
+    with pytest.warns(UserWarning, match=r"leaves out lm_head\.weight"):
+        from_files(lambda: nn.ModuleDict({"encoder": base()}), folder / "parts")
+    with pytest.raises(fc.InputError, match=r"Missing: score\.weight\. Extra: lm_head"):
+        from_files(lambda: llama(kind="LlamaForSequenceClassification"), folder / "parts")
     model = from_files(with_a_new_head, folder / "tied", param_dtype=torch.bfloat16)
     state = fc.state_dict(model)["model"]
     assert state["inner.score.weight"].eq(0.5).all()
@@ -137,6 +143,15 @@ def _bad_files(rank, world, root):
     path = folder("good", edit=lambda file: index(file, edited))
     fc.parallelize(model, optimizer, "parameters", init=path)
     assert_same(fc.state_dict(model)["model"], good, "good", 0)
+
+    def normed():
+        conv = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        return nn.Sequential(conv, nn.utils.parametrizations.weight_norm(nn.Linear(2, 2, False)))
+
+    old = {"0.weight": torch.randn(4, 3, 2, 2), "0.bias": torch.randn(4)}
+    old |= {"1.weight_g": torch.randn(2, 1), "1.weight_v": torch.randn(2, 2)}
+    state = fc.state_dict(from_files(normed, folder("old", old)))["model"]
+    assert_same(zip(old, state.values()), old, "weight_norm's old names", 0)
 
     with pytest.raises(fc.InputError, match="Not a directory"):
         fc.save_safetensors(model, path / "a.safetensors")

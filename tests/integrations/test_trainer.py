@@ -251,6 +251,8 @@ def _adapters_and_conflicts(rank, world, folder):
         trained(folder / "more", SHARDED[1], model, max_steps=1, warmup_steps=0, **SAVING)
         loaded = peft.PeftModel.from_pretrained(llama(), folder / "more/checkpoint-1")
         assert_same(weights(loaded), weights(model), config.peft_type)
+    fc.save_safetensors(fc.parallelize(model, None)[0], folder / "all")
+    assert not (folder / "all/config.json").exists()  # Its base would load none of the tensors.
 
     with pytest.raises(fc.InputError, match="no 'overlap_foward'; did you mean 'overlap_forward'"):
         make(folder, {"overlap_foward": True})
