@@ -55,7 +55,7 @@ def on_meta(model: nn.Module) -> bool:
 
 def note_filled(model: nn.Module) -> None:
     """It has been trained or resumed. The options still have `init`, which would undo that."""
-    _filled.update(model.modules())
+    _filled.update(each for each in model.modules() if list(each.parameters(recurse=False)))
 
 
 def move_what_is_real(model: nn.Module, device: torch.device) -> None:
