@@ -132,11 +132,10 @@ class Trainer(transformers.Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        trained = self._trained
-        if not (checkpoint and trained and trained.parallel.has_shards):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        # The Trainer would load the whole state onto each device.
+        """The Trainer would put the whole state on each device, and in 5.0 fails on CPU ranks."""
+        if checkpoint is None:
+            return
+        files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         for owner, file in zip((self.optimizer, self.lr_scheduler), files):
             if owner is not None and all(each.is_file() for each in files):
                 owner.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
