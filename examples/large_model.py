@@ -23,6 +23,7 @@ device = fc.init()
 with torch.device("meta"):
     config = AutoConfig.from_pretrained(options.pretrained)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+model.tie_weights()  # On the meta device, transformers 5.0 leaves that out.
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 fc.parallelize(model, optimizer, shard="parameters", init=options.pretrained)
 

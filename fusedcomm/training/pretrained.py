@@ -84,6 +84,8 @@ class Pretrained:
                 extra = [key for key in extra if key.startswith(base)]
         kinds = {"Missing": missing, "Extra": extra, "Misshapen": misfits}
         if found := [f"{kind}: {_listed(names)}." for kind, names in kinds.items() if names]:
+            if not set(missing).isdisjoint(_declared_copies(model)):
+                found.append("On the meta device, call tie_weights() before making the optimizer.")
             raise InputError(f"{what}: {self.path} is for another model. {' '.join(found)}")
         if head:
             warnings.warn(
@@ -153,6 +155,13 @@ def _prefixes(keys: Iterable[str], names: Iterable[str], model: nn.Module) -> tu
         return sum(add + key.removeprefix(strip) in names for key in keys if key.startswith(strip))
 
     return max(tries, key=found)
+
+
+def _declared_copies(model: nn.Module) -> Iterable[str]:
+    """The names of tied tensors. On the meta device, transformers 5.0 does not tie them."""
+    for name, module in model.named_modules():
+        for key in getattr(module, "all_tied_weights_keys", None) or ():
+            yield f"{name}.{key}" if name else key
 
 
 def _base_prefix(module: nn.Module) -> str:

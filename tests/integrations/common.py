@@ -35,7 +35,12 @@ def llama(seed=0, tied=True, kind="LlamaForCausalLM"):
         num_attention_heads=2, max_position_embeddings=64, tie_word_embeddings=tied,
         pad_token_id=0, use_cache=False,
     )  # fmt: skip
-    return getattr(transformers, kind)(config)
+    return tie(getattr(transformers, kind)(config))
+
+
+def tie(model):
+    model.tie_weights()  # On the meta device, transformers 5.0 leaves that out.
+    return model
 
 
 def sentences(count=96):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fusedcomm as fc
-from tests.integrations.common import MODES, as_launched, assert_same, llama, weights
+from tests.integrations.common import MODES, as_launched, assert_same, llama, tie, weights
 from tests.support.ranks import run
 
 TOKENS = torch.arange(3, 11)[None]
@@ -39,7 +39,7 @@ def _as_from_pretrained(rank, world, folder):
     small = {"vocab_size": 50, "n_embd": 8, "n_layer": 1, "n_head": 2}
 
     def gpt2():
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**small))
+        return tie(transformers.GPT2LMHeadModel(transformers.GPT2Config(**small)))
 
     def base():
         return llama(tied=False, kind="LlamaModel")
@@ -69,6 +69,13 @@ def _as_from_pretrained(rank, world, folder):
             assert not any(report.values())
             several = (export / "model.safetensors.index.json").exists()
             assert several != (export / "model.safetensors").exists()
+
+    def not_yet_tied():
+        (model := llama()).lm_head = nn.Linear(16, 50, bias=False)
+        return model
+
+    with pytest.raises(fc.InputError, match=r"Missing: lm_head\.weight\. .*tie_weights"):
+        from_files(not_yet_tied, folder / "tied")
 
     def with_a_new_head():
         model = llama(kind="LlamaForSequenceClassification")
