@@ -164,7 +164,8 @@ def test_saving_resuming_evaluating_and_the_best_model(tmp_path):
 
 def _generate(rank, model):
     prompt = torch.tensor([[5, 6, 7][: 1 + rank]])
-    return model.generate(prompt, min_new_tokens=2 + 3 * rank, max_new_tokens=2 + 3 * rank)
+    length = 2 + 3 * rank
+    return model.generate(prompt, min_new_tokens=length, max_new_tokens=length, use_cache=True)
 
 
 def _large_models_and_generation(rank, world, folder):
