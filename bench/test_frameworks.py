@@ -83,6 +83,7 @@ def with_lightning(model, batch, steps, way, note):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 5e-5, fused=True)
 
+    rows = batch.repeat(steps * dist.get_world_size(), 1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     if isinstance(way, dict):
         strategy = FusedCommStrategy(**way)
@@ -94,7 +95,7 @@ def with_lightning(model, batch, steps, way, note):
         accelerator="cpu", strategy=strategy, devices=dist.get_world_size(), max_steps=steps,
         gradient_clip_val=1.0, logger=False, enable_checkpointing=False, enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(Module(), [batch] * steps)  # fmt: skip
+    ).fit(Module(), torch.utils.data.DataLoader(rows, len(batch)))  # fmt: skip
 
 
 class Case(NamedTuple):
