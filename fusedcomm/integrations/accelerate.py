@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
@@ -98,7 +98,9 @@ class Accelerator(accelerate.Accelerator):
             _shared.move_what_is_real(model, self.device)
         if known is not None or _shared.on_meta(model):
             device_placement = False
-        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        model = cast(
+            nn.Module, super().prepare_model(model, device_placement, evaluation_mode=True)
+        )
         if not (known or evaluation_mode) and trainable:
             self._waiting[model] = self._options
             self._start()

@@ -90,7 +90,7 @@ class _Rehearsal(nn.Module):
         readies = sorted(((p.ready / total, -at) for at, p in enumerate(gradients)), reverse=True)
         self._stages = [(-at, ready) for ready, at in readies]
 
-    def forward(self, _: None = None) -> torch.Tensor:
+    def forward(self, nothing: None = None) -> torch.Tensor:
         self.work(round(self._forward * self.units))
         marks = [*(round(ready * self.units) for _, ready in self._stages), 0]
         chain = self._square.new_zeros(())

@@ -199,7 +199,7 @@ class Profile:
         """A profile that needs none of the fields of version 2 stays version 1."""
         plain = all(getattr(self, name) == getattr(Profile, name) for name in _SINCE_2)
         document = files.header("profile", 1 if plain else 2) | vars(self)
-        for name in _SINCE_2 if plain else ():
+        for name in _SINCE_2 if plain else [each for each in _COSTS if not getattr(self, each)]:
             del document[name]
         document["links"] = {name: dict(vars(link)) for name, link in self.links.items()}
         document["parameters"] = [dict(vars(p)) for p in document.pop("parameters")]

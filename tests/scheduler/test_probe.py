@@ -21,7 +21,7 @@ class Link:
     timeout = 60
 
     def __init__(self, bytes_per_second, latency, has_streams, ranges):
-        self.peers = types.SimpleNamespace(world=4)
+        self.peers = types.SimpleNamespace(rank=0, world=4)
         self.host = self.free = self.stream = 0.0
         self.cost = lambda nbytes: latency + nbytes / bytes_per_second
         self.has_streams, self.ranges, self.connected = has_streams, ranges, set()
