@@ -44,7 +44,7 @@ class Normalized(Lion):
         (lambda: nn.Linear(2, 2, device="meta"), {}, "'weight': .* meta device"),
         (lambda: Net().requires_grad_(False), {}, "requires a gradient, got none"),
         (Net, {"shard": "all"}, "shard: expected .* got 'all'"),
-        (Net, {"wire_dtype": torch.int8}, "wire_dtype: expected .* torch.int8"),
+        (Net, {"wire_dtype": torch.uint8}, "wire_dtype: expected .* torch.uint8"),
         (Net, {"memory_limit_bytes": 5}, 'expected shard="parameters"'),
         (Net, {"shard": "parameters", "memory_limit_bytes": 500}, "at least 884 .*'middle.weight'"),
         (Net, {"timeout": -1}, "timeout: expected"),
