@@ -30,11 +30,16 @@ class Speed(NamedTuple):
 
 
 def measure(
-    session: Session, device: torch.device, kind: Pattern = "all_reduce", route: Route | None = None
+    session: Session,
+    device: torch.device,
+    kind: Pattern = "all_reduce",
+    route: Route | None = None,
+    largest_bytes: int = _MOST_BYTES,
 ) -> Speed:
     """The same on every rank. Bytes count the whole buffer, not a shard.
 
-    Every rank must be here, with nothing else left to launch.
+    Every rank must be here, with nothing else left to launch. On the CPU, where this takes long,
+    it goes no further than the `largest_bytes` that will be sent.
     """
     world = session.peers.world
     if world == 1:
@@ -60,7 +65,7 @@ def measure(
     latency = min(seconds(4, 4, 4) for _ in range(3))
     host_seconds = slowest((clock() - began) / 15)
     latency = slowest(latency)
-    nbytes, most = _FIRST_BYTES, _MOST_CPU_BYTES if on_cpu else _MOST_BYTES
+    nbytes, most = _FIRST_BYTES, min(_MOST_CPU_BYTES, largest_bytes) if on_cpu else _MOST_BYTES
     # NCCL picks an algorithm by size, and stalls to connect each at first use. The lead takes that.
     while (took := slowest(seconds(nbytes, 2, nbytes))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4

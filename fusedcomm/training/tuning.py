@@ -54,9 +54,10 @@ class Tuner:
         if self._levels is not None:
             nodes.choose(session, device, self._levels, options.wire_dtype is torch.int8)
         replicated, sharded = session.routes
+        shared = sum(param.nbytes for param in self._params if param.placement != "local")
         self._speeds: dict[str, probe.Speed] = {
             kind: probe.measure(
-                session, device, kind, replicated if kind == "all_reduce" else sharded
+                session, device, kind, replicated if kind == "all_reduce" else sharded, shared
             )
             for kind in kinds
         }

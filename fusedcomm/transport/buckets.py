@@ -19,8 +19,8 @@ from .routes import Route, Staged
 Traits = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
 
 # While one bucket travels, the next is packed or the last unpacked. gloo needs a round trip to
-# begin one, which a third hides.
-_IN_FLIGHT, _IN_FLIGHT_ON_CPU = 2, 3
+# begin one, which a third hides. A size that the user gave bounds memory at twice that.
+_IN_FLIGHT, _IN_FLIGHT_BY_DEFAULT_ON_CPU = 2, 3
 _PLANS_KEPT = 32
 
 
@@ -29,6 +29,7 @@ class Bucket(NamedTuple):
     copier: Copier
     dtype: torch.dtype
     device: torch.device
+    in_flight: int = _IN_FLIGHT
 
 
 def default_bucket_bytes(device: torch.device) -> int:
@@ -56,7 +57,10 @@ def plan_buckets(traits: Traits, bucket_bytes: int | None) -> list[Bucket]:
             bounds = lines.even_bounds(joined.numel, most, dtype.itemsize, device.type)
             for start, stop in pairwise(bounds):
                 if start < stop:
-                    buckets.append(_bucket(joined.window(start, stop), traits, dtype, device))
+                    bucket = _bucket(joined.window(start, stop), traits, dtype, device)
+                    if bucket_bytes is None and device.type == "cpu":
+                        bucket = bucket._replace(in_flight=_IN_FLIGHT_BY_DEFAULT_ON_CPU)
+                    buckets.append(bucket)
     return buckets
 
 
@@ -138,7 +142,7 @@ def _in_a_pipeline(buckets: list[Bucket], start: Callable[[Bucket], Finish]) -> 
     flying: deque[Finish] = deque()
     with torch.inference_mode():
         for bucket in buckets:
-            while len(flying) >= (_IN_FLIGHT_ON_CPU if bucket.device.type == "cpu" else _IN_FLIGHT):
+            while len(flying) >= bucket.in_flight:
                 flying.popleft()()
             flying.append(start(bucket))
         while flying:
