@@ -6,14 +6,15 @@ WORKERS ?= 2
 BIN = $(VENV)/bin
 NEEDS = tests/standin/requirements.py
 
-.PHONY: demo test test-quick test-standin test-standin-full on-standin lint bench test-oldest \
-	test-install gpu clean
+.PHONY: demo test test-full test-quick test-standin test-standin-full on-standin lint bench \
+	test-oldest test-install gpu clean
 
 demo: $(VENV)/.core
 	$(BIN)/fusedcomm demo
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+test: SELECTION = not full
+test test-full: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m '$(SELECTION)' $(ARGS)
 
 test-quick: $(VENV)/.test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal @tests/quick.txt $(ARGS)

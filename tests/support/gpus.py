@@ -11,7 +11,7 @@ ARRANGEMENTS = ["nccl", "gloo on one GPU", "nccl on one GPU"]
 
 
 def full_except(chosen, cases):
-    """The cases as parameters, of which `make test-standin` runs just the chosen ones."""
+    """The cases as parameters, of which CI runs just the chosen ones."""
     assert set(chosen) <= set(cases)
     return [pytest.param(case, marks=() if case in chosen else pytest.mark.full) for case in cases]
 

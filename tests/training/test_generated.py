@@ -6,7 +6,7 @@ from tests.support import ranks
 from tests.training import generator
 
 BATCHES = [
-    (world, seeds[start : start + 6])
+    pytest.param(world, seeds[start : start + 6], marks=pytest.mark.full if start else ())
     for world, seeds in generator.by_world(range(36)).items()
     for start in range(0, len(seeds), 6)
 ]

@@ -107,7 +107,7 @@ def _finding(rank, world):
         )
 
     def speeds(two_levels):
-        def measure(session, device, kind, route):
+        def measure(session, device, kind, route, *_):
             return probe.Speed(1e-5, two_levels if isinstance(route, TwoLevels) else 1e6, 1e-5)
 
         return mock.patch.object(probe, "measure", measure)

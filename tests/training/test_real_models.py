@@ -50,6 +50,7 @@ def test_resnet50():
     ranks.run(2, _compare, _resnet, deadline=400)
 
 
+@pytest.mark.full
 def test_distilgpt2():
     ranks.run(2, _compare, _gpt, distilgpt2(), deadline=400)
 
@@ -59,6 +60,7 @@ def test_the_resnet50_example():
     assert "all_reduce" in launch(TORCHRUN, "resnet50.py", "--steps=5", "--batch=2", "--size=32")
 
 
+@pytest.mark.full
 def test_the_distilgpt2_example():
     distilgpt2()
     said = launch(TORCHRUN, "distilgpt2.py", "--steps=1", "--batch=1", "--shard=optimizer")
