@@ -43,7 +43,7 @@ CASES = {
     "compiled_whole": Case(1.0, compiled="whole"),
     "default": Case(0.98, wire=0.5, ours="fc none", rounds=7),
     "resnet50": Case(0.98, model="resnet50", scale=0.5, rounds=3, steps=2),
-    "distilgpt2": Case(0.98, model="distilgpt2", scale=0.5, caps_mb=(4,), rounds=2, steps=1),
+    "distilgpt2": Case(0.98, model="distilgpt2", scale=0.5, caps_mb=(4,), rounds=3, steps=2),
     "four_ranks": Case(0.98, world=4, rounds=3, steps=3),
     "accumulation": Case(0.98, accumulate=4, rounds=3, steps=2),
     "slow_link": Case(

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..buffers import checks
+from ..buffers import checks, pages
 from ..errors import InputError, MismatchError
 from ..transport.peers import by_value
-from . import codec, pages
+from . import codec
 
 Several: TypeAlias = torch.Tensor | list[torch.Tensor] | dict[Any, torch.Tensor]
 

@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 import torch
 
+from ..buffers import pages
 from ..buffers.checks import is_lazy
 from ..buffers.copier import Copier, precompile
 from ..buffers.layout import in_order, whole
-from . import pages
 
 Pieces: TypeAlias = Sequence[torch.Tensor]
 """Tensors on one device, none of which needs a gradient."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import unguarded
-from ..buffers import checks, layout
+from ..buffers import checks, layout, pages
 from ..buffers.copier import Copier, precompile
 from ..buffers.placement import LOW_ADDRESS
 from ..buffers.staging import Staging
@@ -250,7 +250,7 @@ class Reduce:
 
     def _empty(self, numel: int) -> torch.Tensor:
         with torch.inference_mode(False):
-            return torch.empty(numel, dtype=self._dtype, device=self._device)
+            return pages.empty((numel,), self._dtype, self._device)
 
 
 class Reducing(Bare):

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from ..buffers import pages
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
 
@@ -85,7 +86,7 @@ class Undo:
                 }
                 self._states.append((state, parameter, kept))
         if tensors:
-            copies = list(map(torch.empty_like, tensors))
+            copies = list(map(pages.empty_like, tensors))
             _torch.foreach_copy_(copies, tensors)
             self._tensors += tensors
             self._copies += copies

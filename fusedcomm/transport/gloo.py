@@ -17,6 +17,7 @@ from typing import Any, get_args
 import torch
 import torch.distributed as dist
 
+from ..buffers import pages
 from .collective import NATIVE, Collective, Finish, Kind, Team, combine
 from .gloo_groups import MESH_RANKS, is_connected, reaching
 from .peers import distances
@@ -139,7 +140,7 @@ class GlooWire:
     ) -> Iterator[None]:
         if self._relays:
             return (yield from self._reduce_in_rounds(out, shards, op, tag))
-        received = {peer: torch.empty_like(out) for peer in self._others}
+        received = {peer: pages.empty_like(out) for peer in self._others}
         yield from self._wait(self._post(received, {p: shards[p] for p in self._others}, tag))
         combine(list(received.values()), shards[self._rank], op, out)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.ragged import pages
+from fusedcomm.buffers import pages
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 

@@ -1,4 +1,4 @@
-"""Fresh memory for results.
+"""Fresh memory that is about to be written in full.
 
 On the host, the faults on first touching a large tensor can cost more than receiving it. With huge
 pages there are 512 times fewer, so we ask for those, as numpy does and torch does not.
@@ -15,7 +15,14 @@ _HUGE_PAGE = 2 << 20
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    return _advised(torch.empty(shape, dtype=dtype, device=device))
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return _advised(torch.empty_like(tensor))
+
+
+def _advised(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
