@@ -57,7 +57,7 @@ def after_steps(function):
 def trained(*args, resume=None, **kwargs):
     trainer = make(*args, **kwargs)
     # On CPU ranks, the stock Trainer of 5.0 asks torch.load for a device that it does not know.
-    if not hasattr(trainer, "_fusedcomm"):
+    if trainer.args.use_cpu and not hasattr(trainer, "_fusedcomm"):
         vars(trainer.args)["_setup_devices"] = torch.device("cpu")
     with no_notices():
         trainer.train(resume_from_checkpoint=resume and str(resume))

@@ -62,7 +62,8 @@ def test_no_memory_is_pinned_unless_the_host_gets_further_ahead(steps):
 
 
 def test_an_operation_is_one_collective(steps):
-    assert [step["nccl"] for step in steps] == [step["operations"] for step in steps]
+    norms = steps[0]["shard"] != "none"  # With shards, one more adds up the table of norms.
+    assert [step["nccl"] for step in steps] == [step["operations"] + norms for step in steps]
 
 
 def test_an_operation_takes_at_most_a_pack_and_an_unpack(steps):
