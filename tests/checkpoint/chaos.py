@@ -229,7 +229,7 @@ def main(world, first, count):
             try:
                 outcome = {"passed": True, **_check(seed, world, Path(root, str(seed)))}
             except Exception as error:
-                outcome, failures = {"passed": False, "error": repr(error)}, failures + 1
+                outcome, failures = {"passed": False, "error": f"{error!r}: {error}"}, failures + 1
             print(json.dumps({"seed": seed, **Case.draw(seed, world)._asdict(), **outcome}))
     return failures
 
