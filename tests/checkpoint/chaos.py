@@ -102,7 +102,7 @@ class Saboteur:
             case "kill":
                 ranks.die()
             case "stop":
-                _stop_for(TIMEOUT + 2)
+                _stop_for(TIMEOUT + 4)  # A roll call adds 2 s.
             case "delay":
                 time.sleep(self._case.fraction * TIMEOUT / 2)
             case "raise":
