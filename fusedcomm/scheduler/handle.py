@@ -105,6 +105,7 @@ class Book:
     def finished(self, parts: Iterable[tuple[Job, int]]) -> None:
         calling = []
         with self.lock:
+            before = self.completed
             for job, count in parts:
                 job.to_finish -= count
                 if not job.to_finish:
@@ -116,7 +117,8 @@ class Book:
                     if job.callbacks:
                         calling.append(job)
                         self.calling += 1
-            self.lock.notify_all()
+            if self.completed > before:
+                self.lock.notify_all()
         for job in calling:
             self._call_back(job)
 

@@ -2,10 +2,10 @@
 
 from .settings import Sizes, default_sizes
 
-_PARTITION_SECONDS = 0.002  # Several times what Python takes to launch one.
+_PARTITION_SECONDS = 0.005  # About ten times what Python takes to launch and finish one.
 _WINDOW_BYTES = 16 << 20
 # The credit grows less, since an urgent tensor waits behind it. Larger buffers leave the cache.
-_LEVELS = default_sizes("cpu"), Sizes(2 << 20, 6 << 20, 2 << 20), Sizes(4 << 20, 8 << 20, 4 << 20)
+_LEVELS = default_sizes("cpu"), Sizes(2 << 20, 8 << 20, 2 << 20), Sizes(4 << 20, 10 << 20, 4 << 20)
 
 
 class Pace:

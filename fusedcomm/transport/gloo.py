@@ -126,13 +126,13 @@ class GlooWire:
             room = self._spare.pop()
         except IndexError:
             room = None
-        if room is None or len(room) < local.nbytes:
+        if room is None or room.nbytes < local.nbytes:
             with torch.inference_mode(False):
                 room = torch.empty(local.nbytes, dtype=torch.uint8, device="cpu")
         received, [peer] = room[: local.nbytes].view(local.dtype), self._others
         yield from self._wait(self._post({peer: received}, {peer: local}, tag))
         combine([received], local, "sum", local)
-        if len(room) <= _SPARE_BYTES:
+        if room.nbytes <= _SPARE_BYTES:
             self._spare.append(room)
 
     def _reduce_scatter(

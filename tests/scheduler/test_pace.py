@@ -17,7 +17,7 @@ def carry(own, bytes_per_second, now=0.0, pause=0.0):
 
 
 @pytest.mark.parametrize("pause", [0, 1])
-@pytest.mark.parametrize(("rate", "factor"), [(125e6, 1), (1.2e9, 2), (50e9, 4)])
+@pytest.mark.parametrize(("rate", "factor"), [(125e6, 1), (450e6, 2), (50e9, 4)])
 def test_the_sizes_follow_the_link_and_not_the_programs_pauses(rate, factor, pause):
     now = carry(own := pace.Pace(), rate, pause=pause)
     assert own.sizes.partition_bytes == factor * MIB
