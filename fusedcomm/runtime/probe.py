@@ -70,7 +70,8 @@ def measure(
     while (took := slowest(seconds(nbytes, 2, nbytes))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4
     on_stream = streams.runtime(device) is not None
-    lead_bytes = nbytes if on_stream else 4
+    # A shaped link lets a burst through after a pause. The lead uses that up.
+    lead_bytes = nbytes if on_stream else _FIRST_BYTES // 2
     cpu, wall = time.process_time(), time.perf_counter()
     # Noise only ever adds.
     took = min(took, *(slowest(seconds(nbytes, 2, lead_bytes)) for _ in range(3)))
