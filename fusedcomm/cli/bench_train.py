@@ -142,6 +142,8 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         )
     step = common // options.accumulate
     notes.append(f"Speedup is against the first row of its group. The loss is step {step}'s.")
+    if "DDP 25 MB" in names:
+        notes.append(f"The row with gradient_as_bucket_view has bucket_cap_mb={options.bucket_mb}.")
     if rate is not None:
         found = options.wire * fitted / timings["compute"].median
         notes.append(

@@ -27,6 +27,7 @@ class Cost(NamedTuple):
     before: float
     during: float
     after: float
+    undo: float = 0.0  # More, if it is stepped while others travel. See Note [Whole steps].
 
 
 class Launches(NamedTuple):
@@ -181,11 +182,13 @@ class Machine:
         per_byte = profile.seconds_per_coded_byte / 2 if coded else profile.seconds_per_copied_byte
         copy = numel * parameter.itemsize * per_byte
         sending = nbytes * profile.seconds_per_sent_byte
+        kept = numel * parameter.itemsize * (1 + profile.optimizer_copies)
+        undo = kept * profile.seconds_per_copied_byte if self.placements[index] == "none" else 0.0
         if kind == "all_reduce":
-            return Cost(profile.launch_seconds + copy, sending, copy)
+            return Cost(profile.launch_seconds + copy, sending, copy, undo)
         whole, shard = copy, copy / profile.world
         packed, unpacked = (whole, shard) if kind == "reduce_scatter" else (shard, whole)
-        return Cost(profile.launch_seconds + packed, sending / 2, unpacked)
+        return Cost(profile.launch_seconds + packed, sending / 2, unpacked, undo)
 
     def play(self, launches: Launches, slowdown: float = 1.0, trace: Trace | None = None) -> float:
         """The step time, on a link that takes `slowdown` times as long."""
@@ -213,8 +216,10 @@ class Machine:
                 delay += wait
                 if trace is not None:
                     trace.pauses.append(("wait", event, wait))
-            before, during, after = costs[k]
+            before, during, after, undo = costs[k]
             if waiting:
+                if undo and event > self.turn and free > times[event] + delay + after:
+                    after += undo
                 delay += after
                 if after and trace is not None:
                     trace.pauses.append(("launch", event, after))
