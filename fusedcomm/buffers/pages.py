@@ -23,7 +23,8 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _advised(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    dense = tensor.is_cpu and tensor.layout is torch.strided
+    if dense and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         # It is only advice: a kernel that refuses it is slower, not wrong.

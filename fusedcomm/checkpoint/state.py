@@ -152,7 +152,8 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     with unguarded():
         for tensor in tensors_of(optimizer):
             for key, value in state.get(tensor, {}).items():
-                if is_per_element(key, value, tensor.shape) and value.stride() != tensor.stride():
+                dense = is_per_element(key, value, tensor.shape) and not value.is_sparse
+                if dense and value.stride() != tensor.stride():
                     like = torch.empty_like(tensor, dtype=value.dtype, device=value.device)
                     state[tensor][key] = like.copy_(value)
 

@@ -39,7 +39,7 @@ def measure(
     """The same on every rank. Bytes count the whole buffer, not a shard.
 
     Every rank must be here, with nothing else left to launch. On the CPU, where this takes long,
-    it goes no further than the `largest_bytes` that will be sent.
+    it stops at the first size that covers the `largest_bytes` that will be sent.
     """
     world = session.peers.world
     if world == 1:

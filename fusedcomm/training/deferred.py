@@ -176,7 +176,8 @@ class StateHolders:
             tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
             # A view always has an alias, and some optimizers keep views of their temporaries.
             bases = (v for v in tensors if id(v) not in self._loaded and _torch.base(v) is None)
-            self.reached = any(map(_torch.has_alias, bases))
+            # Only a local parameter has sparse state, and its step is never put off.
+            self.reached = any(_torch.has_alias(v) for v in bases if not v.is_sparse)
         return self.reached
 
     def _note_loaded(self, optimizer: Optimizer) -> None:

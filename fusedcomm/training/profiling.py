@@ -104,7 +104,9 @@ def _state_copies(optimizer: torch.optim.Optimizer, params: list[Param]) -> floa
         values = (
             value for own in state.values() if isinstance(own, dict) for value in own.values()
         )
-        return float(sum(v.nbytes for v in values if torch.is_tensor(v) and v.dim()) / weights)
+        # Sparse state, which has no `nbytes`, counts as full.
+        held = sum(v.numel() * v.itemsize for v in values if torch.is_tensor(v) and v.dim())
+        return float(held / weights)
     if isinstance(optimizer, torch.optim.SGD):
         return float(any(group["momentum"] for group in optimizer.param_groups))
     return 2.0

@@ -15,6 +15,7 @@ from fusedcomm.training import ops
 from fusedcomm.training.api import parallel_of
 from fusedcomm.transport.routes import Route, Routes
 from tests.support import ranks
+from tests.support.delays import delayed
 from tests.support.streams import simulated
 from tests.training.harness import MODES, STEPS, Net, Run, assert_same, outcome, quick_plans
 
@@ -161,6 +162,40 @@ def test_local_parameters_are_each_rank_s_own_in_training_clipping_and_checkpoin
     fc.parallelize(model, None)
     with pytest.raises(fc.InputError, match="local parameters of 2 ranks"):
         fc.load_checkpoint(tmp_path, model)
+
+
+class Table(Net):
+    def __init__(self, sparse):
+        super().__init__()
+        self.table = nn.Embedding(9, 6, sparse=sparse)
+
+    def forward(self, x):
+        return super().forward(x + self.table(x.argmax(1)))
+
+
+def _sparse(rank, world, folder):
+    def loop(run, sparse):
+        def build():
+            return run.build(lambda: Table(sparse), lambda ps: optim.SGD(ps, 0.1, 0.9))
+
+        with delayed(rank):  # So that some steps run while averages are on their way.
+            run.train(*build())
+        fc.report(run.model)
+        fc.save_checkpoint(folder, run.model, run.optimizer)
+        run.close()
+        model, optimizer = build()
+        fc.load_checkpoint(folder, model, optimizer)
+        run.train(model, optimizer, steps=range(2))
+
+    for options in MODES.values():
+        named = {**options, "shard": {"": options.get("shard", "none"), "table": "local"}}
+        actual, _ = outcome(lambda run: loop(run, True), rank, world, named)
+        expected, _ = outcome(lambda run: loop(run, False), rank, world, named)
+        assert_same({"weights": actual["weights"]}, expected)
+
+
+def test_a_local_table_trains_the_same_with_sparse_gradients_and_momentum(tmp_path):
+    ranks.run(2, _sparse, tmp_path)
 
 
 def _late_buffer(rank, world):
