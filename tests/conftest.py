@@ -8,8 +8,32 @@ TOO_BIG_FOR_THE_STAND_IN = {
     "test_stats_of_many_blocks_are_the_same_every_time",
     "test_pack_tells_host_time_from_device_time",
 }
-# The value cases are shared with the CPU, and so are marked here. These compile a kernel per dtype.
 FULL = (
+    # Slow, and close to a case that `make test` runs.
+    "tests/checkpoint/test_restarts.py::test_one_seeded_fault_of_each_kind",
+    "tests/cli/test_bench.py::test_train_accumulates_and_compiles[whole]",
+    "tests/cli/test_demo.py::test_the_demo_trains_and_the_ranks_agree[alone]",
+    "tests/gpu/test_kernels.py::TestTriton::test_tiles_match_the_reference[8]",
+    "tests/integrations/test_accelerate.py::test_with_the_compile_options",
+    "tests/integrations/test_trainer.py::test_with_the_compile_option",
+    "tests/training/test_api.py::test_twenty_random_plans_train_to_the_same_weights[optimizer",
+    "tests/training/test_api.py::test_twenty_random_plans_train_to_the_same_weights[replicated",
+    "tests/training/test_blame.py::test_a_rank_that_sleeps[8-",
+    "tests/training/test_checkpoints.py::test_a_checkpoint_resumes_in_any_mode_and_world_and_in_"
+    "plain_torch[optimizer",
+    "tests/training/test_compile.py::test_checkpoints_around_and_inside_graphs",
+    "tests/training/test_compile.py::test_each_way_to_compile[model]",
+    "tests/training/test_delays.py::test_same_result_as_ddp[unused_on_one_rank",
+    "tests/training/test_generated.py::test_same_result_as_ddp[4-",
+    "tests/training/test_generated.py::test_on_simulated_streams",
+    "tests/training/test_int8.py::test_close_to_ddp_in_every_mode[streams-plain]",
+    "tests/training/test_int8.py::test_close_to_ddp_in_every_mode[streams-scaled",
+    "tests/training/test_levels.py::test_feedback_and_join[{'shard_ranks'",
+    "tests/training/test_levels.py::test_same_result_as_ddp[4-clipped_and_accumulated-options2",
+    "tests/training/test_memory.py::test_memory_falls_with_the_world_size[4]",
+    "tests/training/test_owners.py::test_groups_edits_state_dicts_and_release[3]",
+    "tests/training/test_real_models.py::test_resnet50",
+    # The value cases are shared with the CPU. These compile a kernel per dtype.
     "tests/gpu/test_kernels.py::TestAten::",
     "tests/gpu/test_kernels.py::TestTriton::test_random_layouts",
     "tests/gpu/test_kernels.py::TestTriton::test_casts_and_scales",

@@ -9,22 +9,25 @@ from torch import nn
 
 import fusedcomm as fc
 from tests.support import ranks
+from tests.support.gpus import full_except
 from tests.training.clipping_loops import CLIPPING, sgd
 from tests.training.harness import MODES, Net, Run, assert_same, compare, outcome, quick_plans
 from tests.training.loops import OVERLAP
 
 SETTINGS = {"3 ranks": (3, False), "streams": (2, True)}
 CASES = [(setting, name) for setting in SETTINGS for name in CLIPPING]
+CHOSEN = [case for number, case in enumerate(CASES) if case[0] == "3 ranks" or number % 3 == 0]
 
 
 def _compare(rank, world, name, simulate, seed):
     compare(rank, world, CLIPPING[name], simulate, seed)
 
 
-@pytest.mark.parametrize(("setting", "name"), CASES)
-def test_same_result_as_ddp(setting, name):
+@pytest.mark.parametrize("case", full_except(CHOSEN, CASES), ids="-".join)
+def test_same_result_as_ddp(case):
+    setting, name = case
     world, simulate = SETTINGS[setting]
-    number = CASES.index((setting, name))
+    number = CASES.index(case)
     ranks.run(world, _compare, name, simulate, number if number % 3 else None)
 
 
