@@ -20,6 +20,10 @@ def stream_id(device: torch.device) -> int:
     return _torch.raw_stream(device.index)
 
 
+def is_nvidia() -> bool:
+    return torch.version.hip is None
+
+
 def capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 

@@ -13,6 +13,8 @@ from .table import Geometry, Segment
 
 # Nothing is specialised on a value, so Triton's search for the variant can be skipped.
 _recoders: dict[torch.device, Any] = {}
+# Left to choose, the assembler of Triton 3.6 spills in the encoder. AMD's has no such option.
+_ENCODER_OPTIONS = {**OPTIONS, "maxnreg": 80}
 
 
 class CodeLauncher:
@@ -58,7 +60,8 @@ class CodeLauncher:
             if (compiled := self._compiled.get((encode, add))) is not None:
                 compiled[grid](*arguments, stream=stream)
             else:
-                self._compiled[encode, add] = quantize.code[grid](*arguments, **OPTIONS)
+                options = _ENCODER_OPTIONS if encode and gpu.is_nvidia() else OPTIONS
+                self._compiled[encode, add] = quantize.code[grid](*arguments, **options)
         finally:
             gpu.restore(previous)
         return True

@@ -41,6 +41,7 @@ class Runtime:
     """What `kernels/gpu.py` would do. Tests set `stream` and `in_capture`."""
 
     def __init__(self):
+        self.nvidia = True
         self.stream = 0
         self.in_capture = False
         self.selected = False
@@ -56,6 +57,9 @@ class Runtime:
 
     def stream_id(self, device):
         return self.stream
+
+    def is_nvidia(self):
+        return self.nvidia
 
     def capturing(self):
         return self.in_capture
@@ -115,7 +119,7 @@ class Driver:
 def stub_runtime():
     """Send CPU tensors down the Triton path, with empty caches. Yields the `Runtime`."""
     runtime = Runtime()
-    calls = ("select", "restore", "stream_id", "capturing", "upload")
+    calls = ("select", "restore", "stream_id", "is_nvidia", "capturing", "upload")
     with (
         mock.patch.multiple(gpu, **{name: getattr(runtime, name) for name in calls}),
         mock.patch.object(path, "uses_triton", lambda device: device.type == "cpu"),
@@ -132,6 +136,7 @@ def stub_runtime():
 def stub_driver(target="sm_90"):
     """Compile for one of TARGETS, and record the launches. Yields the `Driver`."""
     with stub_runtime() as runtime:
+        runtime.nvidia = TARGETS[target].backend == "cuda"
         stub = Driver(target, runtime)
         with mock.patch.object(driver, "_active", stub):
             try:
