@@ -74,7 +74,7 @@ def test_feedback_makes_up_for_both_roundings():
 def _only_weights_rounded(rank, world):
     """Each gradient is a whole number of steps, but the changes of the weights are not."""
     gradient = torch.randint(-127, 128, (48, 64), generator=torch.Generator().manual_seed(0))
-    gradient[:, 0] = 127
+    gradient[:, ::16] = 127  # In every block, wherever the plan cuts.
     weights = []
     for wire in ({}, INT8):
         torch.manual_seed(0)
@@ -164,7 +164,7 @@ def test_a_skipped_step_leaves_no_residual_in_a_layer_that_the_next_does_not_use
 
 def _resume(rank, world, folder):
     for shard in ("none", "parameters"):
-        with quick_plans():
+        with quick_plans(3):  # The rounding follows the plan's cuts, so both need the same.
             pair, again = (_constant(shard=shard, **FEEDBACK) for _ in range(2))
             _train(*again, rank, 5)
             _train(*pair, rank, 6)
