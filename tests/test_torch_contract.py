@@ -308,7 +308,7 @@ def test_what_dynamo_compiles():
     assert uses == [False, torch.mul]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Sparse invariant checks")  # torch 2.11 says that.
 def test_what_loading_may_call():
     assert timedelta not in _torch.safe_globals().values()
     with torch.serialization.safe_globals([timedelta]):

@@ -18,7 +18,9 @@ def build(name):
     if name == "bert-base":
         return hub.BertModel(hub.BertConfig())
     if name == "gpt2":
-        return hub.GPT2LMHeadModel(hub.GPT2Config())
+        model = hub.GPT2LMHeadModel(hub.GPT2Config())
+        model.tie_weights()  # transformers 5.0 does not on the meta device.
+        return model
     return hub.LlamaForCausalLM(hub.LlamaConfig())
 
 
