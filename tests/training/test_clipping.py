@@ -16,7 +16,8 @@ from tests.training.loops import OVERLAP
 
 SETTINGS = {"3 ranks": (3, False), "streams": (2, True)}
 CASES = [(setting, name) for setting in SETTINGS for name in CLIPPING]
-CHOSEN = [case for number, case in enumerate(CASES) if case[0] == "3 ranks" or number % 3 == 0]
+# Every fourth on streams, so that they have both searched and random plans.
+CHOSEN = [case for number, case in enumerate(CASES) if case[0] == "3 ranks" or number % 4 == 0]
 
 
 def _compare(rank, world, name, simulate, seed):
