@@ -62,8 +62,10 @@ def _trained(run, prepare, micro_batches):
 
 def same_as_fsdp2(rank, world, cases, simulate=False, device="cpu", tolerance=0.0):
     for seed, (param_dtype, reduce_dtype, micro_batches) in enumerate(cases):
+        # FSDP2's default is `param_dtype`, as ours is, only before torch 2.15.
+        policy = MixedPrecisionPolicy(param_dtype, reduce_dtype or param_dtype)
 
-        def theirs(model, policy=MixedPrecisionPolicy(param_dtype, reduce_dtype)):  # noqa: B008
+        def theirs(model, policy=policy):
             mesh = init_device_mesh(torch.device(device).type, (world,))
             for module in (*model.blocks, model):
                 fully_shard(module, mesh=mesh, mp_policy=policy)
