@@ -168,6 +168,17 @@ def has_saved_tensor_hooks() -> bool:
     return saved_tensor_hooks() is not None
 
 
+def internal_saved_tensor_hooks(
+    pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+) -> torch.autograd.graph.saved_tensors_hooks:
+    """Hooks that a selective checkpoint looks past, to any around them. Enter them at once.
+
+    Newer releases refuse such a checkpoint under hooks that they take for the program's own.
+    """
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=saved_tensor_hooks())
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
 # Modules.
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")

@@ -13,7 +13,7 @@ from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fusedcomm import _torch
 from tests.support import ranks
@@ -190,6 +190,16 @@ def test_hooks_and_the_end_of_backward():
     assert not _torch.has_saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():
         assert _torch.has_saved_tensor_hooks()
+
+
+def test_a_selective_checkpoint_looks_past_internal_hooks(recwarn):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.exp.default])
+
+    weight = torch.zeros(1, requires_grad=True)
+    with _torch.internal_saved_tensor_hooks(lambda each: each.detach(), lambda each: each):
+        checkpoint(torch.exp, weight, use_reentrant=False, context_fn=contexts).backward()
+    assert weight.grad == 1 and not [each for each in recwarn if "hooks" in str(each.message)]
 
 
 def test_modules():

@@ -80,7 +80,7 @@ class Wholes:
                     return _Token(use, param, view, tensor.dtype)
             return _Kept(tensor.detach(), _torch.version(tensor))
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+        return _torch.internal_saved_tensor_hooks(pack, _unpack)
 
 
 @_torch.never_compiled
@@ -174,7 +174,7 @@ def lent(params: list[Param], wholes: list[torch.Tensor]) -> Iterator[None]:
         with unguarded():
             for param in reversed(params):  # From now on only the parameter holds its whole.
                 param.parameter.data = wholes.pop()
-        with torch.autograd.graph.saved_tensors_hooks(pack_alias, unpack):
+        with _torch.internal_saved_tensor_hooks(pack_alias, unpack):
             yield
     finally:
         with unguarded():
