@@ -6,6 +6,7 @@ here, and finds any that is used elsewhere.
 
 import contextlib
 import inspect
+import math
 import sys
 import traceback
 import types
@@ -83,6 +84,12 @@ def in_clipping() -> Sequence[Tensor]:
 def clipped_parameters() -> Sequence[Tensor]:
     """and the parameters of `clip_grad_norm_`, which calls both."""
     return _variable_of(_CLIP, "parameters")
+
+
+def clips_to_infinity() -> bool:
+    """Whether `clip_grad_norm_` has called us, and only to measure."""
+    limit: object = _variable_of(_CLIP, "max_norm")
+    return isinstance(limit, float) and limit == math.inf
 
 
 def _variable_of(code: types.CodeType, name: str) -> Sequence[Tensor]:

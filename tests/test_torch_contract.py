@@ -122,14 +122,18 @@ def test_what_torch_s_clipping_is_working_on():
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             if func in (torch.linalg.vector_norm, torch.Tensor.mul_):
                 seen.append((len(_torch.clipped_parameters()), len(_torch.in_clipping())))
+                measuring.append(_torch.clips_to_infinity())
             with _torch.unguarded():
                 return func(*args, **(kwargs or {}))
 
+    measuring = []
     used, unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
     used.grad = torch.ones(2).as_subclass(Telling)
     nn.utils.clip_grad_norm_(iter([used, unused]), 1.0)
     used.grad.mul_(2)
     assert seen == [(2, 0), (2, 1), (0, 0)]
+    nn.utils.clip_grad_norm_(used, torch.inf)
+    assert measuring == [False, False, False, True, True]
 
 
 def test_the_guard_tells_tensors_apart():

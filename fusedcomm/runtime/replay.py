@@ -70,6 +70,7 @@ class Replay(Order):
         self._expected: Message | None = None
         self._arrivals: dict[int, Message] = {}
         self._first_arrival = 0.0
+        self._posts: dict[str, frozenset[int]] = {}
 
     def put(self, transfer: Transfer) -> None:
         """See Note [Fixed points]."""
@@ -116,6 +117,15 @@ class Replay(Order):
             session.raise_if_stopped()
         return self._answer[1]
 
+    def post(self, subject: str) -> None:
+        """Tell every rank that this one has done something. Unlike a meeting, it waits for none."""
+        self._outbox.append({"post": subject})
+        self.session.wake()
+
+    def posted(self, subject: str) -> frozenset[int]:
+        """The ranks whose post has arrived. `session.wait_until` wakes for each."""
+        return self._posts.get(subject, frozenset())
+
     def finished(self, transfer: Transfer) -> None:
         if self._queue:
             with self._lock:
@@ -156,6 +166,12 @@ class Replay(Order):
                 self.session.tell_all({"compare": message["stuck"], "rank": message["rank"]})
         elif "compare" in message:
             self._compare(message["compare"], message["rank"])
+        elif "post" in message:
+            self.session.tell_all({"posted": message["post"], "by": rank})
+        elif "posted" in message:
+            with self.session.changed:
+                self._posts[message["posted"]] = self.posted(message["posted"]) | {message["by"]}
+                self.session.changed.notify_all()
         elif "expect" in message:
             self._expected = message
         else:

@@ -257,6 +257,14 @@ class Session:
     def _tick(self) -> float:
         return min(self.timeout / 20, 0.5)
 
+    def _disown(self) -> None:
+        """In a forked child, which has none of the threads: every launch and wait raises."""
+        self.changed = threading.Condition()  # A thread may have held it at the fork.
+        self.failure = FusedCommError(
+            "a forked process, such as a DataLoader's worker, cannot communicate with the ranks. "
+            "To give it sharded weights, fork it inside fc.gathered(model)."
+        )
+
     def _cancel(self, reason: str) -> None:
         self._reported = self._reported or reason != _UNFINISHED
         self.fail(FusedCommError(self._excuse(reason)))
@@ -474,3 +482,11 @@ def _close_all() -> None:
     for session in list(_live):
         with contextlib.suppress(FusedCommError):  # The scheduler thread has logged it.
             session.close(reason, session.order.exit_seconds)
+
+
+def _after_fork() -> None:
+    for session in _live:
+        session._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

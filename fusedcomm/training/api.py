@@ -136,9 +136,10 @@ def parallelize(
             # The result must not depend on what the planner picks.
             allowed |= {p.name: ("parameters",) for p in params if allowed and p.narrowed}
         mode = "auto" if auto else mode_of([param.placement for param in params])
+        alike = mode if auto else mode_of([p.placement for p in params if p.placement != "local"])
         options = Options(
             mode,
-            bool(overlap_forward) and mode != "parameters",
+            bool(overlap_forward) and alike != "parameters",
             wire_dtype,
             given,
             _size(memory_limit_bytes, "memory_limit_bytes"),
@@ -163,7 +164,7 @@ def parallelize(
     device = next(placed, None) or peers.compute_device()
     for param in params:
         param.device = device
-    shared = options._replace(plan=None, init=None)._asdict()
+    shared = options._replace(shard=alike, plan=None, init=None)._asdict()
     shared |= {"plan": given and given.fingerprint, "timeout": seconds}
     shared |= {"the tensors of init": source.digest} if isinstance(source, Pretrained) else {}
     terms = [(name, str(value)) for name, value in shared.items()]
