@@ -244,7 +244,7 @@ class Replay(Order):
             source = max(givers, default=0)
             flagged = any(each["flag"] for each in arrivals.values())
             values = [arrivals[each]["value"] for each in sorted(arrivals)]
-            value = values if message["gather"] else values[source]
+            value = values if any(each["gather"] for each in arrivals.values()) else values[source]
             answer = Answer(_subject_of(arrivals), value, source, flagged)
             self._arrivals = {}
             session.tell_all({"go": message["arrive"], "answer": answer})
