@@ -9,6 +9,7 @@ current save is never removed, whoever races with whom.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -149,10 +150,14 @@ def write_durably(file: Path, data: bytes, mode: str = "wb") -> None:
 
 
 def sync(folder: Path) -> None:
+    """Make the folder's entries last through a power cut."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some SMB mounts cannot sync a folder.
+                raise
         finally:
             os.close(descriptor)
 

@@ -1,9 +1,11 @@
 """A save replaces the last one only when it is whole, whatever happens to a disk or a rank."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import threading
@@ -208,6 +210,25 @@ def test_what_a_power_cut_needs_is_synced_before_each_step_that_relies_on_it(tmp
     assert files <= set(events[: commit - 2])
     assert events[commit - 2 : commit] == [("fsync", new), ("fsync", tmp_path)]
     assert ("fsync", tmp_path) in events[commit : events.index(("rmtree", old))]
+
+
+def test_a_mount_that_cannot_sync_a_folder(tmp_path):
+    job = Job(0)
+
+    def failing(kind, number):
+        def fsync(descriptor):
+            if kind(os.fstat(descriptor).st_mode):
+                raise OSError(number, os.strerror(number))
+
+        return mock.patch.object(os, "fsync", fsync)
+
+    with failing(stat.S_ISDIR, errno.EINVAL):
+        job.save(tmp_path), job.save(tmp_path, wait=False).wait()
+    assert_tidy(tmp_path, 1)
+    for kind, number in ((stat.S_ISDIR, errno.EIO), (stat.S_ISREG, errno.EINVAL)):
+        with failing(kind, number):
+            assert os.strerror(number) in refusal(job.save, tmp_path, extra="lost")
+    assert job.load(tmp_path) == 1
 
 
 def _slow_disk(rank, world, folder):
