@@ -39,7 +39,7 @@ def dropped_steps(model: nn.Module) -> int:
         parallel.synchronize()
     if cause_of(parallel) is not None:
         _asked.add(parallel)
-    return int(parallel.pending.undo.dropped)
+    return int(parallel.pending.undo.miscounted)
 
 
 def cause_of(parallel: Parallel) -> FusedCommError | None:

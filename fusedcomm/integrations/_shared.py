@@ -192,7 +192,13 @@ class Trained:
         if cause is not None and not isinstance(error, FusedCommError):
             error.add_note(f"fusedcomm: {cause}")  # The framework's own collective names no rank.
         self.parallel.session.fail(error)
-        if not self.parallel.has_shards:
+        if self.parallel.has_shards:
+            return
+        try:
+            self.release()
+        except FusedCommError as refusal:  # As under DDP, the error comes with a plain model.
+            error.add_note(f"fusedcomm: {refusal}")
+            self.parallel.pending.undo.clear()
             self.release()
 
     def _generate(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

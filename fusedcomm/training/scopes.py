@@ -20,6 +20,7 @@ from .params import ARRIVING, HELD, Param, numbers_of
 from .shards import check_apart
 
 _REUNION_SECONDS = 30.0  # After a failure, how long a rank with shards waits for the others.
+_ADVICE = "Build the model anew, and load a checkpoint."
 
 
 @contextlib.contextmanager
@@ -186,7 +187,10 @@ def _set_numbers(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]
 
 
 def release(parallel: Parallel, state_on_cpu: bool) -> None:
-    """After a failure it needs no other rank, unless there are shards to gather."""
+    """After a failure it needs no other rank, unless there are shards to gather.
+
+    It then refuses a model that may hold half a step, and leaves that as it is.
+    """
     session, failed = parallel.session, False
     if parallel.runner.joining.active:
         raise InputError("fc.release: expected a call after the block of fc.join, not inside it")
@@ -201,8 +205,11 @@ def release(parallel: Parallel, state_on_cpu: bool) -> None:
         failed = True
     with unguarded(), torch.no_grad():
         sharded = [param for param in parallel.params if param.shard is not None]
+        doubt = parallel.pending.undo.in_doubt if failed else None
         if failed and sharded:
-            session = _reunite(parallel)
+            session = _reunite(parallel, doubt)
+        elif doubt is not None:
+            raise _half_a_step(f"{doubt} on this rank")
         parallel.make_whole(sharded, state_on_cpu=state_on_cpu)
         if sharded and isinstance(last := parallel.shards.replay.last, Ticket):
             last.wait_complete()
@@ -214,22 +221,35 @@ def release(parallel: Parallel, state_on_cpu: bool) -> None:
             each.close()
 
 
-def _reunite(parallel: Parallel) -> Session:
+def _half_a_step(doubt: str) -> FusedCommError:
+    return FusedCommError(
+        f"fc.release: {doubt}, so the weights may not be those of a whole step. {_ADVICE}"
+    )
+
+
+def _reunite(parallel: Parallel, doubt: str | None) -> Session:
     """New connections, over which the shards can be gathered if every rank is still there."""
     old = parallel.session
-    advice = "Build the model anew, and load a checkpoint."
     if any(param.state is ARRIVING and param.shard is not None for param in parallel.params):
         raise FusedCommError(
-            f"fc.release: the weights were being gathered when the ranks stopped. {advice}"
+            f"fc.release: the weights were being gathered when the ranks stopped. {_ADVICE}"
         )
     try:
         session = Session(old.peers, min(old.timeout, _REUNION_SECONDS), [], what="call fc.release")
     except FusedCommError as error:
         raise FusedCommError(
-            f"fc.release needs the shards of every rank, but {error}. {advice}"
+            f"fc.release needs the shards of every rank, but {error}. {_ADVICE}"
         ) from error
     parallel.shards.replay = replay = Replay(session)
     session.start(replay)
     nodes.lay_shards(session, parallel.device, parallel.options.shard_ranks)
-    replay.meet(f"fc.release after {parallel.agreement.steps} steps")
+    last = parallel.replay.last
+    if isinstance(last, Ticket) and old.peers.uses_nccl(parallel.device) and not last.complete:
+        doubt = doubt or "the GPU has run on behind a transfer that never arrived"
+    doubts = replay.meet(f"fc.release after {parallel.agreement.steps} steps", doubt, gather=True)
+    if found := [f"{each} on rank {rank}" for rank, each in zip(old.ranks, doubts.value) if each]:
+        parallel.shards.replay = parallel.replay
+        with contextlib.suppress(FusedCommError):
+            session.close()
+        raise _half_a_step(found[0])
     return session

@@ -8,7 +8,8 @@ there.
 
 That needs a wire whose host knows what has arrived. On NCCL the host queues steps behind transfers
 that have yet to run, and an aborted one lets them run on what it leaves. Nothing can be put back
-then, and `in_doubt` says so. Nor can a step that an exception has cut short.
+then, and `in_doubt` says so. Nor can a step that an exception has cut short, within one optimizer
+or between two.
 """
 
 import contextlib
@@ -40,15 +41,53 @@ class Undo:
         self._groups: list[tuple[_Group, _Group]] = []
         self._ahead_of: Ticket | None = None
         self._uncopied = self._torn = self._abandoned = False
+        self._stepped: dict[int, int] = {}  # By an optimizer's id, `Session.step` at its last step.
+        self._begun = False  # Whether the `step` that is under way may have changed anything.
+        self._unfinished = False  # Whether one has raised after that.
+        self._halfway = False  # Whether one has raised after another optimizer's had returned.
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether an exception has left a part of a step applied."""
+        return self._torn or self._unfinished or (self._halfway and not self.dropped)
+
+    @property
+    def miscounted(self) -> bool:
+        """Whether the program has counted a dropped step. It counts after its last optimizer."""
+        return self.dropped and not self._halfway
 
     @property
     def in_doubt(self) -> str | None:
         """After the ranks have stopped: why the weights may not be those of a whole step."""
-        if self.stepping or self._torn:
+        if self.stepping or self.cut_short:
             return "an optimizer's step was cut short"
         if self._ahead_of is not None and not self._ahead_of.complete:
             return "a step is queued on the GPU behind an average that never arrived"
         return None
+
+    def has_stepped(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether its `step` has returned since the last backward."""
+        return self._stepped.get(id(optimizer)) == self._session.step
+
+    @contextlib.contextmanager
+    def whole_step(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        """Around all of a call of `optimizer.step()`, to learn what an exception leaves behind."""
+        self._begun, dropped = False, self.dropped
+        try:
+            yield
+        except BaseException:
+            self._unfinished |= self.stepping or (self._begun and not self._abandoned)
+            follows = self._session.step in self._stepped.values()
+            if follows and not (dropped or self.has_stepped(optimizer)):
+                self._halfway = True
+            raise
+        self._stepped[id(optimizer)] = self._session.step
+        self._unfinished = self._halfway = False
+
+    def clear(self) -> None:
+        """Drop all doubt: a load has replaced the state, or the program has been told."""
+        self.stepping = self._torn = self._unfinished = self._halfway = self.dropped = False
+        self._ahead_of = None
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[None]:
@@ -61,6 +100,7 @@ class Undo:
         except BaseException:
             self.dropped = dropped
             raise
+        self._begun = True
 
     def noted(self, groups: list[_Group], settings: list[_Group]) -> None:
         """A step has been deferred. `settings` are copies of those in its optimizer's groups."""

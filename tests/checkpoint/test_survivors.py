@@ -211,6 +211,9 @@ def _refused(rank, world, folder, why):
     with pytest.raises(fc.FusedCommError, match=f"rank 1 has died.*cannot save alone: .*{why}"):
         loop.save(path)
     assert (path / "checkpoint.json").read_text() == before
+    if why == "cut short":
+        with pytest.raises(fc.FusedCommError, match=r"fc\.release: .* cut short on this rank"):
+            fc.release(loop.model)
 
 
 def _another_job(folder):
