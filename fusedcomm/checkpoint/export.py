@@ -1,10 +1,10 @@
 """fc.save_safetensors: the weights in Hugging Face's layout, gathered one file at a time."""
 
+import contextlib
 import copy
 import functools
-import json
 import os
-import re
+import secrets
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from torch import nn
 
 from .. import _torch
 from ..training.parallel import Parallel
-from ..training.pretrained import INDEX, SINGLE
+from ..training.pretrained import SINGLE, named_tensors
 from ..units import parse_bytes
+from . import publishing
 from .state import freed, settled, whole_on_cpu
 from .waiting import here, on_first
 
 _FILE_BYTES = 2 << 30
 _STAGING = ".fusedcomm-export"
-_PART = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _WHAT = "fc.save_safetensors"
 
 
@@ -32,7 +32,8 @@ def save_safetensors(
     """Write the weights as `from_pretrained` and `init=` read them. All ranks call it.
 
     Rank 0 writes, and holds one file in host memory at a time. A tied tensor is stored once. A
-    model of transformers also gets its config. The weights that the folder had are replaced.
+    model of transformers also gets its config. The weights that the folder had are replaced,
+    and stay loadable until the new ones are. Any other file in the way is an error.
 
     Args:
         file_bytes: The most in a file, unless one tensor is larger. By default 2 GiB, or a rank's
@@ -44,25 +45,26 @@ def save_safetensors(
     tensors = _untied(module)
     files = here(parallel, _WHAT, functools.partial(_deal, parallel, tensors, file_bytes))
     parallel.replay.meet(f"{_WHAT} into {len(files)} files")
-    staging, first = folder / _STAGING, parallel.session.peers.rank == 0
+    staging, first = folder / f"{_STAGING}-{secrets.token_hex(4)}", parallel.session.peers.rank == 0
     try:
-        on_first(parallel, _WHAT, functools.partial(_make_empty, staging))
+        on_first(parallel, _WHAT, functools.partial(_prepare, module, tensors, files, staging))
         for file, names in files.items():
             held = {name: whole_on_cpu(parallel, tensors[name], keep=first) for name in names}
             on_first(parallel, _WHAT, functools.partial(_write, held, staging / file))
             held.clear()
-        on_first(parallel, _WHAT, functools.partial(_publish, module, tensors, files, staging))
+        nbytes = sum(map(_nbytes, tensors.values()))
+        on_first(parallel, _WHAT, functools.partial(publishing.publish, staging, files, nbytes))
     finally:
         if first:
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def _untied(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Each tensor under its first name that transformers does not call a copy."""
+    """Each tensor under its first plain name that transformers does not call a copy."""
     copies = getattr(module, "all_tied_weights_keys", None) or ()
-    entries = sorted(module.state_dict(keep_vars=True).items(), key=lambda item: item[0] in copies)
+    entries = sorted(named_tensors(module).items(), key=lambda item: item[0] in copies)
     names = {id(value): name for name, value in reversed(entries)}
-    return {n: v for n, v in entries if isinstance(v, torch.Tensor) and names[id(v)] == n}
+    return {name: value for name, value in entries if names[id(value)] == name}
 
 
 def _dtype(tensor: torch.Tensor) -> torch.dtype:
@@ -93,35 +95,23 @@ def _deal(
     return {f"model-{n:05}-of-{len(parts):05}.safetensors": p for n, p in enumerate(parts, 1)}
 
 
-def _make_empty(staging: Path) -> None:
-    shutil.rmtree(staging, ignore_errors=True)
+def _prepare(
+    module: nn.Module, tensors: dict[str, torch.Tensor], files: dict[str, list[str]], staging: Path
+) -> None:
+    """Make the staging folder, write the config into it, and see that nothing is in the way."""
+    for killed in staging.parent.glob(f"{_STAGING}*"):
+        shutil.rmtree(killed, ignore_errors=True)
     staging.mkdir(parents=True)
+    _write_config(module, tensors, staging)
+    publishing.check_replaceable(staging.parent, [*files, *os.listdir(staging)])
 
 
 def _write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # As the umask has it.
     save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def _publish(
-    module: nn.Module, tensors: dict[str, torch.Tensor], files: dict[str, list[str]], staging: Path
-) -> None:
-    """The old index goes first and the new one comes last, so a mix of two exports never loads."""
-    _write_config(module, tensors, staging)
-    if SINGLE not in files:
-        index = {
-            "metadata": {"total_size": sum(map(_nbytes, tensors.values()))},
-            "weight_map": {name: file for file, names in files.items() for name in names},
-        }
-        (staging / INDEX).write_text(json.dumps(index, indent=2))
-    folder = staging.parent
-    (folder / INDEX).unlink(missing_ok=True)
-    for old in list(folder.iterdir()):
-        if old.name not in files and (old.name == SINGLE or _PART.fullmatch(old.name)):
-            old.unlink()
-    for new in sorted(staging.iterdir(), key=lambda each: each.name == INDEX):
-        new.replace(folder / new.name)
+    with contextlib.suppress(OSError):  # Not every file system has modes.
+        path.chmod(mode)  # The library makes it for its owner alone.
 
 
 def _write_config(module: nn.Module, tensors: dict[str, torch.Tensor], staging: Path) -> None:

@@ -6,7 +6,6 @@ is verified while it is in the cache, and a bad disk gives an error where a mapp
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 from pathlib import Path
@@ -16,6 +15,7 @@ import safetensors
 import torch
 import xxhash
 
+from .. import jsonfile
 from ..errors import InputError
 
 _BLOCK_BYTES = 1 << 20
@@ -79,7 +79,7 @@ class Part:
             raise unreadable(file, error) from error
         if digest(header) != expected["header"]:
             raise damaged(file, "its header is not the one that was saved")
-        self._start, self._entries = len(header), json.loads(header[8:])
+        self._start, self._entries = len(header), jsonfile.parse(header[8:])
 
     def read(self, key: str, skipped: int, out: torch.Tensor) -> None:
         """Fill a contiguous host tensor with the elements of `key`, after the first `skipped`."""

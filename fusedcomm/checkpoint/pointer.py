@@ -19,10 +19,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import jsonfile
 from ..errors import InputError
 from .parts import damaged, digest, unreadable
 
 NAME, INDEX, CLAIM = "checkpoint.json", "index.json", "survivor-is-saving"
+MAX_INDEX_BYTES = 512 << 20  # It grows with the ranks, and holds `extra`.
 _FORMAT, _VERSION = "fusedcomm-checkpoint", 2
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 _EXCUSE = re.compile(r"save-[0-9a-f]{32}\.failed-\d+-\d+")
@@ -46,12 +48,12 @@ def new_name() -> str:
 def read(folder: Path) -> Pointer | None:
     file = folder / NAME
     try:
-        fields = json.loads(file.read_bytes())
+        fields = jsonfile.load(file)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise unreadable(file, error) from error
-    except ValueError as error:
+    except jsonfile.JsonError as error:
         raise damaged(file, error) from None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
         raise Foreign(f"{file} is not from fc.save_checkpoint")
@@ -83,7 +85,7 @@ def begin(save: Path) -> str | None:
     try:
         current = read(save.parent)
     except InputError as error:  # A damaged one of ours must not stop the job from saving.
-        if isinstance(error, Foreign) or not any(save.parent.glob("save-*")):
+        if isinstance(error, Foreign) or not _saves_in(save.parent):
             raise
     sweep(save.parent)
     save.mkdir(parents=True)
@@ -160,6 +162,10 @@ def sync(folder: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def _saves_in(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("save-*") if _SAVE.fullmatch(each.name)]
 
 
 def _remove(save: Path, may_go: Callable[[Path], bool]) -> None:

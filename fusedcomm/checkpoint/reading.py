@@ -5,17 +5,17 @@ file's header, and a header those of its file's blocks.
 """
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import jsonfile
 from ..buffers.layout import shard_numel
 from ..errors import InputError
 from . import parts, values
-from .pointer import INDEX
+from .pointer import INDEX, MAX_INDEX_BYTES
 
 
 class Flat(NamedTuple):
@@ -61,12 +61,13 @@ class Saved(NamedTuple):
 def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
     file = save / INDEX
     try:
-        data = file.read_bytes()
+        if parts.digest(data := jsonfile.read(file, MAX_INDEX_BYTES)) != index_digest:
+            raise parts.damaged(file, "it is not what was saved")
+        index = jsonfile.parse(data)
     except OSError as error:
         raise parts.unreadable(file, error) from error
-    if parts.digest(data) != index_digest:
-        raise parts.damaged(file, "it is not what was saved")
-    index = json.loads(data)
+    except jsonfile.JsonError as error:
+        raise parts.damaged(file, error) from None
     files, local = _Files(save, index["files"], index.get("shards")), index["local"]
     if local is not None and len(local) != world:
         raise InputError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _torch, jsonfile
 from ..errors import InputError, MismatchError
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import Param, tensors_of
@@ -89,6 +89,12 @@ class Share:
         if "residuals" in notes[0]:
             index["residuals"] = [note["residuals"] for note in notes]
         data = json.dumps(index, separators=(",", ":")).encode()
+        try:
+            jsonfile.check_limits(data, pointer.MAX_INDEX_BYTES)
+        except jsonfile.JsonError as error:
+            raise InputError(
+                f"{pointer.INDEX}, which holds `extra`, would not load: {error}"
+            ) from None
         pointer.write_durably(save / pointer.INDEX, data)
         pointer.commit(save, parts.digest(data), self._alone)
         pointer.sweep(save.parent)

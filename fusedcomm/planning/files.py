@@ -3,17 +3,17 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .. import jsonfile
 from ..errors import InputError
-from ..units import format_bytes
 from .fields import PlanError, whole, wrong
 
 VERSIONS = {"plan": 2, "profile": 2}  # The newest that can be read.
-MAX_FILE_BYTES = 64 << 20
 
 Path = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -42,7 +42,7 @@ def body(document: object, kind: str) -> dict[str, Any]:
 def load(path: Path, parse: Callable[[Any], _T]) -> _T:
     name = _name(path)
     try:
-        return parse(_decode(_read(name)))
+        return parse(jsonfile.load(name))
     except OSError as error:
         raise PlanError(f"cannot read {name}: {error.strerror}") from error
     except InputError as error:
@@ -59,8 +59,14 @@ def save(path: Path, document: dict[str, Any]) -> None:
             text = json.dumps(value)
         lines.append(f" {json.dumps(key)}: {text}")
     data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
-    if len(data) > MAX_FILE_BYTES:
-        raise PlanError(f"cannot write {_name(path)}: {_too_large()}")
+    name = _name(path)
+    try:
+        jsonfile.check_limits(data)
+        _check_replaceable(name, document["format"])
+    except OSError as error:
+        raise PlanError(f"cannot write {name}: {error.strerror}") from error
+    except InputError as error:
+        raise PlanError(f"cannot write {name}: {error}") from None
     write(path, data)
 
 
@@ -75,6 +81,14 @@ def write(path: Path, data: bytes) -> None:
             _replace(os.path.realpath(name), data)
     except OSError as error:
         raise PlanError(f"cannot write {name}: {error.strerror}") from error
+
+
+def _check_replaceable(name: str, own_format: str) -> None:
+    """An empty file may go, and one of this format, even if an edit has broken its JSON."""
+    if os.path.isfile(name) and (data := jsonfile.read(name)).strip():
+        text = data.decode(json.detect_encoding(data), "replace")
+        if not re.search(rf'"format"\s*:\s*"{own_format}"', text):
+            raise PlanError(f"the file that is there is not a {own_format}, and is left as it is")
 
 
 def _replace(target: str, data: bytes) -> None:
@@ -96,46 +110,3 @@ def _name(path: Path) -> str:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise PlanError(f"expected the path of a file, got {path!r}")
     return os.path.expanduser(os.fsdecode(path))
-
-
-def _too_large() -> str:
-    return f"the file is larger than the limit of {format_bytes(MAX_FILE_BYTES)}"
-
-
-def _read(name: str) -> bytes:
-    with open(name, "rb") as file:
-        if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
-            data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size.
-            if len(data) <= MAX_FILE_BYTES:
-                return data
-    raise PlanError(_too_large())
-
-
-def _decode(data: bytes) -> object:
-    if not data.strip():
-        raise PlanError("the file is empty")
-    try:
-        # Given bytes, json tells UTF-8 from UTF-16 and UTF-32, and skips a byte order mark.
-        return json.loads(data, object_pairs_hook=_without_repeats)
-    except PlanError:
-        raise
-    except json.JSONDecodeError as error:
-        text = error.doc.strip()
-        cut = text.startswith("{") and text.count("{") > text.count("}")
-        cause = "the file is truncated" if cut else "not valid JSON"
-        place = f"line {error.lineno}, column {error.colno}"
-        raise PlanError(f"{cause} ({place}: {error.msg})") from None
-    except UnicodeDecodeError as error:
-        cause = "the file is truncated, or is not" if error.end == len(data) else "not"
-        raise PlanError(f"{cause} JSON text in UTF-8 or UTF-16 (byte {error.start})") from None
-    except (RecursionError, ValueError):
-        raise PlanError("not valid JSON: it is nested too deeply or a number is too long") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise PlanError(f"the key {key!r} appears twice in one object")
-        found[key] = value
-    return found

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import nn
 
-from .. import _torch
 from ..checkpoint.waiting import on_all
 from ..errors import InputError
 from .materialize import reset_module
 from .params import HELD
-from .pretrained import Pretrained, Stored
+from .pretrained import Pretrained, Stored, named_tensors
 
 if TYPE_CHECKING:
     from .parallel import Parallel
@@ -26,7 +25,7 @@ class _Read(NamedTuple):
 
 def fill(parallel: "Parallel", module: nn.Module, pretrained: Pretrained) -> set[int]:
     """Returns the ids of the tensors filled. All ranks call it, unguarded, with nothing pending."""
-    own = _torch.uncompiled(module).state_dict(keep_vars=True)
+    own = named_tensors(module)
     freed = (p for p in parallel.params if p.placement == "parameters" and p.state is not HELD)
     shards = {id(param.parameter): param.shard for param in freed}
     reads, place = [], parallel.session.routes.sharded.shard
@@ -48,7 +47,7 @@ def fill(parallel: "Parallel", module: nn.Module, pretrained: Pretrained) -> set
 
 def compute_buffers(model: nn.Module, pretrained: Pretrained) -> "functools.partial[None]":
     """An `init` for just the modules whose buffers are on the meta device and in no file."""
-    own = _torch.uncompiled(model).state_dict(keep_vars=True)
+    own = named_tensors(model)
     stored = {id(own[name]) for name in pretrained.sources}
     inits = {}
     for outer in model.modules():  # A model of transformers fills its modules; the innermost wins.

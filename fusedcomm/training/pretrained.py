@@ -1,6 +1,5 @@
 """Finds a model's tensors in safetensors files, under the names that `from_pretrained` accepts."""
 
-import json
 import os
 import re
 import warnings
@@ -13,8 +12,9 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from .. import _torch
+from .. import _torch, jsonfile
 from ..errors import InputError
+from .names import plain
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 20  # Names of one kind in an error.
@@ -47,15 +47,14 @@ class Pretrained:
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, what: str = "init") -> None:
         model, self.path = _torch.uncompiled(model), Path(path).expanduser()
-        stored = _read_headers(self.path, what)
+        stored = {plain(key): each for key, each in _read_headers(self.path, what).items()}
         self.digest = xxhash.xxh3_64_hexdigest(
             repr(sorted(each[1:] for each in stored.values())).encode()
         )
-        entries = model.state_dict(keep_vars=True).items()
-        own = {name: value for name, value in entries if isinstance(value, torch.Tensor)}
+        own = named_tensors(model)
         strip, add = _prefixes(stored, own, model)
         self.sources: dict[str, list[Stored]] = {}
-        """By a tensor's first name in the model. A tied one may be stored more than once."""
+        """By a tensor's first plain name in the model. A tied one may be stored more than once."""
         first = {id(value): name for name, value in reversed(own.items())}
         extra, misfits, head = [], [], []
         for key, entry in stored.items():
@@ -76,8 +75,9 @@ class Pretrained:
             if name not in self.sources and (own[name].is_meta or not on_meta)
         ]
         # Such a head takes the place of the one in the files.
-        if on_meta and (base := _base_prefix(model.get_submodule(add[:-1]))) and not strip:
-            new = (n for n, p in model.named_parameters() if not (p.is_meta or n in self.sources))
+        if on_meta and (base := _base_prefix(_modules(model)[add])) and not strip:
+            real = (plain(name) for name, each in model.named_parameters() if not each.is_meta)
+            new = (name for name in real if name not in self.sources)
             has_head = any(n.startswith(add) and not n.startswith(add + base) for n in new)
             if has_head and any(key.startswith(base) for key in stored):
                 head = [key for key in extra if not key.startswith(base)]
@@ -93,6 +93,12 @@ class Pretrained:
                 f"{_listed(head)}",
                 stacklevel=3,
             )
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors of its state dict themselves, by their plain names."""
+    entries = _torch.uncompiled(model).state_dict(keep_vars=True).items()
+    return {plain(name): value for name, value in entries if isinstance(value, torch.Tensor)}
 
 
 def _files(path: Path, what: str) -> dict[Path, set[str]]:
@@ -115,14 +121,25 @@ def _files(path: Path, what: str) -> dict[Path, set[str]]:
     if path.suffix.lower() != ".json":
         return {path: set()}
     files: dict[Path, set[str]] = {}
-    try:
-        for key, name in json.loads(path.read_bytes())["weight_map"].items():
-            files.setdefault(path.parent / name, set()).add(key)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f'{what}: expected JSON with a "weight_map" of file names in {path}: {error}'
-        ) from None
+    for key, name in read_index(path, what).items():
+        # By its text, since a link may lead anywhere: the Hugging Face cache is made of links.
+        if Path(name).anchor or os.pardir in Path(name).parts or "\0" in name:
+            raise InputError(f"{what}: {path} names {name!r}, which is no file in its folder")
+        files.setdefault(path.parent / name, set()).add(key)
     return files
+
+
+def read_index(path: Path, what: str) -> dict[str, str]:
+    """The name of the file that holds each tensor."""
+    expected = f'{what}: expected JSON with a "weight_map" of file names in {path}'
+    try:
+        index = jsonfile.load(path)
+    except (OSError, InputError) as error:
+        raise InputError(f"{expected}: {error}") from None
+    names = index.get("weight_map") if isinstance(index, dict) else None
+    if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
+        raise InputError(expected)
+    return names
 
 
 def _read_headers(path: Path, what: str) -> dict[str, Stored]:
@@ -146,7 +163,7 @@ def _prefixes(keys: Iterable[str], names: Iterable[str], model: nn.Module) -> tu
     """What to take off the files' keys and what to put before them, so that the most are found."""
     keys, names = list(keys), set(names)
     depth = 3  # As for a base model, within a model with a head, within a module of the user's.
-    inner = [(n and f"{n}.", m) for n, m in model.named_modules() if n.count(".") < depth]
+    inner = [(add, module) for add, module in _modules(model).items() if add.count(".") <= depth]
     tries = [("", add) for add, _ in inner]
     tries += [(base, add) for add, module in inner if (base := _base_prefix(module))]
 
@@ -157,11 +174,16 @@ def _prefixes(keys: Iterable[str], names: Iterable[str], model: nn.Module) -> tu
     return max(tries, key=found)
 
 
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By the prefix of the plain names in each. A wrapper gives way to what it wraps."""
+    return {(own := plain(name)) and f"{own}.": module for name, module in model.named_modules()}
+
+
 def _declared_copies(model: nn.Module) -> Iterable[str]:
     """The names of tied tensors. On the meta device, transformers 5.0 does not tie them."""
-    for name, module in model.named_modules():
+    for prefix, module in _modules(model).items():
         for key in getattr(module, "all_tied_weights_keys", None) or ():
-            yield f"{name}.{key}" if name else key
+            yield prefix + key
 
 
 def _base_prefix(module: nn.Module) -> str:
@@ -178,7 +200,7 @@ def _renamed(name: str, own: dict[str, torch.Tensor]) -> str:
 
 def _is_dispensable(key: str, name: str, model: nn.Module) -> bool:
     """A buffer that the model computes, or what its class says that files may hold besides."""
-    buffers = [each for each, _ in model.named_buffers(remove_duplicate=False)]
+    buffers = [plain(each) for each, _ in model.named_buffers(remove_duplicate=False)]
     if name in buffers:
         return True
     if any(key.endswith(end) and any(b.endswith(end) for b in buffers) for end in _COMPUTED):

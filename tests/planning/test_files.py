@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from fusedcomm.planning import files
+from fusedcomm import jsonfile
 from fusedcomm.planning.plan import Plan, PlanError
 from fusedcomm.planning.profile import Profile
 from tests.planning.profiles import changed, drawn, limit_for
@@ -108,7 +108,7 @@ def test_a_plan_is_checked_when_it_is_loaded():
 
 
 def test_a_huge_file_is_refused(thing, path):
-    os.truncate(path, files.MAX_FILE_BYTES + 1)
+    os.truncate(path, jsonfile.MAX_BYTES + 1)
     with pytest.raises(PlanError, match="larger than the limit of 64 MiB"):
         type(thing).load(path)
 
@@ -122,16 +122,16 @@ def test_a_failed_save_keeps_the_old_file_and_leaves_nothing(thing, path, monkey
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    path.write_text("old")
+    path.write_text(old := path.read_text() + " ")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(PlanError, match=r"cannot write .*No space left"):
         thing.save(path)
-    assert path.read_text() == "old"
+    assert path.read_text() == old
     assert os.listdir(path.parent) == [path.name]
 
 
 def test_saving_keeps_a_link_and_the_permissions(thing, path):
-    path.write_text("old")
+    path.write_text("")
     path.chmod(0o640)
     link = path.with_name("link")
     link.symlink_to(path)
@@ -139,6 +139,18 @@ def test_saving_keeps_a_link_and_the_permissions(thing, path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o640
     assert type(thing).load(path) == thing
+
+
+def test_a_save_replaces_only_a_file_of_its_own_format(thing, path):
+    path.write_bytes(path.read_text()[:-9].encode("utf-16"))
+    thing.save(path)
+    assert type(thing).load(path) == thing
+    other = "fusedcomm profile" if isinstance(thing, Plan) else "fusedcomm plan"
+    for text in ("notes", '{"epochs": 3}', f'{{"format": "{other}"}}'):
+        path.write_text(text)
+        with pytest.raises(PlanError, match="is left as it is"):
+            thing.save(path)
+        assert path.read_text() == text
 
 
 def test_bad_paths_are_named(thing, tmp_path):
