@@ -187,10 +187,13 @@ def collect(
 ) -> tuple[list[Param], Callable[[str], bool]]:
     """The parameters that have elements, in registration order, and a test of a name for "local".
 
+    Local ones come last: ranks may have different ones, and know the others by their index.
     `meta_allowed` takes a model on the meta device even if `shard` leaves all its weights whole.
     """
     names: dict[object, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
+        if shard.get(prefix) == "local":  # On this rank it may be empty.
+            names[prefix] = [prefix]
         for own in (_torch.own_parameters(module), _torch.own_buffers(module)):
             for key, tensor in own.items():
                 name = f"{prefix}.{key}" if prefix else key
@@ -221,7 +224,9 @@ def collect(
                     each.dtype, each.device, strides, placement, each.requires_grad,
                     gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
                 )  # fmt: skip
-    found = list(params.values())
+    found = sorted(params.values(), key=lambda param: param.placement == "local")
+    for index, param in enumerate(found):
+        param.index = index
     if not any(param.trainable for param in found):
         raise InputError("expected a model with a parameter that requires a gradient, got none")
     placed = [param for param in found if param.device.type != "meta"]
