@@ -1,3 +1,4 @@
+import compileall
 import sys
 
 import pytest
@@ -40,6 +41,13 @@ FULL = (
     "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16]",
     "tests/gpu/test_kernels.py::TestTriton::test_plain_copies",
 )
+
+
+def pytest_configure(config):
+    """Where Python is told to write no bytecode, each of a thousand ranks would compile anew."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("fusedcomm", "kernels", "tests"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

@@ -1,10 +1,11 @@
 """Runs a function, or a script, on several real ranks.
 
-Importing torch takes seconds, so ranks are forked from one server process that has done it. Every
+Importing torch takes seconds, so ranks are forked from a server process that has done it. Every
 test gets fresh processes, and may kill or freeze them.
 """
 
 import atexit
+import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -18,8 +19,10 @@ import textwrap
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -31,6 +34,9 @@ DEADLINE = float(os.environ.get("TEST_DEADLINE_SECONDS", 120))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
+# The frameworks take longer to import than torch does, and other tests must run without them.
+_with_frameworks = forkserver.ForkServer()
+_with_frameworks.set_forkserver_preload(["tests.support.preload_frameworks"])
 
 
 def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kwargs):
@@ -44,7 +50,8 @@ def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kw
             receiver, sender = _context.Pipe(duplex=False)
             setup = rank, world, backend, folder, deadline
             process = _context.Process(target=_rank, args=(setup, sender, function, args, kwargs))
-            process.start()
+            with _server_for(function):
+                process.start()
             sender.close()
             processes.append(process)
             if rank not in lost:
@@ -59,6 +66,13 @@ def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kw
             stacks = [f"{file.name}:\n{file.read_text()}" for file in Path(folder).glob("stacks*")]
             raise AssertionError("\n".join([*problems, *(s for s in stacks if s.count("\n") > 1)]))
     return results
+
+
+def _server_for(function):
+    if not function.__module__.startswith("tests.integrations."):
+        return contextlib.nullcontext()
+    connect = _with_frameworks.connect_to_new_process
+    return mock.patch.object(forkserver, "connect_to_new_process", connect)
 
 
 def _collect(pipes, world, deadline):
