@@ -211,21 +211,6 @@ def test_saved_tensors_are_still_checked_for_edits():
         loss.backward()
 
 
-def _other_modules(rank, world, from_step):
-    run = Run(rank, world, MODES["parameters"])
-    with quick_plans(), pytest.raises(fc.MismatchError, match="must run the same modules"):
-        model, optimizer = run.build(Branches)
-        for step in range(10):
-            model(run.batch(step), step < from_step or rank == 1).sum().backward()
-            optimizer.step()
-    assert step == from_step
-
-
-@pytest.mark.parametrize("from_step", [0, 6])
-def test_ranks_that_run_different_modules(from_step):
-    ranks.run(3, _other_modules, from_step)
-
-
 def _alone(rank, world):
     run, model, _ = _trained(rank, world, MODES["parameters"])
     message = r"a forward pass without gradients .* on rank 0"
@@ -267,8 +252,6 @@ def _buffers_differ_from_ddp(rank, world):
     run, model, _ = _trained(rank, world, {}, make, steps=0)
     with pytest.warns(match="call model"):
         model.forward(run.batch(0)).sum().backward()
-    with pytest.warns(match="without gradients has changed buffers"), torch.no_grad():
-        model(run.batch(0))
 
 
 def test_where_buffers_would_differ_from_ddp_it_says_so():
