@@ -126,6 +126,11 @@ class Replay(Order):
         """The ranks whose post has arrived. `session.wait_until` wakes for each."""
         return self._posts.get(subject, frozenset())
 
+    @property
+    def awaited(self) -> str | None:
+        """The subject of the meeting at which some rank is waiting, if one is."""
+        return None if (expected := self._expected) is None else str(expected["subject"])
+
     def finished(self, transfer: Transfer) -> None:
         if self._queue:
             with self._lock:

@@ -96,7 +96,7 @@ class Session:
                 connections.timeline.close()
             raise
         self.traced, self.timeline = connections.traced, connections.timeline
-        self._topic = f"session {connections.number}"
+        self.topic = f"session {connections.number}"  # The same on all ranks, and no other's.
         if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
             watchdog.allow(peers, timeout)
 
@@ -112,7 +112,7 @@ class Session:
         )
         self._thread = threading.Thread(target=self._run, name="fusedcomm-schedule", daemon=True)
         _live.add(self)
-        self.witness.probes[self._topic] = self._standing
+        self.witness.probes[self.topic] = self._standing
         # Registered last, it runs first: before fc.init's hook takes the process group down.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
@@ -218,7 +218,7 @@ class Session:
             others = isinstance(error, (WireError, DeadlineError))  # It may be another rank's.
             if isinstance(error, WireError):
                 self._broken.wait(_REASON_SECONDS)
-            outcome = (others and self._reason) or explain(error, self.witness, self._topic)
+            outcome = (others and self._reason) or explain(error, self.witness, self.topic)
             outcome = (others and self._reason) or outcome
         finally:
             self._settle(outcome)
@@ -472,7 +472,7 @@ class Session:
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.
             self.log(failure)
-        del self.witness.probes[self._topic]
+        del self.witness.probes[self.topic]
         _live.discard(self)
 
 
