@@ -157,6 +157,12 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def will_accumulate(parameter: Tensor) -> bool:
+    """Whether the innermost running backward adds to the gradient of this leaf, which needs one."""
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """When the innermost running backward ends well, on the stream that it was called on."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

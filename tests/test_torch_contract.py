@@ -206,6 +206,14 @@ def test_a_selective_checkpoint_looks_past_internal_hooks(recwarn):
     assert weight.grad == 1 and not [each for each in recwarn if "hooks" in str(each.message)]
 
 
+def test_autograd_tells_which_gradients_it_will_compute():
+    used, idle, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    loss = used.exp()
+    loss.register_hook(lambda _: seen.extend(map(_torch.will_accumulate, (used, idle))))
+    loss.backward()
+    assert seen == [True, False]
+
+
 def test_modules():
     model, depths = nn.Sequential(norm := nn.BatchNorm1d(2)), []
     assert isinstance(norm, _torch.NormLayer) and _torch.own_modules(model) == {"0": norm}
