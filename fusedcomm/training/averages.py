@@ -16,8 +16,8 @@ import torch
 
 from .. import _torch
 from ..errors import FusedCommError
-from .grad_calls import Edit
-from .gradients import Gradient, Source, StandIn, mark, own, unmark
+from .grad_calls import Edit, apply_in_turn
+from .gradients import Gradient, Locals, Source, StandIn, mark, own, unmark
 from .habits import Habits
 from .halves import Halves, pieces_of
 from .norms import Norms
@@ -44,14 +44,22 @@ class Averages:
     ) -> None:
         """`note_stream` is called on the stream whose work the noted edits must follow."""
         self.halved = False  # Whether the last backward's all-reduces were.
+        self.local: Locals | None = None
         self._runner, self._params, self._habits = runner, params, habits
         self._lock, self._note_stream = lock, note_stream
-        self._norms = Norms(runner.replay, params)
+        shared = sum(param.placement != "local" for param in params)
+        self._norms = Norms(runner.replay, shared, params[0].device)
         self._self: weakref.ref[Source] = weakref.ref(self)
         self._stand_ins: dict[Param, weakref.ref[StandIn]] = {}
         self._edits: dict[Param, list[Edit]] = defaultdict(list)
         self._watched: dict[Param, Tensor] = {}
-        self._versions: dict[Param, int] = {}
+        self._versions: dict[Param, int] = {}  # Of those, as the table has them,
+        self._edited: dict[Param, int] = {}  # and after the last edit that we saw.
+
+    @property
+    def always_watched(self) -> bool:
+        """Whether residuals or local gradients need us to see every norm and edit."""
+        return self._runner.residuals is not None or self.local is not None
 
     def end_backward(self, flying: list[Reduce]) -> list[Reduce]:
         """Launch the norms and the second halves, if any. Returns all in the order of arrival."""
@@ -101,13 +109,7 @@ class Averages:
     def arrived(self, params: Sequence[Param]) -> None:
         """Their averages are in their `.grad`, and get the edits that were noted."""
         noted = [(p, edits) for p in params if self._edits and (edits := self._edits.pop(p, None))]
-        for turn in range(max((len(edits) for _, edits in noted), default=0)):
-            alike: dict[int, tuple[Edit, list[Tensor]]] = {}
-            for param, edits in noted:
-                if turn < len(edits) and (gradient := param.parameter.grad) is not None:
-                    alike.setdefault(id(edits[turn]), (edits[turn], []))[1].append(gradient)
-            for edit, gradients in alike.values():
-                edit.apply(gradients)
+        apply_in_turn([(g, edits) for p, edits in noted if (g := p.parameter.grad) is not None])
         for param in params if self._stand_ins else ():
             if (held := self.held(param)) is not None:
                 held.origin = param.parameter.grad
@@ -120,7 +122,7 @@ class Averages:
     def watch(self, params: Iterable[Param]) -> None:
         for param in params:
             if type(gradient := param.parameter.grad) is Tensor:
-                self._versions[param] = _torch.version(gradient)
+                self._versions[param] = self._edited[param] = _torch.version(gradient)
                 self._watched[param] = mark(gradient, self._self, param.index)
 
     def unwatch(self, only: Iterable[Tensor] | None = None) -> None:
@@ -129,6 +131,20 @@ class Averages:
             ids = None if only is None else set(map(id, only))
             for param in [p for p in self._watched if ids is None or id(p.parameter) in ids]:
                 unmark(self._watched.pop(param))
+
+    def rewritten(self, params: Iterable[Param]) -> list[Param]:
+        """The replicated ones whose gradient has been dropped, replaced or written unseen."""
+
+        def is_intact(param: Param) -> bool:
+            if param.state is REDUCING:
+                return param.set_to_none is None
+            if (gradient := param.parameter.grad) is None:
+                return False
+            return self._watched.get(param) is gradient and (
+                _torch.version(gradient) == self._edited[param]
+            )
+
+        return [param for param in params if param.placement == "none" and not is_intact(param)]
 
     # As a source.
 
@@ -167,7 +183,17 @@ class Averages:
                 else:
                     now.append(gradient)
             if now:
-                edit.apply([self.whole(gradient, None) for gradient in now])
+                wholes = [self.whole(gradient, None) for gradient in now]
+                params = [self._params[gradient.number] for gradient in now]
+                seen = [
+                    p for p, g in zip(params, wholes) if self._edited.get(p) == _torch.version(g)
+                ]
+                edit.apply(wholes)
+                self._edited |= {
+                    p: _torch.version(self._watched[p]) for p in seen if p in self._watched
+                }
+            if (residuals := self._runner.residuals) is not None:
+                residuals.follow([self._params[each.number] for each in gradients], edit)
             self._norms.follow(followed, edit)
             for param in followed if self._watched else ():
                 if param in self._watched:
@@ -179,7 +205,7 @@ class Averages:
             current = self._flies(gradient) or self._watched.get(param) is own(gradient)
             if current and func is not None and param.step is None:
                 self._habits.spoil()
-                if not self.halved:
+                if not (self.halved or self.always_watched):
                     self.unwatch()
             if type(gradient) is not StandIn:
                 return gradient

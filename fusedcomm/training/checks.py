@@ -111,7 +111,8 @@ def check_budget(
     """
     if options.budget_bytes is None or options.plan is not None:
         return options
-    reserved = sum(4 * p.numel for p in params if p.trainable and options.error_feedback)
+    coded = [p for p in params if p.trainable and p.placement != "local"]
+    reserved = sum(4 * param.numel for param in coded) if options.error_feedback else 0
     for optimizer in filter(elementwise.owned.get, optimizers):
         held = set(map(id, tensors_of(optimizer)))
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
@@ -147,7 +148,9 @@ def describe(
 
 
 def _check_plan(plan: Plan, params: list[Param], options: Options) -> None:
-    if plan.shard != options.shard and options.shard != "auto":
+    # Local parameters are each rank's own, and make its mode "mixed".
+    with_local = "local" in {*plan.placements, *(param.placement for param in params)}
+    if plan.shard != options.shard and options.shard != "auto" and not with_local:
         raise InputError(
             f"plan: expected one for shard={options.shard!r}, got one for {plan.shard!r}"
         )

@@ -4,6 +4,8 @@ import torch
 
 from .._torch import unguarded
 from ..errors import FusedCommError
+from .grad_calls import Norm
+from .gradients import own_norms
 from .parallel import Parallel
 
 
@@ -13,22 +15,24 @@ def clip(
 ) -> torch.Tensor:
     """Replicated gradients count once. Shards and local ones count on every rank."""
     scattered = parallel.stepper.scattered
-    spread = scattered.spread.params
-    apart = {id(param.parameter) for param in spread}
+    spread = scattered.spread.entries
+    apart = {
+        id(p.parameter) for p in parallel.params if p.shard is not None or p.placement == "local"
+    }
     parameters = list(parallel.model.parameters())
     alike = [g for each in parameters if id(each) not in apart and (g := each.grad) is not None]
-    norm = torch.nn.utils.get_total_norm(alike, order)
-    if spread:
+    if not spread:
+        norm = torch.nn.utils.get_total_norm(alike, order)
+    else:
         if order <= 0:
             raise FusedCommError(f"norm_type: expected a positive number with shards, got {order}")
         with unguarded():
+            norms = own_norms(Norm(alike, order, None)) if alike else []
             scattered.follow_shards()
             label = f"the norm of fc.clip_grad_norm_ to {max_norm} in the {order:g}-norm"
             scattered.spread.refresh(order, label)
-            norms = scattered.spread.table.read(spread, order)
-        norm = torch.linalg.vector_norm(
-            torch.cat([norms, norm.view(1)] if alike else [norms]), order
-        )
+            tabled = scattered.spread.table.read(spread, order)
+        norm = torch.linalg.vector_norm(torch.cat([tabled, *map(torch.atleast_1d, norms)]), order)
         wide = any(
             param.master_dtype in (torch.float64, torch.complex128) for param in parallel.params
         )

@@ -60,6 +60,17 @@ class Edit(NamedTuple):
 ZERO = Edit("zero")
 
 
+def apply_in_turn(noted: Sequence[tuple[Tensor, Sequence[Edit]]]) -> None:
+    """Give each tensor its edits in their order, with one call for those that share an edit."""
+    for turn in range(max((len(edits) for _, edits in noted), default=0)):
+        alike: dict[int, tuple[Edit, list[Tensor]]] = {}
+        for tensor, edits in noted:
+            if turn < len(edits):
+                alike.setdefault(id(edits[turn]), (edits[turn], []))[1].append(tensor)
+        for edit, tensors in alike.values():
+            edit.apply(tensors)
+
+
 def as_norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Norm | None:
     """None unless it asks for positive norms over whole tensors."""
     if (parse := _NORMS.get(func)) is None:

@@ -8,7 +8,7 @@ source gives the whole gradient, waiting for it if it must, or raises.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -23,8 +23,25 @@ from .params import Param
 Tensor = torch.Tensor
 
 
+class Locals(Protocol):
+    """Adds all ranks' local gradients to the calls on a model's. See Note [Local gradients]."""
+
+    def total_norm(self, asked: Norm) -> dict[int, Tensor]:
+        """The norms that it answers for, by position."""
+
+    def find_non_finite(self, gradients: Sequence[Tensor], found: Tensor) -> None:
+        """It may raise GradScaler's flag."""
+
+    def agree_on(self, edit: Edit) -> Edit:
+        """The edit to make in its place."""
+
+
 class Source(Protocol):
     """Called unguarded, with gradients of its own."""
+
+    @property
+    def local(self) -> Locals | None:
+        """None unless some rank has local parameters in its model."""
 
     def norms(
         self, gradients: list["Gradient"], order: float, dtype: torch.dtype
@@ -172,12 +189,25 @@ def _by_source(tensors: Sequence[Any]) -> dict[tuple[Source | None, torch.dtype]
     return positions
 
 
-def _norms(asked: Norm) -> list[Tensor] | None:
+def _locals_of(sources: Iterable[tuple[Source | None, torch.dtype]]) -> list[Locals]:
+    return list(dict.fromkeys(each.local for each, _ in sources if each and each.local))
+
+
+def own_norms(asked: Norm) -> list[Tensor]:
+    """The norm of each gradient, from its source or its elements. Call it unguarded."""
+    norms = _norms(asked, in_total=False)
+    return norms or _torch.foreach_norm(_wholes(asked.tensors, None), asked.order, asked.dtype)  # type: ignore[return-value]
+
+
+def _norms(asked: Norm, in_total: bool = True) -> list[Tensor] | None:
     """None if no source knows any."""
     tensors: Sequence[Any] = asked.tensors
     norms: dict[int, Tensor] = {}
-    for (source, dtype), positions in _by_source(tensors).items():
-        if source is not None:
+    by_source = _by_source(tensors)
+    for local in _locals_of(by_source) if in_total else ():
+        norms |= local.total_norm(asked)
+    for (source, dtype), positions in by_source.items():
+        if source is not None and positions[0] not in norms:
             gradients = [tensors[at] for at in positions]
             known = source.norms(gradients, asked.order, (asked.dtype or dtype).to_real())
             norms.update((at, norm) for at, norm in zip(positions, known) if norm is not None)
@@ -191,7 +221,12 @@ def _norms(asked: Norm) -> list[Tensor] | None:
 
 def _edit(tensors: Sequence[Any], edit: Edit, found: Tensor | None) -> None:
     """`found` is GradScaler's flag, which must come out the same on every rank."""
-    for (source, _), positions in _by_source(tensors).items():
+    by_source = _by_source(tensors)
+    for local in _locals_of(by_source):
+        if found is not None:
+            local.find_non_finite(tensors, found)
+        edit = local.agree_on(edit)
+    for (source, _), positions in by_source.items():
         gradients = [tensors[at] for at in positions]
         if found is not None:
             if source is None or (flag := source.non_finite(gradients)) is None:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -22,10 +23,20 @@ _INDICES_KEPT = 16
 _RUN = 1 << 17  # Over many more elements, the host's float32 sum is off in the third digit.
 
 
+@dataclass(frozen=True)
+class Column:
+    """A place in the table that no shared parameter has."""
+
+    index: int
+
+
+Entry = Param | Column
+
+
 class Piece(NamedTuple):
     """Elements of a gradient that count on this rank alone, once multiplied by `scale`."""
 
-    param: Param
+    param: Entry
     tensor: Tensor
     scale: float = 1.0
 
@@ -33,15 +44,15 @@ class Piece(NamedTuple):
 class Norms:
     """They are in float64, so a norm is finite just if its gradient is. Call it unguarded."""
 
-    def __init__(self, replay: Replay, params: list[Param]) -> None:
+    def __init__(self, replay: Replay, count: int, device: torch.device) -> None:
         self.orders: tuple[float, ...] = ()
-        self._replay, self._count, self._device = replay, len(params), params[0].device
-        self._known: set[Param] = set()
+        self._replay, self._count, self._device = replay, count, device
+        self._known: set[Entry] = set()
         self._tickets: list[Reducing] = []
         self._sent: list[Tensor] = []  # Sums of powers with a last row of flags; then the maxima.
         self._table: Tensor | None = None  # A row for each order,
         self._written: streams.Event | None = None
-        self._edits: list[tuple[Sequence[Param], Edit]] = []  # and what it has yet to follow.
+        self._edits: list[tuple[Sequence[Entry], Edit]] = []  # and what it has yet to follow.
         self._flags: list[float] | None = None
         self._upload = functools.lru_cache(_INDICES_KEPT)(
             functools.partial(_upload, device=self._device)
@@ -50,10 +61,10 @@ class Norms:
     def send(
         self,
         batches: Iterable[Sequence[Piece]],
-        params: Collection[Param],
+        params: Collection[Entry],
         orders: Collection[float],
         label: str,
-        lacking: Collection[Param] = (),
+        lacking: Collection[Entry] = (),
     ) -> None:
         """All ranks call it. Each batch is measured as it comes.
 
@@ -72,7 +83,7 @@ class Norms:
                     alike[tensor.dtype, scale].append(tensor)
                     numbers[tensor.dtype, scale].append(param.index)
             for key, tensors in alike.items():
-                rows = torch.stack([_measure(tensors, order) for order in ordered])
+                rows = torch.stack([measure(tensors, order) for order in ordered])
                 measured.append(rows if key[1] == 1.0 else rows * key[1])
                 for count, number in enumerate(numbers[key], count + 1):  # noqa: B020
                     places[number].append(count)
@@ -94,16 +105,16 @@ class Norms:
         self._known, self._tickets, self._sent, self._edits = set(), [], [], []
         self._table = self._flags = None
 
-    def knows(self, param: Param, order: float) -> bool:
+    def knows(self, param: Entry, order: float) -> bool:
         return param in self._known and order in self.orders
 
-    def anyone_has(self, param: Param) -> bool:
+    def anyone_has(self, param: Entry) -> bool:
         """For one that was `lacking`. The host waits for the table, and for nothing behind it."""
         if self._flags is None:
             self._flags = self._tickets[0].read_trailer()
         return bool(self._flags[param.index])
 
-    def follow(self, params: Sequence[Param], edit: Edit | None) -> None:
+    def follow(self, params: Sequence[Entry], edit: Edit | None) -> None:
         """Their gradients are edited so; by None, in some other way."""
         if edit is None or not edit.scales:
             self._known.difference_update(params)
@@ -112,7 +123,7 @@ class Norms:
             if len(once) < len(params):  # A tied one may be listed under each of its modules.
                 self.follow(list((Counter(params) - Counter(once)).elements()), edit)
 
-    def read(self, params: Sequence[Param], order: float) -> Tensor:
+    def read(self, params: Sequence[Entry], order: float) -> Tensor:
         """A new tensor, for the current stream."""
         table = self._current()[self.orders.index(order)]
         if len(params) == 1:
@@ -149,8 +160,8 @@ class Norms:
         self._sent.append(tensor)
 
 
-def _measure(tensors: list[Tensor], order: float) -> Tensor:
-    """The host can afford to try float32 first, which is several times quicker there."""
+def measure(tensors: list[Tensor], order: float) -> Tensor:
+    """The norm of each, in float64. The host tries float32 first, which is much quicker there."""
     dtype = tensors[0].dtype
     if streams.runtime(tensors[0].device) is None and order in (2.0, math.inf):
         narrow = torch.promote_types(dtype, torch.float32)

@@ -1,6 +1,7 @@
 """Builds the parts that train a model, moves parameters between placements, and takes all down."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ from .tuning import Tuner
 
 Optimizer = torch.optim.Optimizer
 _IN_DOUBT = "_fusedcomm_in_doubt"  # On an optimizer whose ranks may have ended at different steps.
+_started: "weakref.WeakSet[Parallel]" = weakref.WeakSet()
 
 
 class Parallel:
@@ -112,6 +114,9 @@ class Parallel:
             self.passes.overlapping = self.options.overlap_forward
             self.passes.attach(self.is_local)
             self.passes.check_scripted()
+        if self.options.wire_dtype is torch.int8:
+            self._watch_loads()
+        _started.add(self)
         weakref.finalize(self, self.session.request_close).atexit = False
 
     @property
@@ -173,6 +178,7 @@ class Parallel:
 
     def close(self, in_doubt: bool) -> None:
         """Take everything off the model and its optimizers. No parameter has a shard any more."""
+        _started.discard(self)
         self.passes.detach()
         self.casts.close()
         self.stepper.unwatch()
@@ -195,6 +201,23 @@ class Parallel:
         )
         return Tuner(self.runner, self.params, self.optimizers, options, allowed, habits, levels)
 
+    def _watch_loads(self) -> None:
+        """What rounding has left over must not outlast a module's `load_state_dict`."""
+        by_id = {id(param.parameter): param for param in self.params}
+        for module in self.model.modules():
+            if own := [by_id[id(p)] for p in module.parameters(recurse=False) if id(p) in by_id]:
+                hook = attach.Attached(functools.partial(self._loaded, own), None)
+                handle = nn.Module.register_load_state_dict_post_hook(module, hook)
+                self._unwrap.append(handle.remove)
+
+    def _loaded(self, params: list[Param], *_: object) -> None:
+        if self.runner.residuals is not None:
+            self.runner.residuals.discard(params)
+        for param in params:
+            if param.owed is not None:
+                param.ready()  # A gather may still be writing what it owes.
+                param.owed.zero_()
+
     def _wrap(self, optimizer: Optimizer) -> None:
         wrappers: dict[str, Callable[..., Any]] = {
             "step": functools.partial(self._step, optimizer),
@@ -208,12 +231,13 @@ class Parallel:
         self._unwrap += [attach.wrap_method(optimizer, *each) for each in wrappers.items()]
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        self.passes.before_step()
-        if held := [param for param in self.runner.freed if param.state is HELD]:
-            raise InputError(
-                f"optimizer.step() would not reach {held[0].name!r} inside fc.gathered"
-            )
-        return self.stepper.step(optimizer, *args, **kwargs)
+        with self.pending.undo.whole_step(optimizer):
+            self.passes.before_step()
+            if held := [param for param in self.runner.freed if param.state is HELD]:
+                raise InputError(
+                    f"optimizer.step() would not reach {held[0].name!r} inside fc.gathered"
+                )
+            return self.stepper.step(optimizer, *args, **kwargs)
 
     def _unfreeze(self, params: list[Param]) -> None:
         """At the start of a backward that sends. The plan lacks them, so a new one is made."""
@@ -260,6 +284,7 @@ class Parallel:
     def _place(self, plan: Plan) -> None:
         """With shard="auto", the first steps run with the leanest placements. Plans only relax."""
         wanted = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
+        wanted |= {p.name: "local" for p in self.params if p.placement == "local"}  # Not rank 0's.
         moved = [param for param in self.params if wanted[param.name] != param.placement]
         if not moved:
             return
@@ -286,3 +311,22 @@ def _add_group(sharded: ShardedOptimizer, original: Callable[..., None], group: 
         groups = sharded.optimizer.param_groups
         groups[:] = [each for each in groups if each is not group]
         raise
+
+
+def _before_fork() -> None:
+    for parallel in list(_started):
+        parallel.pending.before_fork()
+
+
+def _after_fork() -> None:
+    """The child, such as a DataLoader's worker, gets a plain model if that has its weights."""
+    for parallel in list(_started):
+        if parallel.device.type == "cpu" and all(p.state in (READY, HELD) for p in parallel.params):
+            parallel.passes.detach()
+            parallel.stepper.unwatch()
+            for param in parallel.params:
+                param.scattered = False
+                param.become(READY)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -79,6 +79,8 @@ class Pending:
 
     def begin_backward(self) -> None:
         self.synchronize()
+        if (residuals := self._runner.residuals) is not None:
+            residuals.dropped(self.averages.rewritten(residuals.unstepped))
         self.averages.unwatch()
         self.habits.begin_backward()
         if self.defers:
@@ -101,7 +103,8 @@ class Pending:
         if not (self.defers and self._flying):
             self.synchronize()
             observed = self._notices.overlap_forward and self._runner.recorder is not None
-            return self.averages.watch(replicated if observed or self.averages.halved else ())
+            watched = observed or self.averages.halved or self.averages.always_watched
+            return self.averages.watch(replicated if watched else ())
         for position, operation in enumerate(self._flying):
             for param in operation.params:
                 param.last = position
@@ -129,8 +132,19 @@ class Pending:
             if param.state is ARRIVING:
                 param.ready()
 
+    def before_fork(self) -> None:
+        """The child could not wait for what is pending. It cannot use a GPU's weights at all."""
+        if self._device.type == "cpu":
+            with self.lock, contextlib.suppress(FusedCommError):  # The next call raises it again.
+                if not self._applying:
+                    self.synchronize()
+
     def settle(self, params: Sequence[Param]) -> None:
         self._settle_through(max(param.last for param in params))
+
+    def overlaps_clipping(self) -> bool:
+        """Whether the last backward has left second halves to travel past the step."""
+        return self.defers and self.averages.halved
 
     def verify(self) -> None:
         verify(self._held, self._agreement)
@@ -172,7 +186,7 @@ class Pending:
             self._settle_through(len(self._flying) - 1)
             self.await_arrivals()
             self.averages.unwatch(tensors_of(optimizer))
-            self.undo.before_step(vars(optimizer)["state"], (), self._last)
+            self.undo.before_step(deferred.state_of(optimizer), (), self._last)
         return noted
 
     def _note_step(self, optimizer: Optimizer) -> bool:

@@ -13,7 +13,7 @@ from .._torch import unguarded
 from ..buffers.layout import shard_numel
 from ..errors import FusedCommError
 from .grad_calls import ZERO, Edit, edits_elementwise
-from .gradients import Gradient, Source, StandIn, mark, own
+from .gradients import Gradient, Locals, Source, StandIn, mark, own
 from .ops import Reduce, alignment
 from .params import Param
 from .runner import Runner
@@ -26,6 +26,7 @@ class Scattered:
     def __init__(self, runner: Runner, params: list[Param]) -> None:
         self.gradients: dict[Param, torch.Tensor] = {}  # Each is its shard's `.grad`.
         self.spread = Spread(runner, params, self.gradients)
+        self.local: Locals | None = None
         self._runner, self._params = runner, params
         self._self: weakref.ref[Source] = weakref.ref(self)
 
@@ -63,6 +64,7 @@ class Scattered:
         """Also the whole gradients that wait under no_sync."""
         zeroed, joining = [], self._runner.joining
         for param in params:
+            self._drop_residual(param)
             assert param.shard is not None
             param.parameter.grad = None
             if set_to_none:
@@ -126,7 +128,9 @@ class Scattered:
             name = "mul" if edit.name == "unscale" else edit.name
             joining.announce("an edit", [param.index for param in params], name, plain)
         edit.apply([self.gradients[param] for param in params])
-        self.spread.table.follow(params, edit.kept())
+        self.spread.table.follow(params, edit := edit.kept())
+        if self._runner.residuals is not None:
+            self._runner.residuals.follow(params, edit)
 
     # As a source.
 
@@ -149,6 +153,7 @@ class Scattered:
         if type(gradient) is not StandIn and edits_elementwise(func):
             self._runner.joining.refuse(f"{_name(func)} on a sharded gradient", ask=False)
             self.spread.table.follow([param], None)
+            self._drop_residual(param)
             return gradient
         raise FusedCommError(
             f"{_name(func)} cannot read the gradient of {param.name!r}, which is sharded across "
@@ -174,6 +179,11 @@ class Scattered:
         if self.gradients.pop(param, None) is not None:
             param.scattered = False
             param.become(param.state)
+            self._drop_residual(param)
+
+    def _drop_residual(self, param: Param) -> None:
+        if self._runner.residuals is not None:
+            self._runner.residuals.dropped([param])
 
     def _allocate(self, params: list[Param]) -> list[torch.Tensor]:
         """As views of one buffer, which is quicker. They share a dtype."""

@@ -17,6 +17,7 @@ from ..errors import FusedCommError
 from . import deferred
 from .agreement import Agreement
 from .gradients import StandIn
+from .local_grads import LocalGrads
 from .options import Notices
 from .params import ARRIVING, Param, numbers_of, tensors_of
 from .pending import Pending, exposed_among, verify, why_exposed
@@ -41,6 +42,10 @@ class Stepper:
     ) -> None:
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self.scattered = Scattered(runner, params)
+        self._local: LocalGrads | None = None
+        if (spread := self.scattered.spread).columns:
+            self._local = LocalGrads(runner, params, optimizers, spread, pending.overlaps_clipping)
+            self.scattered.local = pending.averages.local = self._local
         self._runner, self._shards, self._pending = runner, shards, pending
         self._agreement, self._optimizers, self._notices = agreement, optimizers, notices
         self._params = params
@@ -58,10 +63,14 @@ class Stepper:
                     self._agreement.expect(held)
                 verify(held, self._agreement)
                 self.scattered.receive(scattered)
-            if scattered or any(p.placement == "local" and p.trainable for p in self._params):
+            if scattered or self._local is not None:
                 self.scattered.spread.send()
+            if self._local is not None:
+                self._local.watch()
             flying = [operation for operation, _ in sent if not operation.scatters]
             self._pending.end_backward(flying, held, hooked)
+        if (residuals := self._runner.residuals) is not None:
+            residuals.await_step(self._params_of(self._optimizers))
         self._runner.sent = []  # Until now, an exception would have left it half received.
         self._runner.end_step()
 
@@ -82,7 +91,11 @@ class Stepper:
         if early and closure is not None:
             with torch.enable_grad():
                 loss, args, kwargs = closure(), (), {}
-        self.scattered.spread.unwatch(tensors_of(optimizer))
+        if self._local is not None:
+            self._local.unwatch(tensors_of(optimizer))
+        if (residuals := self._runner.residuals) is not None:
+            with self._pending.lock, unguarded():
+                residuals.dropped(self._pending.averages.rewritten(self._params_of([optimizer])))
         if sharded is None or not has_shards:
             result = self._step(optimizer, original, args, kwargs)
             return loss if early else result
@@ -129,7 +142,8 @@ class Stepper:
         set_to_none = bool(args[0] if args else kwargs.get("set_to_none", True))
         with self._pending.lock:
             self.unwatch(optimizer)
-            self._discard(self._unstepped & {optimizer} if optimizer else self._unstepped)
+            if (residuals := self._runner.residuals) is not None and residuals.unstepped:
+                residuals.dropped(self._params_of([optimizer]) if optimizer else self._params)
             if not self._pending.any and not self.sharded:
                 return original(*args, **kwargs)
             if optimizer in self.sharded and optimizer is not None:
@@ -171,7 +185,7 @@ class Stepper:
 
     def unwatch(self, optimizer: Optimizer | None = None) -> None:
         """Its whole gradients, or else all, are plain tensors again."""
-        for source in (self._pending.averages, self.scattered.spread):
+        for source in filter(None, (self._pending.averages, self._local)):
             source.unwatch(None if optimizer is None else tensors_of(optimizer))
 
     def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
@@ -208,19 +222,14 @@ class Stepper:
                 undo.stepping = False
         if optimizer in self._unstepped:  # Only now, since a closure runs its own backward.
             self._unstepped.remove(optimizer)
-            if self._runner.residuals is not None and hasattr(optimizer, "found_inf"):
-                self._discard([optimizer], unless=optimizer.found_inf.eq(0).float().view(()))
+            if (residuals := self._runner.residuals) is not None:
+                residuals.stepped(self._params_of([optimizer]), vars(optimizer).get("found_inf"))
             self._agreement.steps += self._steps_shared(optimizer)
         return result
 
-    def _discard(self, skipped: Collection[Optimizer], unless: torch.Tensor | None = None) -> None:
-        """The residuals of gradients that are dropped without a step go with them."""
-        if skipped and (residuals := self._runner.residuals) is not None:
-            ids = {id(each) for optimizer in skipped for each in tensors_of(optimizer)}
-            own = (
-                p for p in self._params if id(p.parameter if p.shard is None else p.shard) in ids
-            )
-            residuals.discard(own, unless)
+    def _params_of(self, optimizers: Collection[Optimizer]) -> list[Param]:
+        ids = {id(each) for optimizer in optimizers for each in tensors_of(optimizer)}
+        return [p for p in self._params if id(p.parameter if p.shard is None else p.shard) in ids]
 
     def _steps_shared(self, optimizer: Optimizer) -> bool:
         """Whether it steps anything that all ranks keep alike: for a shard, with a gradient."""
