@@ -70,7 +70,7 @@ class Replay(Order):
         self._expected: Message | None = None
         self._arrivals: dict[int, Message] = {}
         self._first_arrival = 0.0
-        self._posts: dict[str, frozenset[int]] = {}
+        self._posts: dict[str, dict[int, int]] = {}  # By subject and rank, the latest step.
 
     def put(self, transfer: Transfer) -> None:
         """See Note [Fixed points]."""
@@ -117,14 +117,15 @@ class Replay(Order):
             session.raise_if_stopped()
         return self._answer[1]
 
-    def post(self, subject: str) -> None:
+    def post(self, subject: str, step: int) -> None:
         """Tell every rank that this one has done something. Unlike a meeting, it waits for none."""
-        self._outbox.append({"post": subject})
+        self._outbox.append({"post": [subject, step]})
         self.session.wake()
 
-    def posted(self, subject: str) -> frozenset[int]:
-        """The ranks whose post has arrived. `session.wait_until` wakes for each."""
-        return self._posts.get(subject, frozenset())
+    def posted(self, subject: str, step: int) -> list[int]:
+        """The ranks that have posted it for that step or a later one. Each wakes `wait_until`."""
+        with self.session.changed:
+            return [rank for rank, last in self._posts.get(subject, {}).items() if last >= step]
 
     @property
     def awaited(self) -> str | None:
@@ -175,7 +176,9 @@ class Replay(Order):
             self.session.tell_all({"posted": message["post"], "by": rank})
         elif "posted" in message:
             with self.session.changed:
-                self._posts[message["posted"]] = self.posted(message["posted"]) | {message["by"]}
+                subject, step = message["posted"]
+                steps = self._posts.setdefault(subject, {})
+                steps[message["by"]] = max(step, steps.get(message["by"], step))
                 self.session.changed.notify_all()
         elif "expect" in message:
             self._expected = message
