@@ -85,7 +85,7 @@ class Materializer:
                     self._used[param] = self._shards.join(param, param.shard)
         return {id(param.parameter): self._used[param] for param in params}
 
-    def used(self) -> None:
+    def used(self, result: object = None) -> None:
         """What a visit has used stays until it ends."""
 
     def settle(self, params: Sequence[Param]) -> None:
