@@ -294,6 +294,10 @@ def is_wrapper(module: nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule)
 
 
+WRAPPED_AS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+"""Under these names torch.compile, checkpoint_wrapper and FSDP hold the module that they wrap."""
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else the one given."""
     return model._orig_mod if is_wrapper(model) else model  # type: ignore[return-value]

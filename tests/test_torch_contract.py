@@ -427,3 +427,12 @@ def _on_a_gpu(rank, world, device):
 @pytest.mark.gpu
 def test_cuda_and_nccl():
     on_gpus("nccl", _on_a_gpu)
+
+
+def test_the_names_under_which_wrappers_hold_a_module():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrapped = (wrap(torch.nn.ReLU()) for wrap in (torch.compile, checkpoint_wrapper))
+    names = {name for each in wrapped for name, _ in each.named_children()}
+    assert names | {FSDP_WRAPPED_MODULE} == _torch.WRAPPED_AS
