@@ -1,8 +1,14 @@
 import compileall
+import os
 import sys
+
+# Idle OpenMP threads would spin on the cores that other tests need. It is read as torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
+
+from tests.support import cores
 
 # They pack 25 million elements many times, which the stand-in's interpreter is too slow for.
 TOO_BIG_FOR_THE_STAND_IN = {
@@ -41,6 +47,28 @@ FULL = (
     "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16]",
     "tests/gpu/test_kernels.py::TestTriton::test_plain_copies",
 )
+# These compare values, and take a third less time on one core. Tests of threads, deadlines and
+# faults, and the loops of test_delays.py and test_generated.py, run on all cores at once.
+ON_ONE_CORE = (
+    "tests/integrations/",
+    "tests/test_docs.py",
+    *(
+        f"tests/training/test_{name}.py"
+        for name in (
+            "api", "checkpoints", "clipping", "compile", "errors", "gradient_edits", "int8",
+            "levels", "owners", "param_dtype", "parity", "placements", "replanning", "scopes",
+        )
+    ),
+)  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _cores(request):
+    before = cores.current()
+    if request.node.nodeid.startswith(ON_ONE_CORE):
+        cores.apply(cores.of_this_worker())
+    yield
+    cores.apply(before)
 
 
 def pytest_configure(config):

@@ -5,7 +5,6 @@ test gets fresh processes, and may kill or freeze them.
 """
 
 import atexit
-import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -28,6 +27,7 @@ import torch
 import torch.distributed as dist
 
 from fusedcomm.transport.gloo_groups import _polite_threads
+from tests.support import cores
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = float(os.environ.get("TEST_DEADLINE_SECONDS", 120))
@@ -44,14 +44,13 @@ def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kw
 
     The ranks in `lost` are expected never to return; their result is None.
     """
+    frameworks = function.__module__.startswith("tests.integrations.")
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = {}, []
         for rank in range(world):
             receiver, sender = _context.Pipe(duplex=False)
             setup = rank, world, backend, folder, deadline
-            process = _context.Process(target=_rank, args=(setup, sender, function, args, kwargs))
-            with _server_for(function):
-                process.start()
+            process = fork(_rank, (setup, sender, function, args, kwargs), frameworks)
             sender.close()
             processes.append(process)
             if rank not in lost:
@@ -68,11 +67,18 @@ def run(world, function, *args, lost=(), backend="gloo", deadline=DEADLINE, **kw
     return results
 
 
-def _server_for(function):
-    if not function.__module__.startswith("tests.integrations."):
-        return contextlib.nullcontext()
-    connect = _with_frameworks.connect_to_new_process
-    return mock.patch.object(forkserver, "connect_to_new_process", connect)
+def fork(target, args, frameworks=False):
+    """Start a process from a server. It gets the cores of its caller, not those of the server."""
+    process = _context.Process(target=_on_cores, args=(cores.current(), target, args))
+    connect = (_with_frameworks if frameworks else forkserver).connect_to_new_process
+    with mock.patch.object(forkserver, "connect_to_new_process", connect):
+        process.start()
+    return process
+
+
+def _on_cores(scheduling, target, args):
+    cores.apply(scheduling)
+    target(*args)
 
 
 def _collect(pipes, world, deadline):
@@ -155,7 +161,11 @@ def environment(**variables):
 
 
 _SCRIPT = """
+import gc
+gc.disable()
 import os, sys, torch, torch._dynamo, torch.distributed as dist, fusedcomm as fc
+fc.parallelize, fc.save_checkpoint, fc.Scheduler, fc.barrier
+gc.enable()
 # One interpreter forks the ranks, which then exit as any script does.
 for case, source in enumerate(CASES):
     children = []
