@@ -1,11 +1,11 @@
 """Starts the scripts of examples/ as a user does, and fetches the model that some need."""
 
 import subprocess
-import sys
 
 import pytest
 
 from tests.support import ranks
+from tests.support.forked_python import forked_python
 
 GPT = "distilbert/distilgpt2"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
@@ -23,10 +23,12 @@ def distilgpt2():
         pytest.skip(f"{GPT} cannot be downloaded: {error}")
 
 
-def launch(launcher, script, *flags, **variables):
+def launch(launcher, script, *flags, frameworks=True, **variables):
     """On the CPU. Returns what it printed."""
-    command = [sys.executable, *launcher, ranks.ROOT / "examples" / script, *flags]
+    path = ranks.ROOT / "examples" / script
     environment = ranks.environment(CUDA_VISIBLE_DEVICES="", **variables)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    with forked_python(frameworks) as python:
+        command = [python, *launcher, path, *flags]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     return done.stdout

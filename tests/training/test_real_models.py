@@ -57,7 +57,8 @@ def test_distilgpt2():
 
 def test_the_resnet50_example():
     pytest.importorskip("torchvision")
-    assert "all_reduce" in launch(TORCHRUN, "resnet50.py", "--steps=5", "--batch=2", "--size=32")
+    flags = "--steps=5", "--batch=2", "--size=32"
+    assert "all_reduce" in launch(TORCHRUN, "resnet50.py", *flags, frameworks=False)
 
 
 @pytest.mark.full
