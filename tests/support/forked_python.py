@@ -6,7 +6,6 @@ They are still processes of their own, with their own variables, and end as any 
 
 import contextlib
 import ctypes
-import gc
 import os
 import pickle
 import runpy
@@ -82,7 +81,6 @@ def _interpret(line):
     except BaseException:
         traceback.print_exc()
         status = 1
-    gc.unfreeze()
     ctypes.pythonapi.Py_Exit(status)  # With exit hooks and destructors, which os._exit skips.
 
 

@@ -163,9 +163,14 @@ def environment(**variables):
 _SCRIPT = """
 import gc
 gc.disable()
-import os, sys, torch, torch._dynamo, torch.distributed as dist, fusedcomm as fc
+import os, sys, time, torch, torch._dynamo, torch.distributed as dist, fusedcomm as fc
 fc.parallelize, fc.save_checkpoint, fc.Scheduler, fc.barrier
+gc.freeze()  # Or the collections of each exit would take a second.
 gc.enable()
+class Lingering:
+    "As those would, it gives a thread that is left over the time to abort the exit."
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
 # One interpreter forks the ranks, which then exit as any script does.
 for case, source in enumerate(CASES):
     children = []
@@ -186,9 +191,11 @@ for case, source in enumerate(CASES):
     signal.alarm(deadline)
     store = dist.FileStore(f"{folder}/{case}.store", world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    sys.lingering = Lingering()
     exec(source)
     break
 """
+_FROZEN = "nanobind: leaked"  # Triton's last words, about objects that gc.freeze keeps alive.
 
 
 def run_scripts(world, sources, deadline=60):
@@ -202,7 +209,7 @@ def run_scripts(world, sources, deadline=60):
             name: [
                 (
                     int(Path(f"{folder}/{case}.{rank}.status").read_text()),
-                    Path(f"{folder}/{case}.{rank}.log").read_text(),
+                    Path(f"{folder}/{case}.{rank}.log").read_text().partition(_FROZEN)[0],
                 )
                 for rank in range(world)
             ]
