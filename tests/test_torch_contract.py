@@ -22,7 +22,7 @@ from tests.training import compiling
 
 SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
-OF_PYTHON |= {"_current_exceptions", "_current_frames", "_fields_"}  # Of sys and ctypes.
+OF_PYTHON |= {"_current_exceptions", "_current_frames", "_exit", "_fields_"}  # Of sys, os, ctypes.
 
 
 def _is_private(name):
