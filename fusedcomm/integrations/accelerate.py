@@ -13,7 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DistributedType, str_to_bool
 from torch import nn
 
-from ..errors import InputError
+from ..errors import FusedCommError, InputError
 from ..runtime.variables import DEFAULT_TIMEOUT
 from ..training import api
 from ..training.parallel import Optimizer
@@ -190,6 +190,12 @@ class Accelerator(accelerate.Accelerator):
     def _finish(self) -> None:
         for trained in self._live():
             trained.finish()
+            ended = (
+                trained.parallel.optimizers if trained.released and self.num_processes > 1 else []
+            )
+            for each in self._optimizers:
+                if each.optimizer in ended and type(each) is AcceleratedOptimizer:
+                    each.__class__ = _Ended
         self._waiting.clear()
 
     def _start(self) -> None:
@@ -278,6 +284,22 @@ class _IntoShards(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
         return self._load(state_dict)
+
+
+class _Ended(AcceleratedOptimizer):
+    """A prepared optimizer whose model has been released.
+
+    Accelerate's DDP goes on averaging after `free_memory`, so a program may well step it again.
+    """
+
+    def step(self, closure: Any = None) -> Any:
+        if not any(self.optimizer in each.optimizers for each in api.parallels()):
+            raise FusedCommError(
+                "this optimizer's training has ended, by free_memory() or end_training(), and its "
+                "gradients are no longer averaged. To train on, pass the model and the optimizer "
+                "to accelerator.prepare again"
+            )
+        return super().step(closure)
 
 
 def _ids(model: nn.Module) -> set[int]:
