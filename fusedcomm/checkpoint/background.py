@@ -1,44 +1,55 @@
-"""Saves that finish without a meeting: behind training, or on a survivor by itself.
+"""Saves that finish without the ranks' connections: behind training, or under a signal's handler.
 
-Note [Through the folder]
-Neither may use the ranks' connections: training has them, or they are gone. So the ranks learn all
-from the folder. Rank 0 commits once every rank's note is there, and the others see the ticket move.
-A rank that fails leaves an excuse, and takes the ticket. A rank at work touches the ticket every
-second, so the others give up after a silence and not after a slow disk.
+Note [Outcomes]
+Rank 0 commits once every rank's note is in the folder. How the save has ended is then posted in the
+store, by rank 0 when it is done with the folder, or by the first rank that fails. So a rank that
+cannot write is heard, and the folder may be moved as soon as any rank knows the outcome. A rank at
+work touches the ticket every second, so the others give up after a silence and not after a slow
+disk. If the store is lost too, the pointer tells the outcome.
 """
 
 import contextlib
-import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
+from typing import Any
 
 from ..errors import DeadlineError, FusedCommError, InputError
+from ..runtime import exiting
+from ..runtime.session import Session
 from ..training.parallel import Parallel
 from ..transport.peers import name_ranks
 from ..units import parse_timeout
 from . import pointer, waiting
+from .board import Board, polls
 from .writing import Share, note_of
 
-_log = logging.getLogger("fusedcomm")
-_PULSE_SECONDS = 1.0
-_SILENCE_SECONDS = 5.0  # After a rank is lost, nobody waits for the whole timeout.
+PULSE_SECONDS = 1.0
+SILENCE_SECONDS = 5.0  # After a rank is lost, nobody waits for the whole timeout.
+OUTCOME = "outcome"  # An empty dict, or what `failure` gives.
 _STALE_SECONDS = 60.0  # For which NFS remembers a folder's entries, by default.
-_unsettled: list["SaveHandle"] = []
+_PARTING_SECONDS = 2.0
+_unseen: list["SaveHandle"] = []  # Under way, or failed without any rank's program knowing.
 
 
 class SaveHandle:
     """A save that is being written. Any rank may ask its own, or not."""
 
-    def __init__(self, parallel: Parallel, folder: Path, future: "futures.Future[None]") -> None:
+    def __init__(
+        self,
+        parallel: Parallel,
+        folder: Path,
+        future: "futures.Future[None]",
+        board: Board | None = None,
+    ) -> None:
         self._parallel, self._folder, self._future = weakref.ref(parallel), folder, future
         self._limit = waiting.disk_seconds(parallel)
         self._deadline = time.monotonic() + self._limit
-        self._pid = os.getpid()
+        self._pid, self._board = os.getpid(), board
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once the save is whole, on disk and current, or raise why it is not.
@@ -50,11 +61,11 @@ class SaveHandle:
         done = futures.wait([self._future], min(asked, left)).done
         if not done and asked < left:
             raise DeadlineError(f"the save to {self._folder} is not done after {asked:g} s")
-        with contextlib.suppress(ValueError):
-            _unsettled.remove(self)
-        if not done:
-            raise DeadlineError(f"the save to {self._folder} took over {self._limit:g} s")
-        if (error := self._future.exception()) is not None:
+        error, board = self._error(), self._board
+        self._forget()
+        if error is not None:
+            if board is not None:
+                board.post("seen", True)
             raise type(error)(*error.args) from error.__cause__
 
     def done(self) -> bool:
@@ -66,27 +77,34 @@ class SaveHandle:
     def _join(self) -> None:
         futures.wait([self._future], max(self._deadline - time.monotonic(), 0))
 
+    def _error(self) -> BaseException | None:
+        """Once it is done, or past its deadline."""
+        if self._future.done():
+            return self._future.exception()
+        return DeadlineError(f"the save to {self._folder} took over {self._limit:g} s")
 
-def unsettled(parallel: Parallel, folder: Path) -> list[SaveHandle]:
-    """The saves of this model, or to this folder, whose outcome the program has not seen."""
-    own = (each for each in list(_unsettled) if each._pid == os.getpid())
+    def _is_settled(self) -> bool:
+        """Whether it has succeeded, or the program has had its error on some rank."""
+        board = self._board
+        return self._error() is None or board is None or bool(board.peek("seen"))
+
+    def _forget(self) -> None:
+        self._board = None
+        with contextlib.suppress(ValueError):
+            _unseen.remove(self)
+
+
+def under_way(parallel: Parallel, folder: Path) -> list[SaveHandle]:
+    """The saves of this model, or to this folder, that have not ended."""
+    for handle in _own():
+        if handle._future.done() and handle._is_settled():
+            handle._forget()
+    own = (each for each in _own() if not each._future.done())
     return [each for each in own if each._parallel() is parallel or each._folder == folder]
 
 
-def settle(handles: list[SaveHandle]) -> None:
-    """Wait for all, and raise the first error."""
-    errors = []
-    for handle in handles:
-        try:
-            handle.wait()
-        except FusedCommError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-
-
 def join(handles: list[SaveHandle]) -> None:
-    """Wait for all, and leave any error to its handle or the next save."""
+    """Wait for all, and leave any error to its handle or the exit."""
     for handle in handles:
         handle._join()
 
@@ -98,101 +116,89 @@ def finished(parallel: Parallel, folder: Path) -> SaveHandle:
 
 
 def save_behind(parallel: Parallel, share: Share, save: Path) -> SaveHandle:
-    """Every rank has seen the save's folder. See Note [Through the folder]."""
-    writer = _Writer(parallel, share, save)
-    future = waiting.start(writer.run)
-    handle = SaveHandle(parallel, save.parent, future)
-    _unsettled.append(handle)
-    pulse = (future, save / pointer.NAME, writer.at_work, waiting.disk_seconds(parallel))
-    # No daemon: Python waits for it before the handlers of `atexit` close anything.
-    watcher = threading.Thread(target=_pulse, args=pulse, name="fusedcomm-save", daemon=False)
+    """Every rank has seen the save's folder. See Note [Outcomes]."""
+    writer = Writer(parallel, share, save)
+    try:  # Tried while the ranks still meet, since the store may be a file on the same disk.
+        waiting.on_all(parallel, f"the save to {save.parent}", lambda: share.try_writing(save))
+    except InputError as error:
+        future: futures.Future[None] = futures.Future()
+        future.set_exception(InputError(*error.args))
+        parallel.session.log(error)
+        if share.rank == 0:
+            futures.wait([waiting.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
+    else:
+        future = waiting.start(writer.run)
+    handle = SaveHandle(parallel, save.parent, future, writer.board)
+    _unseen.append(handle)
     if threading.main_thread().is_alive():
-        watcher.start()
+        exiting.fail_if(_has_lost_a_save)
+        # No daemon: Python waits for it before the handlers of `atexit` close anything.
+        threading.Thread(target=handle._join, name="fusedcomm-save", daemon=False).start()
     else:  # That wait is over already.
-        _pulse(*pulse)
+        handle._join()
+        exiting.fail_if(_has_lost_a_save)
     return handle
 
 
-def save_alone(parallel: Parallel, share: Share, folder: Path) -> None:
-    """One survivor writes, and the others that call meanwhile wait for it.
-
-    Each has a whole step, so any one's will do. The claim only spares the disk a copy from each.
-    If two come to hold it, Note [Tickets] still keeps the folder whole.
-    """
-    limit, claim = waiting.disk_seconds(parallel), folder / pointer.CLAIM
-    before = pointer.peek(folder)
-
-    def saved_meanwhile() -> bool:
-        if found := (now := pointer.peek(folder)) is not None and now != before and now.alone:
-            pointer.sync(folder)
-        return found
-
-    def write() -> None:
-        save = folder / pointer.new_name()
-        try:
-            pointer.begin(save)
-            share.write(save)
-            share.commit(save)
-        except Exception:
-            pointer.discard(save)
-            if _is_current(save) or not saved_meanwhile():
-                raise
-
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        deadline = time.monotonic() + limit
-        while not _take(claim):
-            for silence in _silences(claim):
-                if silence > _SILENCE_SECONDS or time.monotonic() > deadline:
-                    claim.unlink(missing_ok=True)
-            if saved_meanwhile():
-                return
-        try:
-            if not saved_meanwhile():
-                future = waiting.start(write)
-                _pulse(future, claim, lambda: True, limit)
-                if not future.done():
-                    raise DeadlineError(f"the save to {folder} took over {limit:g} s")
-                future.result()
-        finally:
-            claim.unlink(missing_ok=True)
-    except DeadlineError:
-        raise
-    except OSError as error:
-        raise InputError(f"saving alone failed: {waiting.explain(error)}") from error
+def board_of(session: Session, save: Path) -> Board:
+    return Board(session.peers.group, save.name)
 
 
-class _Writer:
+def failure(session: Session, error: BaseException) -> dict[str, Any]:
+    """The outcome of a save that this error has ended."""
+    why = f"rank {session.ranks[session.peers.rank]}: {waiting.explain(error)}"
+    return {"why": why, "late": isinstance(error, DeadlineError)}
+
+
+def leave(session: Session, board: Board, ranks: int) -> None:
+    """Global rank 0 may host the store, and exit. So it lets the others read the outcome."""
+    board.count("left", 1)
+    for _ in polls(_PARTING_SECONDS) if session.ranks[session.peers.rank] == 0 else ():
+        if board.count("left") >= ranks or board.lost or session.failure:
+            return
+
+
+class Writer:
+    """One rank's work on a save whose folder rank 0 has begun. See Note [Outcomes]."""
+
     def __init__(self, parallel: Parallel, share: Share, save: Path) -> None:
         self._session, self._share, self._save = parallel.session, share, save
-        self._rank = self._session.ranks[share.rank]
-        self._busy = True
-
-    def at_work(self) -> bool:
-        return self._busy
+        self._limit = waiting.disk_seconds(parallel)
+        self.board = board_of(self._session, save)
 
     def run(self) -> None:
-        share, save = self._share, self._save
+        """Returns once the save is current, or raises the first error of any rank."""
+        session, share, save = self._session, self._share, self._save
         try:
-            share.write(save)
-            self._busy = False
-            self._await(lambda: share.rank == 0 and not self._missing())
-            self._busy = True
+            self._work(lambda: share.write(save), ends_early=True)
             if share.rank == 0:
-                share.commit(save)
-            elif _becomes_current(save):
-                pointer.sync(save.parent)
+                self._await(lambda: not self._missing())
+                self._work(lambda: share.commit(save), ends_early=False)
+                self.board.post(OUTCOME, {})
             else:
-                raise FusedCommError("another save to the same folder has removed it")
+                self._await(lambda: False)
         except Exception as error:
-            why = self._excuse() or self._give_excuse(error)
-            pointer.discard(save)
-            if share.rank and isinstance(error, DeadlineError) and _is_current(save):
-                return  # Rank 0 came in time after all.
-            kind = DeadlineError if isinstance(error, DeadlineError) else InputError
-            failure = kind(f"the save to {save.parent} in the background failed on {why}")
-            self._session.log(failure)  # The program may exit without asking.
-            raise failure from error
+            outcome = self.board.post(OUTCOME, failure(session, error))
+            futures.wait([waiting.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
+            # Rank 0 may have come in time after all.
+            if outcome and not (share.rank and outcome["late"] and _becomes_current(save)):
+                kind = DeadlineError if outcome["late"] else InputError
+                told = kind(f"the save to {save.parent} failed on {outcome['why']}")
+                session.log(told)  # The program may never ask.
+                raise told from error
+        finally:
+            leave(session, self.board, share.world)
+
+    def _work(self, action: Callable[[], None], ends_early: bool) -> None:
+        """Run it on the disk's thread. With `ends_early`, another rank's failure ends the wait."""
+        job, deadline = waiting.start(action), time.monotonic() + self._limit
+        while not futures.wait([job], PULSE_SECONDS).done:
+            with contextlib.suppress(OSError):
+                os.utime(self._save / pointer.NAME)
+            if (ends_early and self.board.peek(OUTCOME)) or time.monotonic() > deadline:
+                job.add_done_callback(lambda _: pointer.discard(self._save))
+                raise DeadlineError(f"the disk took over {self._limit:g} s")
+        job.result()
 
     def _missing(self) -> list[int]:
         names, save = set(os.listdir(self._save)), self._save
@@ -200,76 +206,46 @@ class _Writer:
         return [rank for at, rank in ranks if note_of(save, at).name not in names]
 
     def _await(self, ready: Callable[[], bool]) -> None:
-        """Until it holds, or the ticket is gone."""
-        session = self._session
-        for silence in _silences(self._save / pointer.NAME):
-            if ready():
+        """Until it holds, or the save has ended."""
+        session, stamp, since = self._session, None, time.monotonic()
+        for _ in polls(self._limit):
+            if outcome := self.board.peek(OUTCOME):
+                raise FusedCommError(outcome["why"])
+            if outcome is not None or ready():
                 return
-            if silence > max(_SILENCE_SECONDS, 0 if session.failure else session.timeout):
-                who = name_ranks(self._missing() or session.ranks[:1])
-                raise DeadlineError(f"{who} gave no sign of life for {silence:.0f} s")
-
-    def _give_excuse(self, error: Exception) -> str:
-        """Its name has the number of the error, since a full disk takes no text."""
-        why, number = waiting.explain(error), getattr(error, "errno", None) or 0
-        with contextlib.suppress(OSError):
-            file = self._save.with_name(f"{self._save.name}.failed-{self._rank}-{number}")
-            file.write_text(why, "utf-8", "replace")
-        return f"rank {self._rank}: {why}"
-
-    def _excuse(self) -> str | None:
-        """That of a rank that has failed before this one."""
-        with contextlib.suppress(OSError):
-            for file in self._save.parent.glob(f"{self._save.name}.failed-*"):
-                rank, number = file.name.split("-")[-2:]
-                bare = os.strerror(int(number)) if int(number) else "its log says why"
-                return f"rank {rank}: {file.read_text('utf-8', 'replace') or bare}"
-        return None
+            if (now := pointer.touched(self._save / pointer.NAME)) != stamp:
+                stamp, since = now, time.monotonic()
+            if stamp is None and self._share.rank == 0:
+                raise FusedCommError("another save to the same folder has removed it")
+            hopeless = session.failure or (stamp is None and (session.stopped or self.board.lost))
+            if time.monotonic() - since > max(SILENCE_SECONDS, 0 if hopeless else session.timeout):
+                break
+        who = name_ranks((stamp is not None and self._missing()) or session.ranks[:1])
+        raise DeadlineError(f"{who} gave no sign of life for {time.monotonic() - since:.0f} s")
 
 
-def _is_current(save: Path) -> bool:
-    found = pointer.peek(save.parent)
-    return found is not None and found.current == save.name
+def _own() -> list[SaveHandle]:
+    """A forked process has its parent's too."""
+    return [each for each in list(_unseen) if each._pid == os.getpid()]
+
+
+def _has_lost_a_save() -> bool:
+    """At the exit: whether one has failed that no rank's program has waited for."""
+    join(_own())
+    for _ in polls(_PARTING_SECONDS):  # Another rank may be about to ask.
+        if not (lost := [each for each in _own() if not each._is_settled()]):
+            return False
+    for handle in lost:
+        waiting.log.error("fusedcomm: exiting with status 1, since %s", handle._error())
+        handle._forget()
+    return True
 
 
 def _becomes_current(save: Path) -> bool:
     """Its ticket is gone. A network client may show the old pointer for a while yet."""
-    deadline = time.monotonic() + _STALE_SECONDS
-    while not _is_current(save):
-        if not (save / pointer.INDEX).exists() or time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
-
-
-def _take(claim: Path) -> bool:
-    try:
-        claim.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
-
-
-def _pulse(
-    future: "futures.Future[None]", file: Path, at_work: Callable[[], bool], limit: float
-) -> None:
-    deadline = time.monotonic() + limit
-    while not futures.wait([future], _PULSE_SECONDS).done and time.monotonic() < deadline:
-        if at_work():
-            with contextlib.suppress(OSError):
-                os.utime(file)
-
-
-def _silences(file: Path) -> Iterator[float]:
-    """Polls it while it exists, and yields the seconds since it was last seen to change."""
-    stamp, since, pause = None, 0.0, 0.002
-    while True:
-        try:
-            with open(file, "rb") as stream:  # Opening it makes a network client ask the server.
-                now = os.fstat(stream.fileno()).st_mtime_ns
-        except FileNotFoundError:
-            return
-        if now != stamp:
-            stamp, since = now, time.monotonic()
-        yield time.monotonic() - since
-        time.sleep(pause := min(1.2 * pause, 0.25))
+    for _ in polls(_STALE_SECONDS):
+        if pointer.is_current(save):
+            return True
+        if not (save / pointer.INDEX).exists():
+            break
+    return False

@@ -14,11 +14,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from .. import _torch
+from ..training.api import parallel_of
 from ..training.parallel import Parallel
 from ..training.pretrained import SINGLE, named_tensors
 from ..units import parse_bytes
 from . import publishing
-from .state import freed, settled, whole_on_cpu
+from .state import begin_reading, freed, whole_on_cpu
+from .steps import check_no_abort
 from .waiting import here, on_first
 
 _FILE_BYTES = 2 << 30
@@ -39,8 +41,8 @@ def save_safetensors(
         file_bytes: The most in a file, unless one tensor is larger. By default 2 GiB, or a rank's
             share of the sharded weights if that is less.
     """
-    parallel = settled(model)
-    parallel.runner.joining.refuse(_WHAT)
+    parallel = parallel_of(model)
+    begin_reading(parallel, _WHAT, together=True)
     module, folder = _torch.uncompiled(model), Path(folder).expanduser()
     tensors = _untied(module)
     files = here(parallel, _WHAT, functools.partial(_deal, parallel, tensors, file_bytes))
@@ -50,6 +52,7 @@ def save_safetensors(
         on_first(parallel, _WHAT, functools.partial(_prepare, module, tensors, files, staging))
         for file, names in files.items():
             held = {name: whole_on_cpu(parallel, tensors[name], keep=first) for name in names}
+            check_no_abort(parallel)
             on_first(parallel, _WHAT, functools.partial(_write, held, staging / file))
             held.clear()
         nbytes = sum(map(_nbytes, tensors.values()))

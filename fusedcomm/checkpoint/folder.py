@@ -8,28 +8,46 @@ A save fills a new subfolder, and only then replaces checkpoint.json. So one tha
 the save before it whole.
 """
 
+import functools
 import os
 import warnings
-import zlib
 from concurrent import futures
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from torch import nn
 
 from ..errors import InputError
-from ..runtime.replay import Answer
 from ..runtime.variables import parse_path
 from ..training.api import Optimizers, parallel_of
 from ..training.parallel import Optimizer, Parallel
-from ..training.params import tensors_of
-from . import background, pointer, reading, survivor, version1, waiting
+from . import (
+    background,
+    groups,
+    handlers,
+    pointer,
+    reading,
+    signals,
+    steps,
+    survivor,
+    version1,
+    waiting,
+)
 from . import state as whole
 from .background import SaveHandle
 from .loading import Load
 from .writing import Share
 
 _Path = str | os.PathLike[str]
+_AHEAD = "its last step was dropped, so a count of steps in `extra` may be one too high"
+
+
+class _Agreed(NamedTuple):
+    """What the ranks have settled before they save."""
+
+    name: str
+    behind: bool  # Whether an earlier save is still under way on some rank.
+    terms: steps.Terms
 
 
 @overload
@@ -53,40 +71,28 @@ def save_checkpoint(
     """Write each rank's shards under the folder `path`, without gathering them. All ranks call it.
 
     Once a rank is lost, each survivor of a model without shards may call it by itself. See
-    `dropped_steps` for the step that it then saves.
+    `dropped_steps` for the step that it then saves. From a signal's handler it saves a whole step
+    before it returns, or raises within seconds.
 
     Args:
         extra: Rank 0's own state, such as a step count or an LR scheduler's `state_dict()`. It
             may hold tensors and plain Python values.
         wait: If false, return a handle once the shards are copied, and write them meanwhile. An
-            error reaches the handle, or else the next save.
+            error reaches the handle, or else fails the process when it exits.
     """
     folder, parallel = Path(parse_path(path, "path")).absolute(), parallel_of(model)
-    optimizers = whole.own_optimizers(parallel, optimizer)
-    earlier = background.unsettled(parallel, folder)
-    told = survivor.is_told(parallel)
-    if (answer := _meet_for_save(parallel, optimizers, wait, bool(earlier))) is None:
-        survivor.save(parallel, optimizers, extra, folder, earlier, told)
-        return None if wait else background.finished(parallel, folder)
-    if answer.flagged:
-        waiting.on_all(parallel, "the save before this one", lambda: background.settle(earlier))
-    share = waiting.here(
-        parallel, "copying for a save", lambda: Share(parallel, optimizers, extra, copied=not wait)
-    )
-    save = folder / answer.value
-    try:
-        current = waiting.on_first(parallel, "starting a save", lambda: pointer.begin(save))
-        survivor.remember(folder, current, save.name)
-        waiting.on_all(parallel, "finding a save's folder", lambda: pointer.check_visible(save))
-        if not wait:
-            return background.save_behind(parallel, share, save)
-        waiting.on_all(parallel, "writing a save", lambda: share.write(save))
-        waiting.on_first(parallel, "finishing a save", lambda: share.commit(save))
-    except Exception:
-        if parallel.session.peers.rank == 0:
-            futures.wait([waiting.start(lambda: pointer.discard(save))], parallel.session.timeout)
-        raise
-    return None
+    optimizers, interrupted = whole.own_optimizers(parallel, optimizer), signals.interruption()
+    if interrupted is not None:
+        with signals.postponed():
+            if not handlers.save(parallel, optimizers, extra, folder, interrupted):
+                survivor.save(parallel, optimizers, extra, folder, interrupted)
+    elif (agreed := _meet_for_save(parallel, optimizers, folder, wait)) is None:
+        with signals.postponed():
+            survivor.save(parallel, optimizers, extra, folder, None)
+    else:
+        with signals.postponed():
+            return _save_together(parallel, optimizers, extra, folder, agreed, wait)
+    return None if wait else background.finished(parallel, folder)
 
 
 def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None) -> Any:
@@ -98,7 +104,7 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
     folder, parallel = Path(parse_path(path, "path")).absolute(), whole.settled(model)
     optimizers, peers = whole.own_optimizers(parallel, optimizer), parallel.session.peers
     parallel.runner.joining.refuse("fc.load_checkpoint")
-    earlier = background.unsettled(parallel, folder)
+    earlier = background.under_way(parallel, folder)
 
     def find() -> pointer.Pointer:
         background.join(earlier)
@@ -117,34 +123,58 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
     load = waiting.here(parallel, "fitting a save", lambda: Load(parallel, optimizers, saved))
     waiting.on_all(parallel, "reading a save", load.read)
     if saved.ahead:
-        warnings.warn(f"fusedcomm: {folder} is from a survivor. {survivor.AHEAD}", stacklevel=2)
-    load.apply()
+        warnings.warn(f"fusedcomm: {folder} is from a survivor, and {_AHEAD}", stacklevel=2)
+    with signals.postponed():
+        load.apply()
+    survivor.note_divided(parallel, saved.divided)
+    groups.note_load(parallel, found.current, list(saved.ranks))
     survivor.remember(folder, found.current)
     return saved.extra
 
 
 def _meet_for_save(
-    parallel: Parallel, optimizers: list[Optimizer], wait: bool, unsettled: bool
-) -> Answer | None:
+    parallel: Parallel, optimizers: list[Optimizer], folder: Path, wait: bool
+) -> _Agreed | None:
     """None if a rank was lost before the save, whether or not this one had noticed."""
     if survivor.cause_of(parallel) is not None:
         return None
     parallel.runner.joining.refuse("fc.save_checkpoint")
     call = "fc.save_checkpoint" if wait else "fc.save_checkpoint(wait=False)"
-    name = None if parallel.session.peers.rank else pointer.new_name()
+    name = None if parallel.session.peers.rank else groups.new_name(parallel)
     with survivor.outliving(parallel):
+        behind = bool(background.under_way(parallel, folder))
+        answer = parallel.replay.meet(f"{call} with {len(optimizers)} optimizers", name, behind)
         whole.settled(parallel.model)
-        subject = f"{call} with {_order_of(parallel, optimizers)}"
-        return parallel.replay.meet(subject, name, unsettled)
+        own = steps.standing(parallel, optimizers, steps.obstacle(parallel, None))
+        return _Agreed(answer.value, answer.flagged, whole.compare(parallel, call, own))
     return None
 
 
-def _order_of(parallel: Parallel, optimizers: list[Optimizer]) -> str:
-    """State is saved by its number, so every rank must number the parameters alike."""
-    names = {
-        id(param.parameter if param.shard is None else param.shard): param.name
-        for param in parallel.params
-        if param.placement != "local"
-    }
-    order = [[names.get(id(each)) for each in tensors_of(optimizer)] for optimizer in optimizers]
-    return f"the optimizer's parameters in the order {zlib.crc32(ascii(order).encode()):08x}"
+def _save_together(
+    parallel: Parallel,
+    optimizers: list[Optimizer],
+    extra: object,
+    folder: Path,
+    agreed: _Agreed,
+    wait: bool,
+) -> SaveHandle | None:
+    terms, save = agreed.terms, folder / agreed.name
+    survivor.note_divided(parallel, terms.divided)
+    if agreed.behind:
+        earlier = background.under_way(parallel, folder)
+        waiting.on_all(parallel, "the save before this one", lambda: background.join(earlier))
+    copy = functools.partial(Share, parallel, optimizers, extra, terms, not wait, terms.alike)
+    share = waiting.here(parallel, "copying for a save", copy)
+    try:
+        begin = functools.partial(pointer.begin, save, groups.inherited(parallel))
+        survivor.remember(folder, waiting.on_first(parallel, "starting a save", begin), save.name)
+        waiting.on_all(parallel, "finding a save's folder", lambda: pointer.check_visible(save))
+        if not wait:
+            return background.save_behind(parallel, share, save)
+        waiting.on_all(parallel, "writing a save", lambda: share.write(save))
+        waiting.on_first(parallel, "finishing a save", lambda: share.commit(save))
+    except Exception:
+        if parallel.session.peers.rank == 0:
+            futures.wait([waiting.start(lambda: pointer.discard(save))], parallel.session.timeout)
+        raise
+    return None

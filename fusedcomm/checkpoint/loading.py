@@ -6,9 +6,11 @@ import torch
 
 from .. import _torch
 from ..errors import InputError
+from ..training.names import plain, translate
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import Param, tensors_of
 from . import state as whole
+from .optimizers import renumber
 from .reading import Flat, Saved, State
 
 
@@ -19,15 +21,17 @@ class Load:
         self._parallel, self._optimizers, self._saved = parallel, optimizers, saved
         route = parallel.session.routes.sharded
         self._rank, self._world = route.shard, route.shards
-        shapes = {name: getattr(value, "shape", None) for name, value in saved.weights.items()}
-        whole.check_weights(parallel, shapes)
-        whole.check_optimizers(optimizers, saved.groups if optimizers else [])
-        if route.world > 1 and (names := [n for n in saved.local if not parallel.is_local(n)]):
+        self._stored = whole.fit_weights(parallel, saved.weights, saved.modules)
+        self._groups, states = _fit_optimizers(parallel, optimizers, saved)
+        local = {plain(name) for name in self._stored if parallel.is_local(name)}
+        local |= {plain(param.name) for param in parallel.params if param.placement == "local"}
+        own = translate(saved.local, self._stored).values()
+        if route.world > 1 and (names := [name for name in own if plain(name) not in local]):
             raise InputError(f'each rank has saved its own {min(names)!r}: place it as "local"')
         current = parallel.model.state_dict(keep_vars=True)
         self._freed = {name: whole.freed(value) for name, value in current.items()}
         self._ids = {name: id(value) for name, value in current.items()}
-        self._wanted = [self._choose(*each) for each in zip(optimizers, saved.states)]
+        self._wanted = [self._choose(*each) for each in zip(optimizers, states)]
         self._weights: dict[str, Any] = {}
         self._shards: dict[Param, torch.Tensor] = {}
         self._states: list[dict[int, Any]] = []
@@ -36,7 +40,7 @@ class Load:
     def read(self) -> None:
         tied: dict[int, torch.Tensor] = {}
         for name, own in self._ids.items():
-            value, param = self._saved.weights[name], self._freed[name]
+            value, param = self._stored[name], self._freed[name]
             if not isinstance(value, Flat):
                 self._weights[name] = value
             elif param is None:
@@ -47,20 +51,22 @@ class Load:
             self._states.append({number: self._state(*each) for number, each in wanted.items()})
         kept, factor = self._saved.residuals
         for param in self._parallel.params if self._parallel.runner.residuals else ():
-            if found := [each[param.name].whole() for each in kept if param.name in each]:
+            name = plain(param.name)
+            if found := [each[name].whole() for each in kept if name in each]:
                 self._residuals[param] = sum(found[1:], found[0]) * factor
 
     def apply(self) -> None:
         parallel = self._parallel
-        for optimizer, groups, state in zip(self._optimizers, self._saved.groups, self._states):
+        for optimizer, groups, state in zip(self._optimizers, self._groups, self._states):
             own = {**groups, "state": state | groups["state"]}
             sharded = parallel.stepper.sharded.get(optimizer)
             whole.load_optimizer(optimizer, own if sharded is None else sharded.as_own(own))
         for param, tensor in self._shards.items():
             assert param.shard is not None
             param.shard.data.copy_(tensor)
-        weights = _torch.with_module_versions(self._weights, self._saved.modules)
+        weights = _torch.with_module_versions(self._weights, _torch.module_versions(self._stored))
         whole.load_weights(parallel, weights, self._residuals)
+        whole.end_doubt(parallel, self._optimizers)
 
     def _choose(
         self, optimizer: Optimizer, states: dict[int, State]
@@ -86,3 +92,19 @@ class Load:
             if isinstance(value, Flat):
                 own[key] = value.shard(self._rank, self._world) if cut else value.whole()
         return own
+
+
+def _fit_optimizers(
+    parallel: Parallel, optimizers: list[Optimizer], saved: Saved
+) -> tuple[list[dict[str, Any]], list[dict[int, State]]]:
+    """Their saved groups and states, by the numbers that these optimizers give their parameters."""
+    if not optimizers:
+        return [], []
+    if saved.described is None or len(saved.described) != len(optimizers):
+        whole.check_optimizers(optimizers, saved.groups)
+        return saved.groups, saved.states
+    fitted = [
+        renumber(parallel, *each)
+        for each in zip(optimizers, saved.described, saved.groups, saved.states)
+    ]
+    return [groups for groups, _ in fitted], [states for _, states in fitted]

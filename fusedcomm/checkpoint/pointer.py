@@ -13,8 +13,8 @@ import errno
 import json
 import os
 import re
+import secrets
 import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -25,24 +25,31 @@ from .parts import damaged, digest, unreadable
 
 NAME, INDEX, CLAIM = "checkpoint.json", "index.json", "survivor-is-saving"
 MAX_INDEX_BYTES = 512 << 20  # It grows with the ranks, and holds `extra`.
-_FORMAT, _VERSION = "fusedcomm-checkpoint", 2
+_FORMAT, _VERSION = "fusedcomm-checkpoint", 3
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
-_EXCUSE = re.compile(r"save-[0-9a-f]{32}\.failed-\d+-\d+")
+_JOB, _GROUP = slice(5, 13), slice(13, 21)  # Of a save's name. The rest is random.
 
 
 class Pointer(NamedTuple):
     version: int
     current: str
     index_digest: str
-    alone: bool  # Whether a survivor wrote it by itself.
+    alone: bool  # Whether one rank wrote it by itself, as a survivor does.
 
 
 class Foreign(InputError):
     """The file is another program's, or a later version's. It is never replaced."""
 
 
-def new_name() -> str:
-    return f"save-{uuid.uuid4().hex}"
+def new_name(job: str, group: str) -> str:
+    """From hexadecimal digests of the job and of the group that saves."""
+    return f"save-{job[:8]}{group[:8]}{secrets.token_hex(8)}"
+
+
+def rivals(save: Path, inherited: str | None) -> list[Path]:
+    """The saves beside it, finished or not, of the same job's other groups."""
+    own, others = save.name, (each for each in _saves_in(save.parent) if each.name != inherited)
+    return [e for e in others if e.name[_JOB] == own[_JOB] and e.name[_GROUP] != own[_GROUP]]
 
 
 def read(folder: Path) -> Pointer | None:
@@ -57,7 +64,7 @@ def read(folder: Path) -> Pointer | None:
         raise damaged(file, error) from None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
         raise Foreign(f"{file} is not from fc.save_checkpoint")
-    if (version := fields.get("version")) not in (1, _VERSION):
+    if (version := fields.get("version")) not in (1, 2, _VERSION):
         raise Foreign(
             f"{file} has version {version!r}, and this fusedcomm reads up to {_VERSION}; upgrade it"
         )
@@ -76,10 +83,25 @@ def peek(folder: Path) -> Pointer | None:
     return None
 
 
-def begin(save: Path) -> str | None:
+def is_current(save: Path) -> bool:
+    found = peek(save.parent)
+    return found is not None and found.current == save.name
+
+
+def touched(file: Path) -> int | None:
+    """When a ticket or a claim last was, or None if it is gone."""
+    try:
+        with open(file, "rb") as stream:  # Opening it makes a network client ask the server.
+            return os.fstat(stream.fileno()).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def begin(save: Path, inherited: str | None) -> str | None:
     """Remove what killed saves have left, then make the new folder and its ticket.
 
-    Returns the name of the current save.
+    Returns the name of the current save. Of the job's other groups, only the save that is
+    `inherited` may be there. Two that begin at once each look again, so one sees the other.
     """
     current = None
     try:
@@ -87,9 +109,15 @@ def begin(save: Path) -> str | None:
     except InputError as error:  # A damaged one of ours must not stop the job from saving.
         if isinstance(error, Foreign) or not _saves_in(save.parent):
             raise
-    sweep(save.parent)
-    save.mkdir(parents=True)
-    (save / NAME).touch(exist_ok=False)
+    if not rivals(save, inherited):
+        sweep(save.parent)
+        save.mkdir(parents=True)
+        (save / NAME).touch(exist_ok=False)
+    if rivals(save, inherited):
+        raise InputError(
+            f"another process group of this job saves to {save.parent}, and its checkpoint would "
+            "be replaced. Give each group a path of its own"
+        )
     return current.current if current else None
 
 
@@ -112,11 +140,8 @@ def commit(save: Path, index_digest: str, alone: bool) -> None:
 def sweep(folder: Path) -> None:
     """Remove all saves but the current one. What cannot be removed is left to the next try."""
     current = peek(folder)
-    for each in list(folder.glob("save-*")):
-        if _EXCUSE.fullmatch(each.name):
-            with contextlib.suppress(OSError):
-                each.unlink()
-        elif _SAVE.fullmatch(each.name) and (current is None or each.name != current.current):
+    for each in _saves_in(folder):
+        if current is None or each.name != current.current:
             _remove(each, _is_outdated)
 
 

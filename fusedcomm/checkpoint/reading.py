@@ -1,11 +1,13 @@
-"""A save of version 2, opened for one rank. No byte is used before it is verified.
+"""A save of version 2 or 3, opened for one rank. No byte is used before it is verified.
 
 The digests form a chain: checkpoint.json has its own and the index's, the index has that of each
 file's header, and a header those of its file's blocks.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 from .. import jsonfile
 from ..buffers.layout import shard_numel
 from ..errors import InputError
+from ..training.names import plain
 from . import parts, values
 from .pointer import INDEX, MAX_INDEX_BYTES
 
@@ -51,11 +54,14 @@ class Saved(NamedTuple):
     local: set[str]  # Those of the weights that each rank has saved for itself.
     modules: dict[str, Any]
     groups: list[dict[str, Any]]  # Each optimizer's state dict, less its parameters' state.
-    states: list[dict[int, State]]
+    states: list[dict[Any, State]]  # By name, or by number if no optimizer is `described`.
     extra: Any
-    ahead: bool = False  # Whether `extra` may count a step that was dropped.
+    ahead: bool = False  # Whether `extra` may count a step that was dropped. Only in version 2.
     # Of error feedback: those that fall to this rank, and the factor that keeps their average.
     residuals: tuple[Sequence[dict[str, Flat]], float] = (), 1.0
+    described: Sequence[dict[str, Any]] | None = None  # Each optimizer's class and parameters.
+    ranks: Sequence[int] = ()  # The global ranks of the group that saved it.
+    divided: bool = False  # Whether it has a part for each of as many ranks as load it.
 
 
 def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
@@ -77,22 +83,55 @@ def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
     for each in range(rank, len(index["files"]), world):  # Also those that nobody will read.
         files.part(each)
     own = [] if local is None else local[rank]
-    groups, weights = files.decode(index["groups"]), {}
-    states: list[dict[int, State]] = [{} for _ in groups]
+    layout = index["layouts"][rank if local else 0] if "layouts" in index else index
+    groups, weights = files.decode(layout["groups"]), {}
+    states: list[dict[Any, State]] = [{} for _ in groups]
     for entry in (*index["shared"], *own):
         if "weight" in entry:
             weights[entry["weight"]] = files.decode(entry["value"])
         else:
-            read = functools.partial(files.decode, entry["value"])
-            states[entry["optimizer"]][entry["number"]] = State(tuple(entry["shape"]), read)
+            _enter(states, entry, functools.partial(files.decode, entry["value"]))
+    _add_own_state(states, files, index.get("own_state", []), rank, world)
     names = {entry["weight"] for entry in own if "weight" in entry}
-    modules, extra = files.decode(index["modules"]), files.decode(index["extra"])
+    modules, extra = files.decode(layout["modules"]), files.decode(index["extra"])
     kept = [
-        {name: files.decode(node) for name, node in each.items()}
+        {plain(name): files.decode(node) for name, node in each.items()}
         for each in index.get("residuals", [])[rank::world]
     ]
-    residuals = kept, world / len(index["files"])
-    return Saved(weights, names, modules, groups, states, extra, index["ahead"], residuals)
+    return Saved(
+        weights, names, modules, groups, states, extra, index.get("ahead", False),
+        (kept, world / len(index["files"])), layout.get("optimizers"), index.get("ranks", ()),
+        len(local or index.get("own_state", ())) == world,
+    )  # fmt: skip
+
+
+def _enter(
+    states: list[dict[Any, State]], entry: dict[str, Any], read: Callable[[], dict[Any, Any]]
+) -> None:
+    key = entry["name"] if "name" in entry else entry["number"]
+    states[entry["optimizer"]][key] = State(tuple(entry["shape"]), read)
+
+
+def _add_own_state(
+    states: list[dict[Any, State]],
+    files: "_Files",
+    by_rank: list[list[dict[str, Any]]],
+    rank: int,
+    world: int,
+) -> None:
+    """Of an optimizer that deals its state out itself. Other ranks than saved it each get all."""
+
+    def refuse(name: str) -> dict[Any, Any]:
+        raise InputError(
+            f"its {len(by_rank)} ranks each have their own optimizer state for {name!r}, so that "
+            f"loads only on as many, not on {world}"
+        )
+
+    checksums: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for entry in by_rank[rank] if len(by_rank) == world else chain.from_iterable(by_rank):
+        (seen := checksums[entry["optimizer"], entry["name"]]).add(entry["checksum"])
+        read = functools.partial(files.decode, entry["value"])
+        _enter(states, entry, read if len(seen) == 1 else functools.partial(refuse, entry["name"]))
 
 
 class _Files:

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._torch import unguarded
-from ..errors import InputError
+from .._torch import module_versions, unguarded, with_module_versions
+from ..errors import FusedCommError, InputError
 from ..training.api import Optimizers, as_optimizers, parallel_of
 from ..training.gates import param_of
+from ..training.names import translate
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import HELD, Param, tensors_of
 from ..training.shard_optimizer import is_per_element
+from . import signals, steps, subclasses, values
+from .optimizers import check_settings
+from .subclasses import on_cpu
 
 
 def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
@@ -21,11 +25,9 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
 
     With shards it is a collective: every rank calls it, and every rank gets the whole.
     """
-    parallel = settled(model)
+    parallel = parallel_of(model)
     optimizers = own_optimizers(parallel, optimizer)
-    if parallel.has_shards:
-        parallel.runner.joining.refuse("fc.state_dict of shards")
-        parallel.replay.meet(f"fc.state_dict with {len(optimizers)} optimizers")
+    begin_reading(parallel, f"fc.state_dict with {len(optimizers)} optimizers", parallel.has_shards)
     state: dict[str, Any] = {"model": whole_weights(parallel, parallel.model)}
     if optimizer is not None:
         states = [whole_optimizer_state(parallel, each) for each in optimizers]
@@ -44,17 +46,15 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
         if not isinstance(state, Mapping) or key not in state:
             raise InputError(f"state: expected a dict with {key!r}, as fc.state_dict returns")
     parallel.synchronize()
-    weights = state["model"]
-    check_weights(
-        parallel, {name: getattr(value, "shape", None) for name, value in weights.items()}
-    )
+    weights = fit_weights(parallel, state["model"], module_versions(state["model"]))
     saved = state["optimizer"] if optimizers else []
     saved = [saved] if isinstance(saved, Mapping) else saved
     check_optimizers(optimizers, saved)
     for each, own in zip(optimizers, saved):
         # torch would keep the state's own tensors, and go on to train in them.
-        load_optimizer(each, copy.deepcopy(own))
+        load_optimizer(each, subclasses.cloned(own))
     load_weights(parallel, weights, {})
+    end_doubt(parallel, optimizers)
 
 
 def settled(model: nn.Module) -> Parallel:
@@ -69,16 +69,43 @@ def settled(model: nn.Module) -> Parallel:
     return parallel
 
 
+def begin_reading(parallel: Parallel, subject: str, together: bool) -> None:
+    """Settle, and raise unless there is a whole step. If `together`, all ranks meet or raise."""
+    interrupted, session = signals.interruption(), parallel.session
+    obstacle = steps.obstacle(parallel, interrupted)
+    if interrupted is not None and interrupted.ours:
+        obstacle = obstacle or "the signal came inside fusedcomm"
+    if interrupted is None or obstacle is None:
+        settled(parallel.model)
+        obstacle = obstacle or (parallel.pending.undo.in_doubt if session.failure else None)
+    steps.check_no_abort(parallel)
+    if together and not (interrupted is not None and interrupted.ours):
+        parallel.runner.joining.refuse(subject)
+        compare(parallel, subject, steps.Standing(obstacle, steps.step_of(parallel)))
+    elif obstacle is not None:
+        raise FusedCommError(f"{subject}: this rank has no whole step: {obstacle}")
+
+
+def compare(parallel: Parallel, subject: str, own: steps.Standing) -> steps.Terms:
+    """Meet, and raise on all ranks unless their parts make one step. See Note [One step]."""
+    answer = parallel.replay.meet(subject, own, gather=True)
+    standings = dict(zip(parallel.session.ranks, (steps.Standing(*each) for each in answer.value)))
+    terms = steps.terms_of(standings.values())
+    if (error := steps.refusal(standings, parallel.has_shards or terms.has_local)) is not None:
+        raise type(error)(f"{subject}: {error}")
+    return terms
+
+
+def end_doubt(parallel: Parallel, loaded: list[Optimizer]) -> None:
+    """After a load of the weights. With every optimizer's state, no half step is left."""
+    if all(each in loaded for each in parallel.optimizers):
+        parallel.pending.undo.clear()
+
+
 def freed(value: object) -> Param | None:
     """Its `Param`, if this is a parameter whose values are only in shards."""
     param = param_of(value)
     return param if param and param.placement == "parameters" and param.state is not HELD else None
-
-
-def on_cpu(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    return copy.deepcopy(value)
 
 
 def whole_on_cpu(parallel: Parallel, value: Any, keep: bool = True) -> Any:
@@ -92,8 +119,9 @@ def whole_on_cpu(parallel: Parallel, value: Any, keep: bool = True) -> Any:
 def whole_weights(parallel: Parallel, module: nn.Module, keep: bool = True) -> dict[str, Any]:
     """The ranks have met. Tied weights stay tied."""
     weights = module.state_dict(keep_vars=True)
-    values = {id(value): value for value in weights.values()}
-    copies = {key: whole_on_cpu(parallel, value, keep) for key, value in values.items()}
+    distinct = {id(value): value for value in weights.values()}
+    copies = {key: whole_on_cpu(parallel, value, keep) for key, value in distinct.items()}
+    steps.check_no_abort(parallel)
     for name, value in weights.items():
         weights[name] = copies[id(value)]
     return weights
@@ -121,8 +149,13 @@ def owners(parallel: Parallel, optimizer: Optimizer) -> Mapping[Param, int]:
     return {} if sharded is None else sharded.owners
 
 
-def check_weights(parallel: Parallel, shapes: Mapping[str, Any]) -> None:
+def fit_weights(
+    parallel: Parallel, weights: Mapping[str, Any], versions: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A state dict under the model's own names, with its wrappers'. Raises unless it fits."""
     own = parallel.model.state_dict(keep_vars=True)
+    names, modules = translate(weights, own), translate(versions, module_versions(own))
+    shapes = {names[name]: getattr(value, "shape", None) for name, value in weights.items()}
     missing, unknown = [n for n in own if n not in shapes], [n for n in shapes if n not in own]
     if missing or unknown:
         raise InputError(
@@ -134,6 +167,10 @@ def check_weights(parallel: Parallel, shapes: Mapping[str, Any]) -> None:
                 f"the state is for another model: {name!r} has shape {tuple(value.shape)} here, "
                 f"but {tuple(shapes[name] or ())} there"
             )
+    return with_module_versions(
+        {names[name]: value for name, value in weights.items()},
+        {modules[name]: value for name, value in versions.items()},
+    )
 
 
 def check_optimizers(optimizers: list[Optimizer], saved: Any) -> None:
@@ -143,6 +180,8 @@ def check_optimizers(optimizers: list[Optimizer], saved: Any) -> None:
         raise InputError(
             f"the state is for other optimizers: their groups have {theirs} parameters, not {ours}"
         )
+    for optimizer, own in zip(optimizers, saved):
+        check_settings(optimizer, own)
 
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -152,7 +191,7 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     with unguarded():
         for tensor in tensors_of(optimizer):
             for key, value in state.get(tensor, {}).items():
-                dense = is_per_element(key, value, tensor.shape) and not value.is_sparse
+                dense = is_per_element(key, value, tensor.shape) and values.is_dense(value)
                 if dense and value.stride() != tensor.stride():
                     like = torch.empty_like(tensor, dtype=value.dtype, device=value.device)
                     state[tensor][key] = like.copy_(value)
@@ -193,5 +232,6 @@ def whole_optimizer_state(
                 own = parallel.stepper.sharded[optimizer].whole_state(param, own)
         if keep and (own or param is None):
             state[number] = {key: on_cpu(value) for key, value in own.items()}
-    rest = copy.deepcopy({key: value for key, value in saved.items() if key != "state"})
+    rest = subclasses.cloned({key: value for key, value in saved.items() if key != "state"})
+    steps.check_no_abort(parallel)
     return {"state": dict(sorted(state.items())), **rest}

@@ -1,10 +1,7 @@
 """Whether a rank can save by itself once the ranks have stopped, and which step it has."""
 
 import contextlib
-import logging
 import re
-import sys
-import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,17 +11,15 @@ from torch import nn
 from ..errors import DeadlineError, FusedCommError, MismatchError
 from ..training.api import parallel_of
 from ..training.parallel import Optimizer, Parallel
+from ..training.pending import neutral
 from ..transport import streams
-from . import background, pointer
-from .writing import Share, local_ids
+from . import alone, background, pointer, signals, steps, waiting
+from .signals import Interruption
+from .writing import Share
 
-AHEAD = (
-    "The last optimizer.step() before the ranks stopped was dropped, so a count of steps in "
-    "`extra` may be one too high. Subtract fc.dropped_steps(model) when saving."
-)
-_log = logging.getLogger("fusedcomm")
 _asked: "weakref.WeakSet[Parallel]" = weakref.WeakSet()  # Their programs know what was dropped.
 _parted: "weakref.WeakSet[Parallel]" = weakref.WeakSet()  # A stamp differed, after the failure.
+_divided: "weakref.WeakSet[Parallel]" = weakref.WeakSet()  # A save has shown that ranks hold parts.
 _known: dict[Path, set[str | None]] = {}  # The saves that this job may have left as current.
 
 
@@ -35,8 +30,7 @@ def dropped_steps(model: nn.Module) -> int:
     meanwhile, none of it is applied. This waits until that is decided, and launches nothing.
     """
     parallel = parallel_of(model)
-    with outliving(parallel):
-        parallel.synchronize()
+    _settle(parallel, signals.interruption())
     if cause_of(parallel) is not None:
         _asked.add(parallel)
     return int(parallel.pending.undo.miscounted)
@@ -47,9 +41,16 @@ def cause_of(parallel: Parallel) -> FusedCommError | None:
     return parallel.session.failure or parallel.session.stopped
 
 
-def is_told(parallel: Parallel) -> bool:
-    """Whether the program is dealing with an error. Otherwise it is making a routine save."""
-    return parallel.session.reported or sys.exception() is not None
+def note_divided(parallel: Parallel, divided: bool) -> None:
+    """What a save or a load has shown, and a rank without local tensors could not see by itself."""
+    if divided:
+        _divided.add(parallel)
+
+
+def is_divided(parallel: Parallel, optimizers: list[Optimizer]) -> bool:
+    """Whether other ranks hold a part of the model or of its optimizers' state."""
+    shown = parallel in _divided and parallel.session.peers.world > 1
+    return shown or steps.is_divided(parallel, optimizers)
 
 
 @contextlib.contextmanager
@@ -73,39 +74,47 @@ def save(
     optimizers: list[Optimizer],
     extra: object,
     folder: Path,
-    earlier: list[background.SaveHandle],
-    told: bool,
+    interrupted: Interruption | None,
 ) -> None:
     """All of the last whole step, if this rank has it and it can be trusted."""
-    session, undo = parallel.session, parallel.pending.undo
-    if not undo.stepping:  # A signal's handler may be calling from inside a step.
-        with outliving(parallel):  # What was pending is then applied, or dropped.
-            parallel.synchronize()
-    ahead = undo.dropped and extra is not None and parallel not in _asked
-    obstacle = _obstacle(parallel, folder)
-    if ahead and not told:  # The program has had no chance to correct its count.
-        obstacle = obstacle or "its last step was dropped. See fc.dropped_steps, and save again"
-    cause = re.sub(r"(?<![.?])\Z", ".", str(cause_of(parallel)))
-    if obstacle is not None:
-        raise _kind(parallel)(f"{cause} This rank cannot save alone: {obstacle}.")
-    share = Share(parallel, optimizers, extra, copied=False, alone=True, ahead=ahead)
-    with contextlib.suppress(FusedCommError):  # It is logged, and must not cost this save too.
-        background.settle(earlier)
-    background.save_alone(parallel, share, folder)
+    session, cause = parallel.session, re.sub(r"(?<![.?])\Z", ".", str(cause_of(parallel)))
+    with neutral(parallel.device):
+        unsettled = _settle(parallel, interrupted)
+        steps.check_no_abort(parallel)
+        if obstacle := _obstacle(parallel, optimizers, extra, folder) or unsettled:
+            raise _kind(parallel)(f"{cause} This rank cannot save alone: {obstacle}.")
+        share = Share(parallel, optimizers, extra, steps.ALONE, copied=False, residuals=False)
+    background.join(background.under_way(parallel, folder))
+    alone.save(parallel, share, folder)
     rank = session.ranks[session.peers.rank]
-    _log.warning("fusedcomm, rank %d: %s A survivor has saved to %s.", rank, cause, folder)
-    if ahead:
-        warnings.warn(f"fusedcomm: {AHEAD}", stacklevel=3)
+    waiting.log.warning("fusedcomm, rank %d: %s A survivor has saved to %s.", rank, cause, folder)
 
 
-def _obstacle(parallel: Parallel, folder: Path) -> str | None:
-    session = parallel.session
+def _settle(parallel: Parallel, interrupted: Interruption | None) -> str | None:
+    """Apply or drop what is pending. Returns why a signal's handler finds no whole step, if so."""
+    with outliving(parallel):
+        if interrupted is not None:
+            return steps.obstacle(parallel, interrupted)
+        if not parallel.pending.undo.stepping:
+            parallel.synchronize()
+    return None
+
+
+def _obstacle(
+    parallel: Parallel, optimizers: list[Optimizer], extra: object, folder: Path
+) -> str | None:
+    session, undo = parallel.session, parallel.pending.undo
     if _kind(parallel) is MismatchError:
         return "the ranks may have come to different weights"
-    if parallel.has_shards or (session.peers.world > 1 and local_ids(parallel)):
+    if parallel.has_shards or is_divided(parallel, optimizers):
         return "the other ranks hold a part of this model or its optimizer"
-    if doubt := parallel.pending.undo.in_doubt:
+    if doubt := undo.in_doubt:
         return f"{doubt}, so its weights may not be those of a whole step"
+    if undo.miscounted and extra is not None and parallel not in _asked:
+        return (
+            "its last step was dropped, so a count of steps in `extra` may be one too high. "
+            "Subtract fc.dropped_steps(model), and save again"
+        )
     if not streams.Moment(parallel.device).wait(session.timeout):
         return "the device is still waiting for a peer"
     # A rank that was frozen may wake up long after the job has gone on without it.

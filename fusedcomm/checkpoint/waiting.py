@@ -4,6 +4,7 @@ The disk is used from another thread. Meanwhile this one goes to a meeting every
 rank that is only busy is waited for, and one that has stopped is named as soon as anywhere else.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ..errors import FusedCommError, InputError
 if TYPE_CHECKING:
     from ..training.parallel import Parallel
 
+log = logging.getLogger("fusedcomm")
 _T = TypeVar("_T")
 _DISK_SECONDS = 1800.0
 
@@ -24,7 +26,7 @@ def disk_seconds(parallel: "Parallel") -> float:
     return max(parallel.session.timeout, _DISK_SECONDS)
 
 
-def start(action: Callable[[], _T]) -> "futures.Future[_T]":
+def start(action: Callable[[], _T], name: str = "fusedcomm-disk") -> "futures.Future[_T]":
     """On a thread that the interpreter's exit does not wait for, since a disk may hang."""
     future: futures.Future[_T] = futures.Future()
     actions = [action]  # What it holds is let go before anyone hears that it is done.
@@ -36,7 +38,7 @@ def start(action: Callable[[], _T]) -> "futures.Future[_T]":
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="fusedcomm-disk", daemon=True).start()
+        threading.Thread(target=run, name=name, daemon=True).start()
     except RuntimeError:  # Python 3.12 starts none in a handler of `atexit`.
         run()
     return future

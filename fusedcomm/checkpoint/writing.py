@@ -10,12 +10,15 @@ import torch
 
 from .. import _torch, jsonfile
 from ..errors import InputError, MismatchError
+from ..training.names import plain
 from ..training.parallel import Optimizer, Parallel
 from ..training.params import Param, tensors_of
 from ..training.shard_optimizer import is_per_element
 from ..transport.routes import Route
-from . import parts, pointer, values
+from . import parts, pointer, steps, subclasses, values
 from . import state as whole
+from .optimizers import describe, names_of
+from .steps import Terms
 
 
 class Share:
@@ -30,36 +33,49 @@ class Share:
         parallel: Parallel,
         optimizers: list[Optimizer],
         extra: object,
+        terms: Terms,
         copied: bool,
-        alone: bool = False,
-        ahead: bool = False,
+        residuals: bool,
     ) -> None:
-        """Unless `copied`, it shares memory with the model, and must be written before a step."""
-        peers = parallel.session.peers
-        self.rank, self.world = (0, 1) if alone else (peers.rank, peers.world)
-        self._route = Route(0, 1) if alone else parallel.session.routes.sharded
-        self._parallel, self._copied, self._alone = parallel, copied, alone
+        """Unless `copied`, it shares memory with the model, and must be written before a step.
+
+        `residuals` is whether those of error feedback can be read, and belong to the saved step.
+        """
+        session, alone = parallel.session, terms.alone
+        self.rank, self.world = (0, 1) if alone else (session.peers.rank, session.peers.world)
+        self._route = Route(0, 1) if alone else session.routes.sharded
+        self._parallel, self._copied, self._terms = parallel, copied, terms
         self._params = {id(param.parameter): param for param in parallel.params}
-        self._writers, self._local = _deal(parallel.params, self.world), local_ids(parallel)
+        self._writers = _deal(parallel.params, self.world if terms.alike else 1)
+        self._local = steps.local_ids(parallel)
         self._tensors: dict[str, torch.Tensor] = {}
         self._shards: list[object] = []
-        self._note: dict[str, Any] = {"shared": [], "local": []}
+        self._note: dict[str, Any] = {"shared": [], "local": [], "own_state": []}
         weights = parallel.model.state_dict(keep_vars=True)
         self._add_weights(weights)
         groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
-        if (residuals := parallel.runner.residuals) is not None and not alone:
+        if residuals and parallel.runner.residuals is not None:
             with _torch.unguarded():
-                kept = residuals.by_name()
+                kept = parallel.runner.residuals.by_name()
             self._note["residuals"] = {
-                name: self._encode(name, self._whole(f"residual/{name}", each))
+                plain(name): self._encode(name, self._whole(f"residual/{name}", each))
                 for name, each in kept.items()
             }
-        self._note["has_local"] = bool(self._local)
+        if self.rank == 0 or terms.has_local:  # Each rank then has its own modules and groups.
+            modules = {plain(name): each for name, each in _torch.module_versions(weights).items()}
+            self._note["layout"] = {
+                "modules": self._encode("modules", modules),
+                "groups": self._encode("groups", groups),
+                "optimizers": [describe(parallel, each) for each in optimizers],
+            }
         if self.rank == 0:
-            modules = _torch.module_versions(weights)
-            rest = {"extra": extra, "ahead": ahead, "modules": modules, "groups": groups}
-            self._note["rest"] = {key: self._encode(key, value) for key, value in rest.items()}
+            self._note["extra"] = self._encode("extra", extra)
+        steps.check_no_abort(parallel)
+
+    def try_writing(self, save: Path) -> None:
+        """Raise if this rank may not make a file in the save's folder."""
+        (save / f"draft-{self.rank}").touch()
 
     def write(self, save: Path) -> None:
         """The note appears last, and all at once. It says that the tensors are on disk."""
@@ -77,13 +93,17 @@ class Share:
             parts.Part(parts.file_of(save, rank), note["file"])
             if note["shards"] != notes[0]["shards"]:
                 raise MismatchError(f"rank {rank} has other shards of optimizer state than rank 0")
-        has_local = any(note["has_local"] for note in notes)
+        has_local = self._terms.has_local or (self._terms.alone and bool(self._local))
         index = {
+            "ranks": self._parallel.session.ranks,
             "files": [note["file"] for note in notes],
-            **notes[0]["rest"],
+            "extra": notes[0]["extra"],
+            "layouts": [note["layout"] for note in notes if "layout" in note],
             "shared": [entry for note in notes for entry in note["shared"]],
             "local": [note["local"] for note in notes] if has_local else None,
         }
+        if self._terms.own_state:
+            index["own_state"] = [note["own_state"] for note in notes]
         if self._route.copies > 1:
             index["shards"] = self._route.shards
         if "residuals" in notes[0]:
@@ -96,13 +116,13 @@ class Share:
                 f"{pointer.INDEX}, which holds `extra`, would not load: {error}"
             ) from None
         pointer.write_durably(save / pointer.INDEX, data)
-        pointer.commit(save, parts.digest(data), self._alone)
+        pointer.commit(save, parts.digest(data), self._terms.alone)
         pointer.sweep(save.parent)
 
     def _add_weights(self, weights: dict[str, Any]) -> None:
         nodes: dict[int, values.Node] = {}  # Tied weights are written once.
         for name, value in weights.items():
-            param, key = whole.freed(value), f"model/{name}"
+            param, key = whole.freed(value), f"model/{plain(name)}"
             if param is None and not self._writes(value):
                 continue
             if id(value) in nodes:
@@ -114,32 +134,42 @@ class Share:
             else:
                 nodes[id(value)] = self._encode(key, value)
             if param is None or self.rank == 0:
-                self._enter(value, {"weight": name, "value": nodes[id(value)]})
+                self._enter(value, {"weight": plain(name), "value": nodes[id(value)]})
 
     def _add_optimizer(self, at: int, optimizer: Optimizer) -> dict[str, Any]:
         """Returns what is not state, with any state that belongs to no parameter."""
         saved, members = whole.own_state(self._parallel, optimizer)
         tensors, owners = list(tensors_of(optimizer)), whole.owners(self._parallel, optimizer)
+        names = [each[0] for each in names_of(self._parallel, optimizer)]
         loose = {key: own for key, own in saved["state"].items() if type(key) is not int}
         for number, own in saved["state"].items():
             if number in loose:
                 continue
-            tensor, param, prefix = tensors[number], members[number], f"optimizer{at}/{number}"
-            flat = param is not None and param not in owners
-            mine = self._writes(tensor) if param is None else owners.get(param, 0) == self.rank
+            tensor, param, name = tensors[number], members[number], names[number]
+            flat, prefix = param is not None and param not in owners, f"optimizer{at}/{name}"
+            dealt = self._terms.own_state and param is None and id(tensor) not in self._local
+            dealt = dealt and steps.may_deal_state(optimizer)
+            if param is None:
+                mine = bool(own) if dealt else self._writes(tensor)
+            else:
+                mine = owners.get(param, 0) == self.rank
             if not (flat or mine) or (param in owners and not own):
                 continue
             shape, state = tensor.shape if param is None else param.shape, dict(own)
             for key, value in own.items():
-                if not is_per_element(key, value, tensor.shape if flat else shape):
-                    continue
-                if param is not None and flat:
+                if param is not None and flat and is_per_element(key, value, tensor.shape):
                     state[key] = self._shard(f"{prefix}/{key}", value, param)
-                else:
+                elif subclasses.is_wrapper(value) or (
+                    not flat and is_per_element(key, value, shape)
+                ):
                     state[key] = self._whole(f"{prefix}/{key}", value)
             if mine:
-                entry = {"optimizer": at, "number": number, "shape": list(shape)}
-                self._enter(tensor, entry | {"value": self._encode(prefix, state)})
+                entry = {"optimizer": at, "name": name, "shape": list(shape)}
+                entry["value"] = self._encode(prefix, state)
+                if dealt:
+                    self._note["own_state"].append(entry | {"checksum": steps.checksum([own])})
+                else:
+                    self._enter(tensor, entry)
         return {**saved, "state": loose}
 
     def _writes(self, value: object) -> bool:
@@ -158,6 +188,8 @@ class Share:
 
     def _whole(self, key: str, tensor: torch.Tensor) -> object:
         """Such that a load can read just a shard of it, if it is dense."""
+        if subclasses.is_wrapper(tensor):  # It would be rebuilt as if on this rank's device.
+            return subclasses.on_cpu(tensor)
         tensor = tensor.detach()
         return values.Described(flat=self._put(key, tensor)) if values.is_dense(tensor) else tensor
 
@@ -178,11 +210,6 @@ class Share:
         self._tensors[key] = host.resolve_conj().resolve_neg().contiguous()
         dtype = parts.dtype_name(tensor.dtype)
         return {"key": key, "rank": self.rank, "dtype": dtype, "shape": list(tensor.shape)}
-
-
-def local_ids(parallel: Parallel) -> set[int]:
-    named = (*parallel.model.named_parameters(), *parallel.model.named_buffers())
-    return {id(tensor) for name, tensor in named if parallel.is_local(name)}
 
 
 def note_of(save: Path, rank: int) -> Path:

@@ -127,16 +127,17 @@ class Trained:
 
     def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
         """The whole state dict of the model or a part. If `freed`, all ranks call it."""
+        state.begin_reading(self.parallel, "gathering the weights to save them", self.freed)
         if not self.freed:
             return module.state_dict()
-        state.settled(self.parallel.model).replay.meet("gathering the weights to save them")
         return state.whole_weights(self.parallel, module, keep)
 
     def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
         """Whole. If it has shards, all ranks call it."""
-        if optimizer not in self.parallel.stepper.sharded:
+        sharded = optimizer in self.parallel.stepper.sharded
+        state.begin_reading(self.parallel, "gathering an optimizer's state to save it", sharded)
+        if not sharded:
             return optimizer.state_dict()
-        state.settled(self.parallel.model).replay.meet("gathering an optimizer's state to save it")
         return state.whole_optimizer_state(self.parallel, optimizer, keep)
 
     def load_weights(self, module: nn.Module, weights: Mapping[str, Any], strict: bool) -> Any:

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-_WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
-"""Under these names torch.compile, checkpoint_wrapper and FSDP hold the module that they wrap."""
+from .._torch import WRAPPED_AS
+
 _DATA_PARALLEL = "module."
 
 
 def plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
 
 
 def translate(stored: Collection[str], own: Collection[str]) -> dict[str, str]:
@@ -23,5 +23,7 @@ def translate(stored: Collection[str], own: Collection[str]) -> dict[str, str]:
         changed = ((name, add + plain(name).removeprefix(strip)) for name in stored)
         return {name: by_plain[new] for name, new in changed if new in by_plain}
 
+    if all(name in own for name in stored):
+        return {name: name for name in stored}
     found = max(attempt("", ""), attempt(_DATA_PARALLEL, ""), attempt("", _DATA_PARALLEL), key=len)
     return {name: found.get(name, name) for name in stored}

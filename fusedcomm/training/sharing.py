@@ -11,27 +11,25 @@ from .model_buffers import broadcast
 
 
 def share(replay: Replay, device: torch.device, value: Any, source: int, what: str) -> Any:
-    """Rank `source`'s value. Tensors that are not on the host arrive on `device`."""
+    """Rank `source`'s value. Tensors on that rank's device arrive on `device`."""
     file, own = io.BytesIO(), replay.session.peers.rank == source
-    note: int | str | None = None  # Its size, or why it cannot be sent.
+    note: tuple[int, str] | str | None = None  # Its size and device, or why it cannot be sent.
     if own:
         try:
             torch.save(value, file)
-            note = file.tell()
+            note = file.tell(), str(device)
             file.seek(0)
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
                 note = f"it holds a {unsafe[0]}; allow it by torch.serialization.add_safe_globals"
         except Exception as error:
             note = str(error)
-    if isinstance(size := replay.meet(f"sharing {what}", note).value, str):
-        raise InputError(f"{what} cannot be sent to the other ranks: {size}")
+    if isinstance(answer := replay.meet(f"sharing {what}", note).value, str):
+        raise InputError(f"{what} cannot be sent to the other ranks: {answer}")
+    size, origin = answer
     data = bytearray(file.getbuffer() if own else size)
     on_device = torch.frombuffer(data, dtype=torch.uint8).to(device)
     broadcast(replay, [on_device], source)
     if own:
         return value
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.to(device=device)
-
+    place = {origin: str(device)}  # Not a function: torch gives those no tensor subclass.
     return torch.load(io.BytesIO(on_device.cpu().numpy().data), place, weights_only=True)

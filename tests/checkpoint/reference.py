@@ -54,6 +54,16 @@ def assert_state(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
+def assert_whole(state, world, clips=False):
+    """It is of one step, which is returned. A signal may have come before the rate's decay."""
+    counts = {int(own["step"]) for own in state["optimizer"]["state"].values()}
+    assert len(counts) <= 1, f"the optimizer has counted {counts} steps"
+    expected = states(world, step := max(counts, default=0), clips)[step]
+    assert_state(state["model"], expected["model"])
+    assert_state(state["optimizer"]["state"], expected["optimizer"]["state"])
+    return step
+
+
 def loaded(folder, optimizer=adamw):
     """The `extra` and the state in a checkpoint, for a process without a group."""
     model, optimizer = fc.parallelize(*build(optimizer))

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import textwrap
 import threading
 from unittest import mock
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.checkpoint import parts
+from fusedcomm.checkpoint import background, parts
 from tests.checkpoint.jobs import Job, assert_holds, assert_tidy, refusal
 from tests.support import ranks
 from tests.training.harness import MODES
@@ -76,22 +78,53 @@ def _fails(rank, world, folder, culprit):
 
     handle = failed_save()
     check(refusal(handle.wait)), check(refusal(handle.done))
-    failed_save()  # That error has been seen, so this save starts.
+    failed_save()
     job.done = job.load(folder)
     assert job.done == 1
-    check(refusal(job.save, folder))
     handle = failed_save()
-    if rank == 0:  # One rank's look does not excuse the others, and they stay in step.
-        check(refusal(handle.wait))
-    check(refusal(job.save, folder / "elsewhere", wait=False))
     job.save(folder)
+    check(refusal(handle.wait))
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
-def test_an_error_reaches_the_handle_or_the_next_save_on_every_rank(culprit, tmp_path):
+def test_an_error_reaches_every_handle_and_does_not_cost_the_next_save(culprit, tmp_path):
     ranks.run(2, _fails, tmp_path, culprit)
     assert_holds(tmp_path, 2, [2])
     assert_tidy(tmp_path, 2)
+
+
+def _outcomes(rank, world, root):
+    job = Job(rank)
+    for number in range(4):  # Each rank in turn moves the folder, as the only one that waits.
+        handle = job.save(folder := root / f"{number}.tmp", wait=False)
+        if rank == number % world:
+            handle.wait()
+            folder.rename(root / str(number))
+        torch.distributed.barrier()
+        handle.wait()
+        assert not folder.exists()
+
+    # Rank 1 can change nothing in the folder, and rank 0's disk is slow.
+    denied = mock.Mock(side_effect=PermissionError(errno.EACCES, "Permission denied"))
+    broken = mock.patch.multiple(os, unlink=denied, rmdir=denied, replace=denied)
+    with broken if rank else held_disk():
+        said = refusal(job.save(root / "0", wait=False).wait, 20)
+    assert "on rank 1: Permission denied" in said, said
+
+    with mock.patch.object(os, "open", denied if rank else os.open):  # Nor in the store.
+        handle = job.save(root / "0", wait=False)
+    assert "on rank 1: Permission denied" in refusal(handle.done)
+
+    with mock.patch.object(background, "SILENCE_SECONDS", 0.5), held_disk():
+        handle = job.save(root / "without a store", wait=False)
+        handle._board._store = None
+    handle.wait(20)
+
+
+def test_the_outcome_reaches_all_ranks_whatever_becomes_of_the_folder_or_the_store(tmp_path):
+    ranks.run(2, _outcomes, tmp_path)
+    for name in (*"0123", "without a store"):
+        assert_holds(tmp_path / name, 2, [1])
 
 
 def _in_a_row(rank, world, folder):
@@ -108,19 +141,37 @@ def test_saves_in_a_row_end_with_the_last(tmp_path):
     assert_tidy(tmp_path, 3)
 
 
-def test_the_exit_waits_for_the_save(tmp_path):
+def test_the_exit_waits_for_the_save_and_fails_if_nobody_has_seen_its_error(tmp_path):
     start = """
-        import time
+        import atexit, time
         from fusedcomm.checkpoint import parts
         from tests.checkpoint.jobs import Job
-        write = parts.write
+        atexit.register(print, "an earlier handler has run")
+        write, job = parts.write, Job(rank)
         parts.write = lambda *args: (time.sleep(0.5 * rank), write(*args))[1]
+        def failing():
+            parts.write = None if rank else write
+            handle = job.save(path, wait=False)
+            handle._join()
+            parts.write = write
+            return handle
     """
-    endings = {"returns": "", "raises": "1 / 0"}
+    endings = {
+        "returns": (0, "job.save(path, wait=False)"),
+        "raises": (1, "job.save(path, wait=False); 1 / 0"),
+        "unseen": (1, "failing(); job.save(path)"),
+        "seen on one rank": (
+            0,
+            "handle = failing()\ntry: rank and handle.wait()\nexcept fc.InputError: pass\n"
+            "job.save(path)",
+        ),
+    }
     sources = {
-        name: f"{start}\n        Job(rank).save({str(tmp_path / name)!r}, wait=False); {ending}"
-        for name, ending in endings.items()
+        name: f"path = {str(tmp_path / name)!r}\n{textwrap.dedent(start)}\n{ending}"
+        for name, (_, ending) in endings.items()
     }
     for name, outcomes in ranks.run_scripts(2, sources).items():
-        assert [status for status, _ in outcomes] == [int(name == "raises")] * 2, outcomes
+        for status, said in outcomes:
+            assert status == endings[name][0] and "an earlier handler has run" in said, outcomes
+            assert ("exiting with status 1" in said) == (name == "unseen"), said
         assert_holds(tmp_path / name, 2, [1])

@@ -148,7 +148,7 @@ def _die_at_stage(stage):
 
 def _killed(rank, world, folder, wait, culprit, stage):
     """The survivor returns whether its save returned, and whether the culprit got through it."""
-    background._SILENCE_SECONDS = background._STALE_SECONDS = 0.1
+    background.SILENCE_SECONDS = background._STALE_SECONDS = 0.1
     job = Job(rank, steps=0)
     job.done = job.load(folder)
     job.train(1)
@@ -233,7 +233,7 @@ def test_a_mount_that_cannot_sync_a_folder(tmp_path):
 
 def _slow_disk(rank, world, folder):
     job, write = Job(rank, timeout=2), parts.write
-    background._SILENCE_SECONDS = 0
+    background.SILENCE_SECONDS = 0
     if rank:
         parts.write = lambda *args: (time.sleep(3), write(*args))[1]
     other = Job(rank, timeout=2).save(folder / "behind", wait=False)

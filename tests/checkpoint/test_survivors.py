@@ -137,26 +137,21 @@ def _lose_the_peer_after(action, rank, folder, mode="replicated, overlap", **opt
 def _uncorrected(rank, world, folder):
     loop = _lose_the_peer_after(lambda loop: loop.train(1), rank, folder)
     loop.await_failure()
-    with pytest.raises(fc.FusedCommError, match=r"rank 1 has died.*its last step was dropped"):
-        loop.save(folder / "routine")
-    assert not (folder / "routine").exists()
-    with pytest.warns(UserWarning, match="may be one too high"):
-        loop.save(folder / "uncorrected")
-    with warnings.catch_warnings(action="error"):
-        loop.done -= fc.dropped_steps(loop.model)
-        assert loop.save(folder / "corrected", wait=False).done()
+    for _ in ("before the program has had the error", "and after"):
+        with pytest.raises(fc.FusedCommError, match=r"rank 1 has died.*its last step was dropped"):
+            loop.save(folder / "saved")
+    assert not (folder / "saved").exists()
+    loop.done -= fc.dropped_steps(loop.model)
+    assert loop.save(folder / "saved", wait=False).done()
     with pytest.raises(fc.FusedCommError, match="rank 1 has died"):
         loop.optimizer.step()  # It would take this rank's own gradients.
     assert fc.dropped_steps(loop.model) == 1
 
 
-def test_a_count_that_may_be_one_too_high_is_never_saved_in_silence(tmp_path):
+def test_a_count_that_may_be_one_too_high_is_never_saved(tmp_path):
     ranks.run(2, _uncorrected, tmp_path, lost=[1])
     expected = STEPS, reference.states(2, STEPS, False)[STEPS]
-    with pytest.warns(UserWarning, match="may be one too high"):
-        reference.assert_state(reference.loaded(tmp_path / "uncorrected")[1], expected[1])
-    with warnings.catch_warnings(action="error"):
-        reference.assert_state(reference.loaded(tmp_path / "corrected"), expected)
+    reference.assert_state(reference.loaded(tmp_path / "saved"), expected)
 
 
 def _step_raises(rank, world, folder):

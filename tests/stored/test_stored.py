@@ -3,6 +3,7 @@
 v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
 v2/ has a plan for the same profile with all four placements, and the same state saved with EXTRA by
 two ranks that placed "first" as "optimizer", "out" as "none" and the rest as "parameters".
+v3/ has that checkpoint in version 3.
 """
 
 import json
@@ -44,7 +45,7 @@ def test_a_mixed_plan_opens_whole():
 
 
 @pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])
-@pytest.mark.parametrize(("version", "extra"), [("v1", {"step": 6}), ("v2", EXTRA)])
+@pytest.mark.parametrize(("version", "extra"), [("v1", {"step": 6}), ("v2", EXTRA), ("v3", EXTRA)])
 def test_a_checkpoint_opens_whole(version, extra, mode):
     state, run = torch.load(V1 / "state.pt"), Run(0, 1, MODES[mode])
     with quick_plans():

@@ -96,9 +96,9 @@ def test_what_does_not_fit_is_named_and_changes_nothing(mode, tmp_path):
 
     pointer = tmp_path / "checkpoint.json"
     text = pointer.read_text()
-    pointer.write_text(json.dumps(json.loads(text) | {"version": 3}))
-    refused("has version 3", fc.load_checkpoint, tmp_path, model)
-    refused("has version 3", fc.save_checkpoint, tmp_path, model)
+    pointer.write_text(json.dumps(json.loads(text) | {"version": 4}))
+    refused("has version 4", fc.load_checkpoint, tmp_path, model)
+    refused("has version 4", fc.save_checkpoint, tmp_path, model)
     pointer.write_text(text[:20])
     refused("is damaged", fc.load_checkpoint, tmp_path, model)
     pointer.write_text("\ufeff" + text + "\r\n", encoding="utf-8")

@@ -1,0 +1,195 @@
+"""Whether a rank has a whole step, and whether the ranks have the same one.
+
+Note [One step]
+The ranks write parts of one save, so all must be at the same step. Equal counts of transfers do not
+show that: a step of replicated weights makes none. So the ranks compare their counts of steps, and
+checksums of what they keep alike. If those differ, any one rank of a replicated model still has a
+whole step, and writes all of it. Shards of different steps fit no step, and are refused.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._torch import unguarded
+from ..errors import FusedCommError, MismatchError
+from ..runtime.ticket import Ticket
+from ..training import deferred
+from ..training.gates import tensors_in
+from ..training.parallel import Optimizer, Parallel
+from ..training.params import ARRIVING, HELD, tensors_of
+from ..transport import streams
+from ..transport.peers import by_value
+from . import parts, subclasses, values
+from .board import polls
+from .signals import Interruption
+
+_PATIENCE_SECONDS = 3.0
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Standing(NamedTuple):
+    """What one rank tells the others before a save."""
+
+    obstacle: str | None  # Why it has no whole step.
+    step: str
+    has_local: bool = False
+    weights: str = ""  # A checksum of its replicated weights,
+    state: str = ""  # and one of their state in optimizers that may deal it out among the ranks.
+
+
+class Terms(NamedTuple):
+    """Who writes what of a save. See Note [One step]."""
+
+    alone: bool = False  # One rank writes everything, and meets no other.
+    alike: bool = True  # The ranks have the same replicated weights, and share their writing.
+    has_local: bool = False  # Some rank has "local" tensors.
+    own_state: bool = False  # Each rank writes what it has of the replicated weights' state.
+
+    @property
+    def divided(self) -> bool:
+        return self.has_local or self.own_state
+
+
+ALONE = Terms(alone=True, alike=False)
+
+
+def standing(parallel: Parallel, optimizers: list[Optimizer], obstacle: str | None) -> Standing:
+    """Unless there is an obstacle, no step is pending."""
+    own = Standing(obstacle, step_of(parallel), bool(local_ids(parallel)))
+    if obstacle is not None or parallel.session.peers.world == 1:
+        return own
+    with unguarded():
+        replicated = [param.parameter for param in parallel.params if param.placement == "none"]
+        states = [deferred.state_of(each) for each in optimizers if may_deal_state(each)]
+        state = checksum(each.get(tensor, {}) for each in states for tensor in replicated)
+        return own._replace(weights=checksum([replicated]), state=state)
+
+
+def step_of(parallel: Parallel) -> str:
+    held = any(param.state is HELD for param in parallel.params)
+    return f"{parallel.agreement.steps}{' inside fc.gathered' * held}"
+
+
+def terms_of(standings: Iterable[Standing]) -> Terms:
+    _, steps, has_local, weights, states = map(set, zip(*standings))
+    alike = len(steps) == len(weights) == 1
+    return Terms(False, alike, any(has_local), alike and len(states) > 1)
+
+
+def refusal(standings: Mapping[int, Standing], divided: bool) -> FusedCommError | None:
+    """Why these ranks, by their global numbers, cannot write one step together.
+
+    `divided` is whether each holds a part that no other has.
+    """
+    for rank, each in standings.items():
+        if each.obstacle is not None:
+            return FusedCommError(f"rank {rank} has no whole step: {each.obstacle}")
+    if divided and len(set(steps := [each.step for each in standings.values()])) > 1:
+        return MismatchError(
+            f"the ranks hold parts of different steps: the count of optimizer.step() is "
+            f"{by_value(steps, standings)}"
+        )
+    return None
+
+
+def obstacle(parallel: Parallel, interrupted: Interruption | None) -> str | None:
+    """Why this rank has no whole step. Under a handler, it gives a pending one a moment to end."""
+    undo = parallel.pending.undo
+    if undo.cut_short:
+        return "an exception has cut an optimizer's step short"
+    if interrupted is None:
+        return None
+    if interrupted.obstacle is not None:
+        return interrupted.obstacle
+    if parallel.runner.joining.active or parallel.runner.joining.listening:
+        return "the signal came inside fc.join"
+    if _is_between_optimizers(parallel):
+        return "the signal came after one optimizer's step, and before another's"
+    if any(param.step is not None or param.state is ARRIVING for param in parallel.params):
+        if interrupted.ours or not _has_arrived(parallel):
+            return "its last step is waiting for other ranks"
+        parallel.pending.synchronize()
+    if not streams.Moment(parallel.device).wait(patience(parallel)):
+        return "its device is waiting for other ranks"
+    return None
+
+
+def patience(parallel: Parallel) -> float:
+    """How long a handler waits for what is in flight. Other ranks' handlers may hold it up."""
+    return min(_PATIENCE_SECONDS, parallel.session.timeout / 4)
+
+
+def check_no_abort(parallel: Parallel) -> None:
+    """Call it after reading state. An aborted NCCL collective lets the GPU run on with garbage."""
+    session = parallel.session
+    if not session.peers.uses_nccl(parallel.device):
+        return
+    if session.failure is None:
+        streams.Moment(parallel.device).wait(session.timeout)
+    if (failure := session.failure) is not None:
+        raise type(failure)(
+            f"{str(failure).removesuffix('.')}. No state is handed out after that on NCCL, since "
+            "the GPU may have computed it from an aborted collective."
+        )
+
+
+def local_ids(parallel: Parallel) -> set[int]:
+    """Of the parameters and buffers that are this rank's own."""
+    named = (*parallel.model.named_parameters(), *parallel.model.named_buffers())
+    placed = {id(param.parameter) for param in parallel.params if param.placement == "local"}
+    return placed | {id(tensor) for name, tensor in named if parallel.is_local(name)}
+
+
+def may_deal_state(optimizer: Optimizer) -> bool:
+    """Whether it might step each parameter on one rank only, as distributed Muons do."""
+    return deferred.own_class(optimizer) not in deferred.INDEPENDENT
+
+
+def is_divided(parallel: Parallel, optimizers: list[Optimizer]) -> bool:
+    """Whether, as far as this rank can tell, others hold a part of the model or of its state."""
+    if parallel.session.peers.world == 1:
+        return False
+    if parallel.has_shards or local_ids(parallel) or parallel.stepper.scattered.spread.columns:
+        return True
+    fired = {id(param.parameter) for param in parallel.params if param.fired}
+    for optimizer in filter(may_deal_state, optimizers):
+        state = deferred.state_of(optimizer)
+        for group in optimizer.param_groups:
+            used = (each for each in group["params"] if id(each) in fired)
+            if len({bool(state.get(each)) for each in used}) > 1:
+                return True
+    return False
+
+
+def checksum(holders: Iterable[Any]) -> str:
+    """Of the tensors in these lists or dicts. Sums of integers are exact in any order."""
+    sums: list[object] = []
+    for holder in holders:
+        sums.append(None)
+        for outer in tensors_in([holder]):
+            tensors = subclasses.inner(outer.data if isinstance(outer, nn.Parameter) else outer)
+            for tensor in filter(values.is_dense, tensors):
+                real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+                bits = real.detach().view(_INTEGERS[real.itemsize])
+                sums.append(bits.sum(dtype=bits.dtype).item())
+    return parts.digest(repr(sums).encode())
+
+
+def _is_between_optimizers(parallel: Parallel) -> bool:
+    """Whether one has stepped since the last backward, and another has yet to use its gradients."""
+    waiting = [each for each in parallel.optimizers if not parallel.pending.undo.has_stepped(each)]
+    if len(waiting) in (0, len(parallel.optimizers)):
+        return False
+    ids = {id(tensor) for each in waiting for tensor in tensors_of(each)}
+    reached = (param for param in parallel.params if param.fired or param.placement == "local")
+    return any(id(p.parameter if p.shard is None else p.shard) in ids for p in reached)
+
+
+def _has_arrived(parallel: Parallel) -> bool:
+    """Whether every transfer has, or never will, so that to settle takes no waiting."""
+    session, last = parallel.session, parallel.replay.last
+    waits = polls(patience(parallel))
+    return not isinstance(last, Ticket) or any(last.complete or session.failure for _ in waits)
