@@ -1,24 +1,28 @@
 """Seeded faults under torchrun: python -m tests.checkpoint.chaos WORLD FIRST_SEED COUNT
 
 A seed is a case: a short run that saves as it goes, and one fault that kills, stops, delays or
-raises on some rank, at some call inside a step, a save or a load. torchrun restarts the ranks, and
-the case must end as an undisturbed run does. One job takes the cases in turn, and forks its workers
-from a process that has imported torch.
+raises on some rank, at some call inside a step, a save or a load. Or that rank then sends a signal
+to all, which finds the others anywhere: each saves from its handler, and exits. torchrun restarts
+the ranks, and the case must end as an undisturbed run does. One job takes the cases in turn, and
+forks its workers from a process that has imported torch.
 """
 
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +36,8 @@ from tests.training.harness import MODES, quick_plans
 
 STEPS, SAVE_EVERY, RELOAD_AT, TIMEOUT = 12, 3, 6, 2.0
 HANG_SECONDS = min(ranks.DEADLINE, 60)
-KINDS, PHASES = ("kill", "stop", "delay", "raise"), ("step", "save", "load")
+HANDLER_SECONDS = 15
+KINDS, PHASES = ("kill", "stop", "delay", "raise", "signal"), ("step", "save", "load")
 _COUNTED = (os.path.dirname(fc.__file__), os.path.dirname(torch.optim.__file__))
 
 
@@ -48,12 +53,14 @@ class Case(NamedTuple):
 
     @classmethod
     def draw(cls, seed, world):
-        """Any twelve seeds in a row have every kind in every phase."""
+        """Any fifteen seeds in a row have every kind in every phase."""
         pick, phase = random.Random(seed), PHASES[seed % 3]
         turn = pick.randint(1, {"step": STEPS - 1, "save": STEPS // SAVE_EVERY, "load": 1}[phase])
         mode = pick.choice([*MODES, "replicated, overlap"])
         place = pick.randrange(world), turn, pick.random()
-        return cls(KINDS[seed % 4], phase, *place, mode, pick.random() < 0.5, pick.random() < 0.5)
+        return cls(
+            KINDS[seed % len(KINDS)], phase, *place, mode, pick.random() < 0.5, pick.random() < 0.5
+        )
 
 
 class Fault(Exception):
@@ -66,7 +73,7 @@ class Saboteur:
     def __init__(self, case, rank, folder):
         self._case, self._mark = case, folder / "struck"
         self._armed = rank == case.rank and not self._mark.exists()
-        self._turns, self._calls = itertools.count(), 0
+        self._turns, self._calls, self._folder = itertools.count(), 0, folder
 
     @contextlib.contextmanager
     def during(self, phase):
@@ -107,6 +114,10 @@ class Saboteur:
                 time.sleep(self._case.fraction * TIMEOUT / 2)
             case "raise":
                 raise Fault
+            case "signal":
+                pids = [int(file.read_text()) for file in self._folder.glob("pid-*")]
+                for pid in sorted(pids, key=os.getpid().__eq__):
+                    os.kill(pid, signal.SIGUSR1)
 
 
 def _stop_for(seconds):
@@ -120,10 +131,31 @@ def _stop_for(seconds):
     os.kill(pid, signal.SIGSTOP)
 
 
-def _train(case, rank, folder):
+def _save_and_exit(folder, rank, model, optimizer, *_):
+    """A signal's handler. It cannot trust a count of steps, so it saves none."""
+    sys.setprofile(None)
+    began, outcome = time.monotonic(), "saved"
+    try:
+        fc.save_checkpoint(folder / "checkpoint", model, optimizer)
+    except fc.FusedCommError as error:
+        outcome = str(error)
+    (folder / f"handled-{rank}").write_text(json.dumps([outcome, time.monotonic() - began]))
+    os._exit(1)
+
+
+def train(case, rank, folder):
+    """One life of one case."""
     saboteur, path = Saboteur(case, rank, folder), folder / "checkpoint"
-    fresh = not (path / "checkpoint.json").exists()
+    (folder / f"pid-{rank}").write_text(str(os.getpid()))
+    # Load on the machine can end a life too. The next must not resume past the fault's turn.
+    if (fresh := not (folder / "struck").exists()) and rank == 0:
+        shutil.rmtree(path, ignore_errors=True)
+        (folder / "lives").write_text("")
+    if rank == 0:
+        with open(folder / "lives", "a") as lives:
+            lives.write(".")
     model, optimizer = fc.parallelize(*reference.build(), **MODES[case.mode], timeout=TIMEOUT)
+    signal.signal(signal.SIGUSR1, functools.partial(_save_and_exit, folder, rank, model, optimizer))
 
     def save(step):
         with saboteur.during("save") as counting:
@@ -133,7 +165,13 @@ def _train(case, rank, folder):
 
     def load():
         with saboteur.during("load"):
-            return fc.load_checkpoint(path, model, optimizer)
+            step = fc.load_checkpoint(path, model, optimizer)
+        if step is None:  # From a handler, which may have come before the rate's decay.
+            world, state = torch.distributed.get_world_size(), fc.state_dict(model, optimizer)
+            step = reference.assert_whole(state, world, case.clips)
+            expected = reference.states(world, step, case.clips)[step]["optimizer"]
+            optimizer.param_groups[0]["lr"] = expected["param_groups"][0]["lr"]
+        return step
 
     if fresh:
         save(0)
@@ -179,14 +217,13 @@ def work(root, seeds):
         for seed in seeds:
             _watch(root)
             folder = root / str(seed)
-            if rank == 0:
-                with open(folder / "lives", "a") as lives:
-                    lives.write(".")
-            with quick_plans(seed if seed % 5 else None):
-                _train(Case.draw(seed, world), rank, folder)
+            with quick_plans(seed if seed % 7 else None):
+                train(Case.draw(seed, world), rank, folder)
             if rank == 0:
                 (folder / "done").touch()
     except Exception as error:
+        if isinstance(error, AssertionError):  # A restart must not hide it.
+            (root / "errors").write_text(traceback.format_exc())
         print(f"rank {rank}: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
         ranks.exit_over(error)
     atexit._run_exitfuncs()
@@ -208,6 +245,10 @@ def _check(seed, world, folder):
         "the fault has not ended the job"
     )
     found = {"place": (folder / "struck").read_text(), "restarts": restarts}
+    if case.kind == "signal":
+        handled = [json.loads(file.read_text()) for file in folder.glob("handled-*")]
+        assert handled and max(seconds for _, seconds in handled) < HANDLER_SECONDS, handled
+        found["handlers"] = sorted({outcome for outcome, _ in handled})
     return found | {"survivor saved": (folder / "survived").exists()}
 
 
@@ -229,6 +270,7 @@ def main(world, first, count):
         flags += ["--start-method=fork", "--run-path"]
         torch.distributed.run.main([*flags, __file__, root, *map(str, seeds)])
         assert not (hangs := Path(root, "hangs").read_text()), hangs
+        assert not Path(root, "errors").exists(), Path(root, "errors").read_text()
         for seed in seeds:
             try:
                 outcome = {"passed": True, **_check(seed, world, Path(root, str(seed)))}

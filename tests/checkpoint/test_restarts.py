@@ -4,14 +4,17 @@ import json
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 import fusedcomm as fc
-from tests.checkpoint import chaos
+from tests.checkpoint import chaos, reference
 from tests.support import ranks
 from tests.training.harness import quick_plans
 
@@ -27,10 +30,27 @@ def _python(*arguments):
 
 
 def test_one_seeded_fault_of_each_kind():
-    cases = list(map(json.loads, _python("-m", chaos.__name__, 2, 0, 4).splitlines()))
+    cases = list(map(json.loads, _python("-m", chaos.__name__, 2, 0, 5).splitlines()))
     assert all(case["passed"] for case in cases)
     assert {case["kind"] for case in cases} == set(chaos.KINDS)
     assert {case["phase"] for case in cases} == set(chaos.PHASES)
+
+
+def test_the_fault_strikes_though_an_earlier_life_has_ended_by_itself(tmp_path):
+    """As by a timeout on an overloaded machine. The next life used to resume, past the fault."""
+    case, real = chaos.Case("raise", "save", 0, 4, 0.0, "parameters", False, True), reference.loss
+
+    def loss(model, step, rank):
+        if step == 4:
+            raise TimeoutError
+        return real(model, step, rank)
+
+    with quick_plans(), mock.patch.object(signal, "signal"):
+        with mock.patch.object(reference, "loss", loss), pytest.raises(TimeoutError):
+            chaos.train(case, 0, tmp_path)
+        with pytest.raises(chaos.Fault):
+            chaos.train(case, 0, tmp_path)
+    assert (tmp_path / "struck").exists() and (tmp_path / "lives").read_text() == "."
 
 
 def _undisturbed(rank, world, port, *arguments):
