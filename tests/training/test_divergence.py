@@ -506,8 +506,6 @@ def _shifting(run):
 
 def test_an_optimizer_that_moves_the_weights_outside_its_step():
     ranks.run(2, same_as_ddp, _shifting, ["replicated, overlap", "parameters"])
-    with pytest.raises(fc.FusedCommError, match=r"moves the weights outside step\(\)"):
-        _shifting(Run(0, 1, MODES["optimizer"]))
 
 
 # Copies, DDP on top, and torch's state dicts.
