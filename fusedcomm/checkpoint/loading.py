@@ -50,9 +50,11 @@ class Load:
         for wanted in self._wanted:
             self._states.append({number: self._state(*each) for number, each in wanted.items()})
         kept, factor = self._saved.residuals
-        for param in self._parallel.params if self._parallel.runner.residuals else ():
-            name = plain(param.name)
-            if found := [each[name].whole() for each in kept if name in each]:
+        params = self._parallel.params if self._parallel.runner.residuals else []
+        stored = translate({name for each in kept for name in each}, {p.name for p in params})
+        kept = [{stored[name]: flat for name, flat in each.items()} for each in kept]
+        for param in params:
+            if found := [each[param.name].whole() for each in kept if param.name in each]:
                 self._residuals[param] = sum(found[1:], found[0]) * factor
 
     def apply(self) -> None:

@@ -16,7 +16,6 @@ import torch
 from .. import jsonfile
 from ..buffers.layout import shard_numel
 from ..errors import InputError
-from ..training.names import plain
 from . import parts, values
 from .pointer import INDEX, MAX_INDEX_BYTES
 
@@ -95,7 +94,7 @@ def open_save(save: Path, index_digest: str, rank: int, world: int) -> Saved:
     names = {entry["weight"] for entry in own if "weight" in entry}
     modules, extra = files.decode(layout["modules"]), files.decode(index["extra"])
     kept = [
-        {plain(name): files.decode(node) for name, node in each.items()}
+        {name: files.decode(node) for name, node in each.items()}
         for each in index.get("residuals", [])[rank::world]
     ]
     return Saved(

@@ -7,6 +7,7 @@ interrupts. Those are read here, so training pays nothing for it.
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import signal
 import sys
@@ -20,9 +21,11 @@ import torch
 
 from ..runtime import engine
 from ..training import parallel, scopes
+from ..training.step import Stepper
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INTEGRATIONS = f"{_PACKAGE}integrations{os.sep}"  # These call the program's own code.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STEPPING = os.path.dirname(torch.optim.__file__) + os.sep
 _LAUNCHING = (f"{_PACKAGE}transport{os.sep}", engine.__file__)
 _CHANGING = (parallel.__file__, scopes.__file__)
@@ -85,6 +88,7 @@ def _deliver(numbers: list[int], handlers: dict[int, Any]) -> None:
 def _describe(frames: list[FrameType]) -> Interruption:
     while found := [at for at, frame in enumerate(frames) if frame.f_code is _deliver.__code__]:
         frames = frames[: found[0]] + _without_ours(frames[found[0] :])  # That save is over.
+    frames = _within_closure(frames)
     files = [frame.f_code.co_filename for frame in frames]
     if _postponing:
         obstacle: str | None = "the signal came during a save or a load"
@@ -93,6 +97,17 @@ def _describe(frames: list[FrameType]) -> Interruption:
     else:
         obstacle = _changing(frames)
     return Interruption(any(map(_is_ours, frames)), obstacle)
+
+
+def _within_closure(frames: list[FrameType]) -> list[FrameType]:
+    """Lightning runs all passes in a closure. `Stepper.step` calls that before any change."""
+    for at, (callee, caller) in enumerate(itertools.pairwise(frames), 1):
+        helps = _is_ours(callee) or callee.f_code.co_filename.startswith(
+            (_TORCH, contextlib.__file__)
+        )
+        if caller.f_code is Stepper.step.__code__ and not helps:
+            return frames[:at]
+    return frames
 
 
 def _changing(frames: list[FrameType]) -> str | None:

@@ -73,13 +73,14 @@ def begin_reading(parallel: Parallel, subject: str, together: bool) -> None:
     """Settle, and raise unless there is a whole step. If `together`, all ranks meet or raise."""
     interrupted, session = signals.interruption(), parallel.session
     obstacle = steps.obstacle(parallel, interrupted)
-    if interrupted is not None and interrupted.ours:
-        obstacle = obstacle or "the signal came inside fusedcomm"
-    if interrupted is None or obstacle is None:
+    nested = interrupted is not None and interrupted.ours  # Then it can neither wait nor meet.
+    if nested and together:
+        obstacle = obstacle or "the signal came inside fusedcomm. Use fc.save_checkpoint there"
+    if interrupted is None or not (nested or obstacle):
         settled(parallel.model)
         obstacle = obstacle or (parallel.pending.undo.in_doubt if session.failure else None)
     steps.check_no_abort(parallel)
-    if together and not (interrupted is not None and interrupted.ours):
+    if together and not nested:
         parallel.runner.joining.refuse(subject)
         compare(parallel, subject, steps.Standing(obstacle, steps.step_of(parallel)))
     elif obstacle is not None:

@@ -181,6 +181,24 @@ def test_a_signal_during_a_save_is_handled_after_it(usr1, tmp_path):
     assert_holds(tmp_path / "routine", 1, [1]), assert_holds(tmp_path / "0", 1, [1])
 
 
+@pytest.mark.parametrize("mode", ["replicated, overlap", "parameters"])
+def test_a_handler_saves_from_inside_a_closure(mode, usr1, tmp_path):
+    """As Lightning's does when SLURM is about to end the job."""
+    job = Job(0, mode, 6)
+    handler = Handler(job, tmp_path)
+
+    def closure():
+        job.optimizer.zero_grad()
+        usr1()
+        with at_call(lambda code: code.co_name == "accumulated", usr1):
+            reference.loss(job.model, 6, 0).backward()
+
+    job.optimizer.step(closure)
+    assert handler.outcomes == ["saved"] * 2
+    assert reference.assert_whole(job.state(), 1) == 7
+    assert_holds(tmp_path / "0", 1, [6]), assert_holds(tmp_path / "1", 1, [6])
+
+
 def test_a_handler_that_has_replaced_itself_is_known_and_a_step_hook_is_none(usr1, tmp_path):
     job = Job(0, "replicated")
 
