@@ -6,23 +6,25 @@ And a rank that alone has waited for a gradient must take its norm from the same
 others: one taken from the elements differs in the last bits, and so would the weights.
 """
 
+import contextlib
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
 from ..errors import FusedCommError
+from . import deferred
 from .grad_calls import Edit, apply_in_turn
 from .gradients import Gradient, Locals, Source, StandIn, mark, own, unmark
 from .habits import Habits
 from .halves import Halves, pieces_of
 from .norms import Norms
 from .ops import Reduce
-from .params import REDUCING, Param
+from .params import REDUCING, Param, tensors_of
 from .runner import Runner
 
 Tensor = torch.Tensor
@@ -50,6 +52,7 @@ class Averages:
         shared = sum(param.placement != "local" for param in params)
         self._norms = Norms(runner.replay, shared, params[0].device)
         self._self: weakref.ref[Source] = weakref.ref(self)
+        self.past_step: set[Param] = set()  # Those that stay watched, though they are stepped.
         self._stand_ins: dict[Param, weakref.ref[StandIn]] = {}
         self._edits: dict[Param, list[Edit]] = defaultdict(list)
         self._watched: dict[Param, Tensor] = {}
@@ -64,6 +67,7 @@ class Averages:
     def end_backward(self, flying: list[Reduce]) -> list[Reduce]:
         """Launch the norms and the second halves, if any. Returns all in the order of arrival."""
         self._norms.forget()
+        self.past_step = set()
         halves = [operation for operation in flying if isinstance(operation, Halves)]
         self.halved = bool(halves)
         if not halves:
@@ -132,17 +136,45 @@ class Averages:
             for param in [p for p in self._watched if ids is None or id(p.parameter) in ids]:
                 unmark(self._watched.pop(param))
 
+    @contextlib.contextmanager
+    def stepping(self, optimizer: torch.optim.Optimizer, one_of_several: bool) -> Iterator[None]:
+        """Around its step, after which another optimizer's clip may count its gradients too.
+
+        Some ranks may have waited for them by then. All take those norms from the table, or none.
+        """
+        if not (self.halved and one_of_several):
+            yield
+            return
+        ids = set(map(id, tensors_of(optimizer)))
+        params = [p for p in self._params if id(p.parameter) in ids and p.placement == "none"]
+        writes = deferred.writes_gradients(optimizer)
+        with self._lock:
+            if writes:
+                self._norms.follow(params, None)
+            else:
+                self.past_step.update(params)
+        yield
+        with self._lock, _torch.unguarded():
+            for param in () if writes else params:
+                gradient = param.parameter.grad
+                settled = param.state is not REDUCING and param in self._versions
+                if settled and type(gradient) is Tensor:
+                    self._watched[param] = mark(gradient, self._self, param.index)
+
+    def replaced(self) -> list[Param]:
+        """The watched ones whose `.grad` the program has set since, as to None."""
+        return [p for p, gradient in self._watched.items() if p.parameter.grad is not gradient]
+
     def rewritten(self, params: Iterable[Param]) -> list[Param]:
-        """The replicated ones whose gradient has been dropped, replaced or written unseen."""
+        """Those whose gradient has been dropped, replaced or written in a way that we missed."""
 
         def is_intact(param: Param) -> bool:
             if param.state is REDUCING:
                 return param.set_to_none is None
-            if (gradient := param.parameter.grad) is None:
+            if (gradient := self._watched.get(param)) is None:
                 return False
-            return self._watched.get(param) is gradient and (
-                _torch.version(gradient) == self._edited[param]
-            )
+            unwritten = _torch.version(gradient) == self._edited[param]
+            return unwritten and gradient is param.parameter.grad
 
         return [param for param in params if param.placement == "none" and not is_intact(param)]
 
@@ -203,7 +235,7 @@ class Averages:
         with self._lock:
             param = self._params[gradient.number]
             current = self._flies(gradient) or self._watched.get(param) is own(gradient)
-            if current and func is not None and param.step is None:
+            if current and func is not None and param.step is None and param not in self.past_step:
                 self._habits.spoil()
                 if not (self.halved or self.always_watched):
                     self.unwatch()

@@ -66,6 +66,15 @@ def _is_own_step(step: Any, kind: type[Optimizer]) -> bool:
     return inner is kind.step or (released is not None and _is_own_step(released, kind))
 
 
+def writes_gradients(optimizer: Optimizer) -> bool:
+    """Whether its step may, as far as can be told before it is taken."""
+    return (
+        own_class(optimizer) not in INDEPENDENT
+        or getattr(optimizer, "grad_scale", None) is not None  # GradScaler's, if it is fused.
+        or any(group.get("nesterov") for group in optimizer.param_groups)
+    )
+
+
 def is_complete(optimizer: Optimizer) -> bool:
     """Whether it has the state and hooks of `Optimizer.__init__`, which many wrappers skip."""
     try:
@@ -122,11 +131,7 @@ class Step:
         self._then = stand_in(optimizer, groups, state_of(optimizer))
         self._foreign = type(self._then) not in INDEPENDENT
         self.state = self._then.state
-        self.writes_gradients = (
-            self._foreign
-            or getattr(optimizer, "grad_scale", None) is not None  # GradScaler's, if it is fused.
-            or any(group.get("nesterov") for group in groups)
-        )
+        self.writes_gradients = writes_gradients(optimizer)
         if counts and self._foreign:
             with without(optimizer, None):
                 type(self._then).step(optimizer)

@@ -19,7 +19,8 @@ from .trials import Flaw, Trial
 Optimizer = torch.optim.Optimizer
 
 _WAYS = ("elementwise", "per-parameter")
-_INCOMPLETE = "its constructor does not call that of torch's Optimizer"
+_INCOMPLETE = "its constructor does not call that of torch's Optimizer, or its state is a property"
+_COMMUNICATES = "it makes collectives of its own, which expect whole parameters on every rank"
 _SLACK = 0.02  # For a declared one, which may round otherwise when it batches other matrices.
 _declared: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 owned: "weakref.WeakKeyDictionary[Optimizer, bool]" = weakref.WeakKeyDictionary()
@@ -58,6 +59,9 @@ def check_parts(optimizer: Optimizer, ids: Container[int]) -> None:
         deferred.declared[optimizer] = _INCOMPLETE
         return
     trial = Trial(optimizer, ids)
+    if trial.examples and trial.communicates():
+        deferred.declared[optimizer] = _COMMUNICATES
+        return
     flaw = trial.in_parts() if trial.examples else None
     if flaw and flaw.shown and (coupled := trial.apart(_SLACK)) and coupled.shown:
         flaw = coupled
@@ -79,6 +83,9 @@ def check(optimizer: Optimizer, sharded: Container[int]) -> None:
     keys = (key for table in tables if isinstance(table, (dict, set, frozenset)) for key in table)
     if any((key if type(key) is int else id(key)) in sharded for key in keys):
         _refuse(optimizer, Flaw("it looks parameters up by identity, which shards lack", True))
+
+    if trial.communicates():
+        _refuse(optimizer, Flaw(_COMMUNICATES, True))
 
     has_owners = owned.get(optimizer, way != "elementwise")
     flaw = _why_no_owners(optimizer, trial) if has_owners else trial.on_halves()
@@ -108,6 +115,13 @@ def describe(optimizers: list[Optimizer]) -> list[tuple[str, str]]:
         if owned.get(each)
     ]
     return [("the optimizers with owners", str(ways))]
+
+
+def mode_switches(optimizer: Optimizer) -> list[str]:
+    """Its `train` and `eval`, if it has such and they may move the weights."""
+    kind = deferred.own_class(optimizer)
+    names = [name for name in ("train", "eval") if inspect.isfunction(getattr(kind, name, None))]
+    return names if names and _outside_step(kind) else []
 
 
 def _why_no_owners(optimizer: Optimizer, trial: Trial) -> Flaw | None:
@@ -140,7 +154,11 @@ def _outside_step(kind: type[Optimizer]) -> str | None:
 def _refuse(optimizer: Optimizer, flaw: Flaw) -> NoReturn:
     name, way = deferred.own_class(optimizer).__name__, _declared.get(optimizer)
     advice = 'Use shard="none" for its parameters.'
-    if way == "elementwise":
+    if flaw.why == _INCOMPLETE:
+        advice += " If it only passes calls on, give fc.parallelize the optimizer that it wraps."
+    elif flaw.why == _COMMUNICATES:
+        advice += " Or take its single-device version, whose work fusedcomm deals out."
+    elif way == "elementwise":
         advice = 'It was declared "elementwise": leave that out, and it may get whole parameters.'
     elif not flaw.shown:
         advice += (

@@ -69,8 +69,7 @@ class LocalGrads:
         """After a backward that has sent the table."""
         self.unwatch()
         for param in self._spread.versions:
-            if type(gradient := param.parameter.grad) is Tensor:
-                self._watched[param] = mark(gradient, self._self, param.index)
+            self._watch(param)
         having = {id(param.parameter) for param in self._watched}
         apart = [each for each in self._optimizers if not self._steps_shared(each)]
         self._idle = not having or any(having.isdisjoint(map(id, tensors_of(o))) for o in apart)
@@ -94,9 +93,10 @@ class LocalGrads:
         """
         listed = _torch.in_total_norm()
         if self._call is None or self._call.key is not listed:
-            shared, local = self._split(listed)
-            if not shared:
+            if not self._split(listed)[0]:
                 return {}
+            self._watch_replacements()
+            shared, local = self._split(listed)
             self._call = _Call(listed, self._total(shared, local, asked))
         total = self._call.result
         self._call.result = zero = torch.zeros_like(total)
@@ -107,6 +107,7 @@ class LocalGrads:
         """Raise GradScaler's flag for the local gradients of other ranks."""
         if self._call is not None and self._call.key is found:
             return
+        self._watch_replacements()
         first = self._params[next(each.number for each in gradients if self._is_ours(each))]  # type: ignore[attr-defined]
         held = id(first.parameter if first.shard is None else first.shard)
         optimizer = next((o for o in self._optimizers if held in map(id, tensors_of(o))), None)
@@ -166,6 +167,17 @@ class LocalGrads:
 
     def whole(self, gradient: Gradient, func: Any) -> Tensor:
         return gradient
+
+    def _watch(self, param: Param) -> None:
+        if type(gradient := param.parameter.grad) is Tensor and not gradient.is_sparse:
+            self._watched[param] = mark(gradient, self._self, param.index)
+
+    def _watch_replacements(self) -> None:
+        """The program may have set a `.grad` anew, as by `p.grad = p.grad / 8`."""
+        for param in [p for p, old in self._watched.items() if p.parameter.grad is not old]:
+            unmark(self._watched.pop(param))
+            self._spread.versions.pop(param, None)
+            self._watch(param)
 
     def _total(self, shared: list[Gradient], local: list[Gradient], asked: Norm) -> Tensor:
         shared = sorted(shared, key=lambda gradient: gradient.number)

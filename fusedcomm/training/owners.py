@@ -273,7 +273,8 @@ def _detach_state(state: dict[str, Any], param: Param) -> None:
     memory = param.parameter.untyped_storage().data_ptr()
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor.untyped_storage().data_ptr() == memory else tensor
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # Others may have no storage.
+        return tensor.clone() if plain and tensor.untyped_storage().data_ptr() == memory else tensor
 
     state.update({key: substitute(value, own) for key, value in state.items()})
 

@@ -14,7 +14,7 @@ from ..buffers.layout import storage_order
 from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.replay import Replay
-from . import attach, filling, nodes, precision, profiling, wholes
+from . import attach, elementwise, filling, nodes, precision, profiling, wholes
 from .agreement import Agreement
 from .materialize import Materializer, reset_module
 from .model_buffers import BufferSync, broadcast
@@ -193,6 +193,7 @@ class Parallel:
         for param in self.params:
             param.show()
             param.become(READY)
+        self.stepper.partial_states.check()
 
     def _make_tuner(self, allowed: profiling.Allowed) -> Tuner:
         options, habits = self.options, self.pending.habits
@@ -225,9 +226,15 @@ class Parallel:
         }
         if any(param.placement in ("optimizer", "parameters") for param in self.params):
             place = [self.session.routes.sharded.shard, self.session.routes.sharded.shards]
-            sharded = ShardedOptimizer(optimizer, self.params, self.shards, place)
+            number = len(self.stepper.sharded)
+            watch = functools.partial(self.stepper.partial_states.watch, optimizer, number)
+            sharded = ShardedOptimizer(optimizer, self.params, self.shards, place, watch)
             self.stepper.sharded[optimizer] = sharded
             wrappers["add_param_group"] = functools.partial(_add_group, sharded)
+            if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+                wrappers["load_state_dict"] = sharded.load_state_dict
+            for name in elementwise.mode_switches(optimizer):
+                wrappers[name] = functools.partial(self.stepper.switch_mode, sharded, name)
         self._unwrap += [attach.wrap_method(optimizer, *each) for each in wrappers.items()]
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

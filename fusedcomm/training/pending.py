@@ -80,7 +80,7 @@ class Pending:
     def begin_backward(self) -> None:
         self.synchronize()
         if (residuals := self._runner.residuals) is not None:
-            residuals.dropped(self.averages.rewritten(residuals.unstepped))
+            residuals.dropped(self.averages.replaced())
         self.averages.unwatch()
         self.habits.begin_backward()
         if self.defers:
@@ -334,7 +334,8 @@ class Pending:
                 zeroed.append(param.parameter.grad)
         if zeroed:
             _torch.foreach_zero_(zeroed)
-        self.averages.watch([p for p in params if p.step is None and p.set_to_none is None])
+        kept = (p for p in params if p.step is None or p in self.averages.past_step)
+        self.averages.watch([param for param in kept if param.set_to_none is None])
         arrival = None
         if params and self._home is not None:  # Without streams, they are ready for anyone.
             wait = functools.partial(

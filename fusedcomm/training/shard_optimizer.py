@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..errors import FusedCommError, InputError
 from . import deferred, elementwise, wholes
 from .owners import Owners, deal
 from .params import Param, tensors_of
+from .partial_state import PartialStateDict
 from .recorder import Recorder
 from .shards import Shards
 from .sharing import share
@@ -30,6 +31,11 @@ def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
         and value.shape == shape
         and (bool(shape) or key not in _SCALARS)
     )
+
+
+def _is_misordered(value: torch.Tensor, param: Param) -> bool:
+    """A subclass, such as quantized state, has a layout of its own."""
+    return type(value) is torch.Tensor and value.stride() != param.strides
 
 
 class _State(defaultdict[Any, Any]):
@@ -93,10 +99,17 @@ class ShardedOptimizer:
     """Keeps the shards in an optimizer's groups, in place of those parameters that have one."""
 
     def __init__(
-        self, optimizer: Optimizer, params: list[Param], shards: Shards, place: list[int]
+        self,
+        optimizer: Optimizer,
+        params: list[Param],
+        shards: Shards,
+        place: list[int],
+        watch: Callable[[dict[str, Any]], dict[str, Any]],
     ) -> None:
-        """`place` is [rank, world]."""
-        self.optimizer = optimizer
+        """`place` is [rank, world]. `watch` is given each partial state dict for the program."""
+        self.optimizer, self._watch = optimizer, watch
+        self.mode: str | None = None
+        """Which of its `train` and `eval` was called last, if that is known."""
         self.members: list[Param | None] = []
         """By the numbers in a state dict. None stands for a parameter that is not sharded."""
         self.owners: dict[Param, int] = {}
@@ -106,7 +119,7 @@ class ShardedOptimizer:
         self._params, self._shards, self._place = params, shards, place
         self._replaced: dict[int, Param] = {}
         self._known: list[int] = []
-        self._asking = False
+        self._asking = self._accepted = False
         self._hooks = [
             optimizer.register_state_dict_post_hook(self._mark),
             optimizer.register_load_state_dict_pre_hook(self._accept),
@@ -253,7 +266,7 @@ class ShardedOptimizer:
                     )
                 if owner is None:
                     value = self._shards.cut(value)
-                elif owner == self._place[0] and value.stride() != param.strides:
+                elif owner == self._place[0] and _is_misordered(value, param):
                     value = wholes.empty(param, value.dtype).copy_(value)  # For a fused step.
             elif isinstance(value, torch.Tensor) and value.dim() and owner is None:
                 raise InputError(
@@ -267,17 +280,37 @@ class ShardedOptimizer:
         """The owners, by the numbers in a state dict."""
         return {at: self.owners[p] for at, p in enumerate(self.members) if p and p in self.owners}
 
-    def _mark(self, _: Optimizer, state: dict[str, Any]) -> None:
-        if self._replaced and not self._asking:
-            state.update(self.as_own(state))
-            warnings.warn(
-                "fusedcomm: optimizer.state_dict() has only this rank's shards. Save it on every "
-                "rank, or use fc.state_dict or fc.save_checkpoint.",
-                stacklevel=3,
-            )
+    def _mark(self, _: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        if not self._replaced or self._asking:
+            return state
+        warnings.warn(
+            "fusedcomm: optimizer.state_dict() has only this rank's shards. Save it on every "
+            "rank, or use fc.state_dict or fc.save_checkpoint.",
+            stacklevel=3,
+        )
+        return self._watch(self.as_own(state))
+
+    def load_state_dict(
+        self, original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """In place of the optimizer's own, which may run no hooks, as bitsandbytes' does not."""
+        if isinstance(state_dict, PartialStateDict):  # Loading it back is no save.
+            state_dict = dict(dict.items(state_dict))
+        if not (isinstance(state_dict, Mapping) and state_dict.keys() >= {"state", "param_groups"}):
+            return original(state_dict, *args, **kwargs)
+        accepted = self._accept(self.optimizer, dict(state_dict))
+        self._accepted = True
+        try:
+            result = original(accepted, *args, **kwargs)
+        finally:
+            self._accepted = False
+        self._loaded(self.optimizer)
+        return result
 
     def _accept(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Whole state is cut. Another rank's shards have the right shapes, and must be refused."""
+        if self._accepted:
+            return saved
         self.refresh()
         numbers = (number for group in saved["param_groups"] for number in group["params"])
         params = {number: param for number, param in zip(numbers, self.members) if param}
@@ -311,6 +344,7 @@ class ShardedOptimizer:
         return {params[number]: owner for number, owner in owners.items()}
 
     def _loaded(self, _: Optimizer) -> None:
+        self.mode = None
         if self._loading is not None and self._loading != self.owners:
             self.owners, self._stepping = self._loading, None
             elementwise.owned[self.optimizer] = bool(self.owners)

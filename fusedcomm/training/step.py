@@ -14,12 +14,13 @@ import torch
 from .. import _torch
 from .._torch import unguarded
 from ..errors import FusedCommError
-from . import deferred
+from . import deferred, overrides
 from .agreement import Agreement
 from .gradients import StandIn
 from .local_grads import LocalGrads
 from .options import Notices
 from .params import ARRIVING, Param, numbers_of, tensors_of
+from .partial_state import PartialStates
 from .pending import Pending, exposed_among, verify, why_exposed
 from .runner import Runner
 from .scattered import Scattered
@@ -42,6 +43,7 @@ class Stepper:
     ) -> None:
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self.scattered = Scattered(runner, params)
+        self.partial_states = PartialStates(runner.replay)
         self._local: LocalGrads | None = None
         if (spread := self.scattered.spread).columns:
             self._local = LocalGrads(runner, params, optimizers, spread, pending.overlaps_clipping)
@@ -73,6 +75,9 @@ class Stepper:
             residuals.await_step(self._params_of(self._optimizers))
         self._runner.sent = []  # Until now, an exception would have left it half received.
         self._runner.end_step()
+        if self.partial_states.unchecked and held is not None and held.ticket is not None:
+            held.ticket.wait_complete()  # Every rank is then past its own save.
+            self.partial_states.check()
 
     def step(
         self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any
@@ -134,6 +139,32 @@ class Stepper:
                 if param.state is ARRIVING:
                     param.ready()
         return loss
+
+    def switch_mode(
+        self,
+        sharded: ShardedOptimizer,
+        name: str,
+        original: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The optimizer's `train` or `eval`, which moves its shards as a schedule-free one does."""
+        sharded.refresh()
+        copied = {p for p in filter(None, sharded.members) if p.placement == "optimizer"}
+        # Frameworks call `train` in every step. Sealed shards would tell if that moved them again.
+        if not copied or sharded.owners or sharded.mode == name:
+            return original(*args, **kwargs)
+        self._runner.joining.refuse(f"optimizer.{name}()")
+        self._pending.synchronize()
+        self._runner.replay.meet(f"optimizer.{name}(), which moves sharded weights")
+        with self._shards.current(unsealed=True):
+            result = original(*args, **kwargs)
+        with self._pending.lock, unguarded(), _torch.outside_modes():
+            self._pending.arrivals = True
+            self._runner.gather_weights(copied, set())
+        self._pending.await_arrivals()
+        sharded.mode = name
+        return result
 
     def zero_grad(
         self, optimizer: Optimizer | None, original: Callable[..., None], *args: Any, **kwargs: Any
@@ -211,7 +242,11 @@ class Stepper:
     ) -> Any:
         has_arguments = any(each is not None for each in (*args, *kwargs.values()))
         result, recorder, sharded = None, self._runner.recorder, self.sharded.get(optimizer)
-        with contextlib.nullcontext() if sharded is None else sharded.stepping(original, recorder):
+        with (
+            self._overrides(optimizer),
+            self._pending.averages.stepping(optimizer, len(self._optimizers) > 1),
+            contextlib.nullcontext() if sharded is None else sharded.stepping(original, recorder),
+        ):
             undo = self._pending.undo
             with self._pending.lock, undo.asking():
                 noted = self._pending.defer(optimizer, original, has_arguments)
@@ -226,6 +261,13 @@ class Stepper:
                 residuals.stepped(self._params_of([optimizer]), vars(optimizer).get("found_inf"))
             self._agreement.steps += self._steps_shared(optimizer)
         return result
+
+    def _overrides(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+        divided = optimizer in self.sharded or optimizer in deferred.declared
+        if not divided or overrides.manager_of(optimizer) is None:
+            return contextlib.nullcontext()
+        wholes = {id(p.shard): p.parameter for p in self._params if p.shard is not None}
+        return overrides.translated(optimizer, wholes)
 
     def _params_of(self, optimizers: Collection[Optimizer]) -> list[Param]:
         ids = {id(each) for optimizer in optimizers for each in tensors_of(optimizer)}

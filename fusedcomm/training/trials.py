@@ -4,16 +4,19 @@ No trial can prove that a division is harmless. What slips through still shows i
 to differ among the ranks: see `agreement.py`.
 """
 
+import contextlib
 import copy
+import inspect
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from . import deferred
+from .. import _torch
+from . import deferred, overrides
 from .params import numbers_of
 
 Optimizer = torch.optim.Optimizer
@@ -49,6 +52,18 @@ def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in numbers if (k in optimizer.defaults or k in made) and k not in logged}
 
 
+class _NoCollectives(_torch.DispatchMode):
+    """Notes a collective, and raises before it is launched: the ranks' trials would not match."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            self.seen = True
+            raise RuntimeError(f"{func} in a trial")
+        return func(*args, **(kwargs or {}))
+
+
 class Trial:
     """On tensors shaped like those of its parameters that have the given ids."""
 
@@ -67,6 +82,15 @@ class Trial:
                 self.examples += [(len(self._groups), each) for each in examples]
                 self._groups.append({k: v for k, v in group.items() if k != "params"})
         self.examples *= 2 if len(self.examples) == 1 else 1
+
+    def communicates(self) -> bool:
+        """Ask it before any other trial."""
+        draws = self._draw(_SMALL[0], self._device)
+        # Any other error is for the other trials to report.
+        mode = _NoCollectives()  # type: ignore[no-untyped-call]
+        with self._apart_from_the_program(), contextlib.suppress(Exception), mode:
+            self._train(draws, lambda _, draw: draw)
+        return mode.seen
 
     def on_halves(self) -> Flaw | None:
         """As on flat shards."""
@@ -100,12 +124,10 @@ class Trial:
         step: Callable[[Optimizer], object] | None = None,
         slack: float = 0.0,
     ) -> Flaw | None:
-        example = self.examples[0][1]
-        device = torch.device("cpu") if example.is_meta else example.device
         for size in sizes:
-            draws, wholes = self._draw(size, device), None
+            draws, wholes = self._draw(size, self._device), None
             try:
-                with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+                with self._apart_from_the_program():
                     wholes, settings = self._train(draws, lambda _, draw: draw)
                     parts = [self._train(draws, cut, step) for cut in cuts]
                     joined = list(map(torch.cat, zip(*(weights for weights, _ in parts))))
@@ -122,6 +144,18 @@ class Trial:
             if key := self._note_keys(settings, [each for _, each in parts]):
                 return Flaw(f"its {key!r} does not advance on a rank that has no parameter", True)
         return None
+
+    @property
+    def _device(self) -> torch.device:
+        example = self.examples[0][1]
+        return torch.device("cpu") if example.is_meta else example.device
+
+    @contextlib.contextmanager
+    def _apart_from_the_program(self) -> Iterator[None]:
+        """It draws none of the program's random numbers, and compiles nothing for toy shapes."""
+        devices = [] if self._device.type == "cpu" else [self._device]
+        with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
+            yield
 
     def _note_keys(self, settings: _Settings, divided: list[_Settings]) -> str | None:
         """Returns a key that differs only in the third of `divided`, which had no parameters."""
@@ -185,7 +219,12 @@ class Trial:
         shared = {id(self._optimizer.param_groups): groups, id(self._state): vars(trial)["state"]}
         shared |= {id(each): each for each in shared.values()}
         own = {key: value for key, value in vars(trial).items() if "hooks" not in key}
+        shared |= {id(v): v for v in own.values() if isinstance(v, torch.distributed.ProcessGroup)}
+        if (manager := overrides.manager_of(trial)) is not None:  # It may hold the model's modules.
+            shared[id(manager)] = overrides.listing(manager, {})
         vars(trial).update({key: {} for key in vars(trial)}, **copy.deepcopy(own, shared))
+        if inspect.ismethod(train := getattr(trial, "train", None)):
+            train()  # A schedule-free one refuses to step before that.
         return trial
 
     def _first_state(self, example: torch.Tensor, parameter: torch.Tensor) -> dict[str, Any]:

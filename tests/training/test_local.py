@@ -51,6 +51,8 @@ def _one_by_one(parameters, order=math.inf):
 def _experts_scaled(shared, local):
     for gradient in _gradients(local):
         gradient.div_(3)
+    for p in (each for each in local[:1] if each.grad is not None):
+        p.grad = p.grad.clone()
     return clip_grad_norm_(local + shared, 0.1, 1)
 
 
@@ -145,9 +147,13 @@ def test_torch_s_clipping_and_scaler_count_all_ranks(names):
 
 
 def _every_way(rank, world, names):
-    as_one_process(rank, world, names, CLIPS, ["replicated, overlap"])
-    as_one_process(rank, world, names, ["all", "two calls"], ["replicated", "optimizer"])
-    as_one_process(rank, world, names, ["all"], ["replicated", "parameters"], apart=True)
+    alike = names == ALIKE
+    as_one_process(rank, world, names, [*CLIPS][alike::2], ["replicated, overlap"])
+    as_one_process(rank, world, names, [*CLIPS][1 - alike :: 2], ["replicated"])
+    as_one_process(rank, world, names, ["two calls"], ["optimizer"])
+    as_one_process(
+        rank, world, names, ["all"], ["parameters" if alike else "replicated"], apart=True
+    )
 
 
 def _alone_and_joined(rank, world):

@@ -78,13 +78,14 @@ def spikes(rank, world, device="cpu", modes=tuple(MODES)):
 
 
 def _still_fed_back(rank, world):
-    """GradScaler's unscale, a division by a count and a clip that does nothing shrink none."""
+    """Accumulation, an unscale, a division by a count and an idle clip shrink no residual."""
     for mode, options in MODES.items():
         with quick_plans():
             model, optimizer = _start(options | FEEDBACK)
             scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
             for _ in range(24):
-                scaler.scale(model(_gradient(rank) * 8)).backward()
+                for _ in range(2):
+                    scaler.scale(model(_gradient(rank) * 4)).backward()
                 scaler.unscale_(optimizer)
                 model.weight.grad.div_(8)
                 nn.utils.clip_grad_value_(model.parameters(), 10.0)
