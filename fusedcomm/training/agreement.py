@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _BITS = 16  # Of each field: a difference slips through one check in 65,536.
 _FIELDS = ("path", "steps", "passes", "settings", "wishes")
-# Signs travel in the top bits of the wishes. See `spread.py`.
-CLIPS_LOCAL, LACKS_LOCAL = 1 << _BITS - 1, 1 << _BITS - 2
 _HEAD = 2 * _BITS * len(_FIELDS)
 _PAIRS = [
     bytes((octet >> bit & 1) ^ flip for bit in range(8) for flip in (0, 1)) for octet in range(256)
@@ -41,11 +39,18 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
 
 
+class _Field(NamedTuple):
+    """What one digest is of."""
+
+    params: list[Param]
+    place: int | None = None  # Which of their shards, or None for the wholes.
+
+
 class _Sent(NamedTuple):
     ticket: "Reducing"
     size: int
     step: int
-    digested: Sequence[Param]
+    digested: Sequence[_Field]
 
 
 class Agreement:
@@ -57,19 +62,19 @@ class Agreement:
         self.passes = 0  # Forward passes that a backward could follow.
         self.steps = 0  # Of the optimizers, each counted once after a backward.
         self.wishes = 0  # Bits, which need not agree. See Note [Wishes].
-        self.signs = 0  # Likewise, and only for the next stamp.
         self.abstains = False
         self._replay, self._optimizers, self._drift = replay, optimizers, drift
         self._lock = threading.Lock()
         self._stamps = 0
-        self._turns: list[list[Param]] = []
-        self._alike_at: dict[Param, int] = {}
+        self._cut: list[_Field] = []
+        self._turns: list[list[_Field]] = []
+        self._alike_at: dict[tuple[Param, int | None], int] = {}
         self._sent: deque[_Sent] = deque()
         self._said: set[str] = set()
         self._wishing: deque[_Sent] = deque(maxlen=2)
 
     def cover(self, params: list[Param]) -> None:
-        """Weights that are only in shards need no digest: there is one of each."""
+        """Weights that are only in shards have digests only if there are replicas of those."""
         alike = [param for param in params if param.placement != "local"]
         self.shared = {id(p.parameter if p.shard is None else p.shard) for p in alike}
         """The ids of what optimizers hold of those."""
@@ -77,28 +82,46 @@ class Agreement:
         self._wishing.clear()
         self._sharded = any(param.shard is not None for param in params)
         wanted = self._drift != "off" and self._replay.session.peers.world > 1
-        copied = [param for param in alike if wanted and param.placement != "parameters"]
-        turns = max(-(-len(copied) // _MOST_AT_ONCE), _FEWEST_TURNS)
-        self._turns = [copied[turn::turns] for turn in range(turns)]
-        self.size = _HEAD + 2 * _BITS * len(self._turns[0])
+        route = self._replay.session.routes.sharded
+        replicated = route.shards < self._replay.session.peers.world
+        # A shard has a field for each of its places, in which the ranks of other places abstain.
+        self._place = route.shard
+        # A step makes these of each rank's own part, which would hide that one rank has edited
+        # them. So they are in every stamp.
+        cut = [p for p in alike if wanted and _is_recut(p)]
+        groups = min(len(cut), _MOST_AT_ONCE)
+        self._cut = [_Field(cut[group::groups]) for group in range(groups)]
+        fields = [
+            _Field([param], place)
+            for param in (alike if wanted else ())
+            if not _is_recut(param)
+            for place in ([None] if param.placement != "parameters" else range(route.shards))
+            if place is None or replicated
+        ]
+        turns = max(-(-len(fields) // _MOST_AT_ONCE), _FEWEST_TURNS)
+        self._turns = [fields[turn::turns] for turn in range(turns)]
+        self.size = _HEAD + 2 * _BITS * (groups + len(self._turns[0]))
 
     def stamp(self, rows: torch.Tensor) -> None:
         """Fill each row, on the current stream. The weights are those of before this step."""
-        self._stamps += 1
-        signs, self.signs = self.signs, 0
+        self._stamps = self._replay.session.step + 1  # The first steps of shards have none.
         if self.abstains:
             rows.zero_()
             return
         path = hash((self._replay.history, self.trace))
-        fields = path, self.steps, self.passes, self._settings(), self.wishes | signs
+        fields = path, self.steps, self.passes, self._settings(), self.wishes
         octets = struct.pack(f"<{len(fields)}H", *[field & 0xFFFF for field in fields])
-        pairs = bytearray().join([_PAIRS[octet] for octet in octets]).ljust(self.size, b"\0")
+        digested = self._due()
+        pairs = bytearray().join([_PAIRS[octet] for octet in octets])
+        for field in digested:  # Ones, to be multiplied by its digest, unless this rank abstains.
+            pairs += bytes([field.place in (None, self._place)]) * 2 * _BITS
+        pairs = pairs.ljust(self.size, b"\0")
         rows.copy_(streams.upload(torch.frombuffer(pairs, dtype=torch.uint8), rows.device))
-        if digested := self._due():
-            sums = torch.stack([_checksum(param.parameter).long() for param in digested])
+        if digested:
+            sums = _checksums(digested)
             places = torch.arange(64 - _BITS, 64, device=rows.device)
             ones = (sums * _MIXER).unsqueeze(1).bitwise_right_shift(places).bitwise_and_(1)
-            rows[:, _HEAD : _HEAD + 2 * ones.numel()] = torch.stack([ones, 1 - ones], 2).view(-1)
+            rows[:, _HEAD : _HEAD + 2 * ones.numel()] *= torch.stack([ones, 1 - ones], 2).view(-1)
 
     def expect(self, operation: "Reduce") -> None:
         assert operation.ticket is not None
@@ -121,22 +144,22 @@ class Agreement:
             sums = ticket.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
             split = [at // _BITS for at, pair in enumerate(zip(sums[::2], sums[1::2])) if all(pair)]
             self._judge({_FIELDS[at] for at in split if at < len(_FIELDS)}, step)
-            if (heard := _wishes_in(sums)) & CLIPS_LOCAL and heard & LACKS_LOCAL:
-                self._report(
-                    "local",
-                    f"in step {step - 1}, local gradients were clipped together with shared ones, "
-                    "but a rank had none. Its norm lacked those of the others, so the ranks have "
-                    "clipped differently. Use fc.clip_grad_norm_.",
-                )
-            for at, param in enumerate(digested, len(_FIELDS)):
+            for at, ((param, *others), place) in enumerate(digested, len(_FIELDS)):
+                if at in split and _is_recut(param):
+                    more = f", or one of {len(others)} more," if others else ""
+                    self._stop(
+                        f"{param.name!r}{more} was not edited alike on all ranks before step "
+                        f'{step}. With shard="optimizer" the step would keep a part of each edit. '
+                        "Make it on all ranks, or inside fc.gathered(module)."
+                    )
                 if at in split:
                     self._report(
                         "weights",
                         f"{param.name!r} differs between the ranks. That arose between steps "
-                        f"{self._alike_at.get(param, 0)} and {step}. Does something write to it "
-                        "on some ranks only, or from a rank's own data?",
+                        f"{self._alike_at.get((param, place), 0)} and {step}. Does something write "
+                        "to it on some ranks only, or from a rank's own data?",
                     )
-                self._alike_at[param] = step - 1
+                self._alike_at[param, place] = step - 1
 
     def _next(self, wait: bool) -> _Sent | None:
         with self._lock:  # Any thread that reads a weight may get here.
@@ -180,9 +203,9 @@ class Agreement:
         self._replay.session.fail(error)
         raise error
 
-    def _due(self) -> list[Param]:
+    def _due(self) -> list[_Field]:
         turn, between = divmod(self._stamps, _STEPS_APART)
-        return [] if between else self._turns[(turn - 1) % len(self._turns)]
+        return self._cut + ([] if between else self._turns[(turn - 1) % len(self._turns)])
 
     def _settings(self) -> int:
         settings = [
@@ -198,6 +221,23 @@ def _wishes_in(sums: list[float]) -> int:
     """The bits that any rank has set."""
     ones = sums[_HEAD - 2 * _BITS : _HEAD : 2]
     return sum(1 << bit for bit, one in enumerate(ones) if one)
+
+
+def _is_recut(param: Param) -> bool:
+    """Whether each step cuts its shards from the whole, which all ranks must then have alike."""
+    return param.placement == "optimizer" and param.shard is not None and not param.renormed
+
+
+def _checksums(fields: list[_Field]) -> torch.Tensor:
+    """One for each, in few launches: the tensors' own are added up as columns of a table."""
+    depth = max(len(field.params) for field in fields)
+    sums = [
+        [_checksum(p.parameter if place is None or p.shard is None else p.shard) for p in params]
+        for params, place in fields
+    ]
+    zero = [torch.zeros_like(sums[0][0])] if depth > 1 else []
+    table = torch.stack([each for own in sums for each in own + zero * (depth - len(own))])
+    return table.view(-1, depth).sum(1, dtype=torch.int64)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

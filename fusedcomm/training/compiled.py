@@ -115,7 +115,7 @@ class Regions:
         if _torch.uncompiled(module) is self._model:
             module = self._model
         with contextlib.ExitStack() as stack:
-            if module is self._model or self._region(module).sharded:
+            if module in self._passes.followed or self._region(module).sharded:
                 self.running.append(module)
                 stack.callback(self.running.pop)
                 stack.callback(self._passes.end_call, module)
@@ -135,7 +135,6 @@ class Regions:
         freed = passes.await_whole(params)
         with contextlib.ExitStack() as stack:
             if freed:
-                stack.callback(passes.used)
                 stack.enter_context(wholes.lent(freed, passes.fetch(freed)))
             if self._runner.recorder is not None and not _torch.in_backward():
                 self._runner.recorder.mark("enter", *region.params)

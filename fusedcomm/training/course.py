@@ -1,6 +1,6 @@
 """Sorts a plan's operations into the passes of a step."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,14 +14,12 @@ class Course:
 
     def __init__(self, purpose: str) -> None:
         self.purpose = purpose
-        self.most_uses: dict[Param, int] = defaultdict(int)  # In any observed pass.
-        self.uses: dict[Param, int] = defaultdict(int)
+        self.uses: Counter[Param] = Counter()
         self.follow([])
 
     def follow(self, operations: Sequence[Gather | Reduce]) -> None:
         self.operations = operations
-        self.next = 0
-        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
+        self.restart()
         self.gathers: dict[Param, list[int]] = {}
         self.reductions: dict[Param, list[int]] = {}
         for position, operation in enumerate(operations):
@@ -29,8 +27,10 @@ class Course:
             for param in operation.params:
                 positions.setdefault(param, []).append(position)
 
-    def wants(self, param: Param) -> bool:
-        return self.uses[param] < self.most_uses[param]
+    def restart(self) -> None:
+        self.next = 0
+        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
+        self.uses.clear()
 
 
 class Sorted(NamedTuple):

@@ -85,10 +85,8 @@ class Gated(nn.Parameter):
             result = func(*args, **kwargs)
         else:
             result = _call_plainly(func, types, args, kwargs)
-        args = kwargs = None  # So that their memory is free before more is fetched.
-        stand_ins.clear()
         for keeper in keepers:
-            keeper.used()
+            keeper.used(result)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:

@@ -62,8 +62,8 @@ class Keeper(Protocol):
     def use(self, params: list["Param"], func: Any) -> dict[int, torch.Tensor]:
         """`func` is about to be called on these. Returns, by id, what to pass in place of some."""
 
-    def used(self) -> None:
-        """The call that was given stand-ins has returned."""
+    def used(self, result: object) -> None:
+        """The call that was given stand-ins has returned this."""
 
     def settle(self, params: Sequence["Param"]) -> None:
         """Take these out of REDUCING."""
@@ -92,6 +92,7 @@ class Param:
     gateable: bool  # Whether its class may be swapped, which is not so for a subclass.
     master_dtype: torch.dtype  # Of its shard. Under `param_dtype`, `dtype` is narrower.
     keeper: Keeper = field(init=False)
+    renormed: bool = False  # Whether forward rewrites the rows that each rank looks up.
     order: Order | None = None  # In which all ranks count its elements in an all-reduce.
 
     state: State = READY
@@ -224,6 +225,8 @@ def collect(
                     each.dtype, each.device, strides, placement, each.requires_grad,
                     gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
                 )  # fmt: skip
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and id(each) in params:
+                params[id(each)].renormed |= module.max_norm is not None
     found = sorted(params.values(), key=lambda param: param.placement == "local")
     for index, param in enumerate(found):
         param.index = index

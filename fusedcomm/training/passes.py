@@ -6,6 +6,7 @@ a pass ends.
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,9 @@ _HOOKED = (
     "fusedcomm has to wait for weights outside the graph. With fullgraph=True, compile the model "
     "or its blocks, not code that calls the model, and parallelize what torch.compile returns."
 )
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+# What these return reaches a weight's memory, though it is no tensor.
+_EXPOSING = gates.accessors("", "data_ptr numpy storage untyped_storage __array__ __dlpack__")
 _WATCHED_PASSES = 2  # `gates.Watch` is slow, so the later observed steps are timed without it.
 
 
@@ -67,9 +71,11 @@ class Passes:
         self._model, self.params, self._runner, self._stepper = model, params, runner, stepper
         self._agreement, self._buffers, self._notices = agreement, buffers, notices
         self._unfreeze, self._observe = unfreeze, observe
-        self._device = params[0].device
+        self._fetcher, self._device = runner.fetcher, params[0].device
         self.has_streams = streams.runtime(self._device) is not None
         self._calls: list[nn.Module] = []  # The modules that are running, outermost first.
+        self._starts: dict[nn.Module, int] = {}  # Where in the trace each has first been called.
+        self._handling: BaseException | None = None  # As the outermost call began.
         self._scope = contextlib.ExitStack()  # What lasts for the outermost call.
         self._caught: tuple[int, contextlib.ExitStack] | None = None  # A region, and its depth.
         self._asked: dict[bool, bool] = {}  # Whether to sync, by forward passes in each mode.
@@ -97,6 +103,10 @@ class Passes:
             del vars(model)[attach.SYNC_FLAG]
         self._regions = Regions(model, self, self._runner)
         self._regions.find(self._structure.unscripted)
+        self._names = {module: name for name, module in self._structure.modules}
+        self._fetcher.log.containers = {
+            name for module, name in self._names.items() if isinstance(module, _CONTAINERS)
+        }
         self.hook_modules()
         alive = weakref.ref(self)  # The collector cannot follow these hooks: they must not hold us.
         for param in self.params:
@@ -116,17 +126,18 @@ class Passes:
             parameter.requires_grad = wanted
 
     def hook_modules(self) -> None:
-        """The root, and each module with sharded weights in it: the program may call that alone."""
-        freed = {id(param.parameter) for param in self.params if param.placement == "parameters"}
-        self._holders = [
-            module
+        """The root, and what the program may call alone: for its sharded weights, or buffers."""
+        freed = {id(p.parameter): p for p in self.params if p.placement == "parameters"}
+        self._holders = {
+            module: own
             for module in self._model.modules()
-            if any(id(each) in freed for each in module.parameters())
-        ]
+            if (own := list(filter(None, map(freed.get, map(id, module.parameters())))))
+        }
         self._freed = {param for param in self.params if param.placement == "parameters"}
         attach.unhook(self._model)
         self._regions.forget()
-        for module in dict.fromkeys([self._model, *self._holders]):
+        self.followed = dict.fromkeys([self._model, *self._holders, *self._buffers.members])
+        for module in self.followed:
             attach.around_forward(module, self._hooked_call, self.end_call, module is self._model)
 
     def detach(self) -> None:
@@ -209,8 +220,12 @@ class Passes:
         return freed
 
     def fetch(self, params: list[Param]) -> list[torch.Tensor]:
+        """For a compiled module. Only in the first steps is it checked for uncounted writes."""
         with unguarded(), _torch.outside_modes():
-            return self._fetch(params)
+            tensors = self._fetch(params)
+            for param in params if self._runner.recorder is not None else ():
+                self._fetcher.writes.expose(param)
+            return tensors
 
     def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
         if not (freed := self.await_whole(params)):
@@ -223,17 +238,21 @@ class Passes:
             tensors = self._fetch(freed)
             if func is torch.Tensor.data_ptr:  # For a kernel that has yet to be launched.
                 self._pinned += tensors
+            for param in freed if func in _EXPOSING else ():
+                self._fetcher.writes.expose(param)
             return {
                 id(param.parameter): wholes.stand_in(param.parameter, whole)
                 for param, whole in zip(freed, tensors)
             }
 
-    def used(self) -> None:
-        with unguarded(), _torch.outside_modes():
-            self._runner.used()
+    def used(self, result: object) -> None:
+        with unguarded():
+            if (param := self._fetcher.wholes.behind(result)) is not None:
+                self._fetcher.writes.expose(param)
 
     def note_held(self, params: Sequence[Param]) -> None:
         self._ever_used.update(params)
+        self._fetcher.lifetimes.uses.unseen.update(params)
 
     def _use_saved(self, param: Param) -> torch.Tensor:
         with unguarded():
@@ -246,7 +265,7 @@ class Passes:
         if not self._calls and not begun and _torch.in_backward():
             self._begin_backward()
         self._ever_used.update(params)
-        return self._runner.use(params)
+        return self._fetcher.use(params)
 
     def _read_unseen(self, param: Param) -> None:
         """See Note [Unseen reads]."""
@@ -272,7 +291,8 @@ class Passes:
         if self._calls and self._calls[0] is module:
             self.forget_failed(calling=1)
         if self._calls:
-            return self._calls.append(module)
+            self._calls.append(module)
+            return self._begin_module(module)
         if _torch.in_backward():  # A checkpoint is recomputing it.
             return
         if torch.is_grad_enabled():
@@ -280,25 +300,39 @@ class Passes:
         else:
             self.forget_failed()
         self._calls.append(module)
-        self._thread = threading.get_ident()
-        root = module is self._model
+        self._thread, self._handling = threading.get_ident(), sys.exc_info()[1]
+        root, recorder = module is self._model, self._runner.recorder
+        if recorder is not None and not root and not torch.is_grad_enabled():
+            self._scope.enter_context(recorder.left_out())
         if not module.training:  # It may take paths that no first pass was seen to.
             self._pending.synchronize()
         with unguarded(), _torch.outside_modes():
             if root:
                 self._begin_root()
+            else:
+                self._buffers.begin_pass(module, None, bool(self._flags[attach.SYNC_FLAG]))
             if self._holders:
-                self._runner.begin_forward(root)
+                own = self._runner.freed if root else self._holders.get(module, ())
+                self._fetcher.begin_forward(root, own)
+                self._starts.clear()
+                self._begin_module(module)
         # If all weights stay whole for backward, tokens would save only autocast's copies.
         if self._holders and (
             self._runner.regathers or not root or torch.is_autocast_enabled(self._device.type)
         ):
             self._scope.enter_context(self.saving())
-        recorder = self._runner.recorder
         if root and recorder is not None:
             if (self.overlapping or self._holders) and torch.is_grad_enabled():
                 self._watch(below=len(recorder.steps) < _WATCHED_PASSES and not compiled)
             recorder.mark("forward")
+
+    def _begin_module(self, module: nn.Module) -> None:
+        fetcher = self._fetcher
+        if (trace := fetcher.log.trace) is not None:
+            self._starts.setdefault(module, len(trace.layers))
+        if fetcher.negotiates and module in self._holders:
+            with unguarded(), _torch.outside_modes():
+                fetcher.begin_module(self._holders[module])
 
     def _begin_root(self) -> None:
         model, buffers, runner = self._model, self._buffers, self._runner
@@ -314,14 +348,7 @@ class Passes:
             self._asked[training] = syncing or (training and self._asked.get(True, False))
             self._agreement.passes += training and syncing
         self._regions.find(self._structure.unscripted)
-        if not (training and torch.is_grad_enabled()):
-            buffers.take_snapshot()
-            buffers.watch(training)
-        elif buffers.before_training(self._structure.modules, syncing):
-            self._notices.say(
-                "buffers were changed between backward and forward. With overlap_forward, each "
-                "rank keeps its own changes for one step, where DDP would take rank 0's."
-            )
+        buffers.begin_pass(model, self._structure.modules, syncing)
 
     @torch.compiler.disable(reason=_HOOKED)  # type: ignore[untyped-decorator]
     def end_call(self, module: nn.Module, *_: object) -> None:
@@ -331,20 +358,28 @@ class Passes:
             region, self._caught = self._caught[1], None
             region.close()
         self._calls.pop()
-        if self._calls:
-            return
-        self._scope.close()
-        self._pinned = []
-        if self._holders:
-            with unguarded(), _torch.outside_modes():
-                self._runner.end_forward()
-        if self._buffers.changed_under_watch():
-            self._notices.say(
-                "a pass without gradients has changed buffers. The next training pass starts from "
-                "rank 0's, where DDP would keep each rank's own."
-            )
-        if self._runner.recorder is not None:
-            self._runner.recorder.mark("turn")
+        # The hook also runs as an exception passes, and that may be this rank's alone.
+        raised = sys.exc_info()[1] is not self._handling
+        try:
+            if self._holders:
+                with unguarded(), _torch.outside_modes():
+                    self._end_sharded_call(module, raised)
+            if not self._calls and self._runner.recorder is not None:
+                self._runner.recorder.mark("turn")
+        finally:
+            if not self._calls:
+                self._scope.close()
+                self._pinned, self._handling = [], None
+
+    def _end_sharded_call(self, module: nn.Module, raised: bool) -> None:
+        fetcher, outermost = self._fetcher, not self._calls
+        if raised and outermost:
+            return fetcher.abandon_pass()
+        if not raised and (name := self._names.get(module)) is not None:
+            fetcher.end_module(name, self._holders.get(module, ()), self._starts.get(module))
+        if outermost:
+            with self._runner.paused():
+                fetcher.end_forward()
 
     def _watch(self, below: bool) -> None:
         self._watching = True
@@ -379,6 +414,7 @@ class Passes:
         with unguarded(), _torch.outside_modes(), torch.no_grad():
             self._never_seen = self._unwatch()
             self._pending.begin_backward()
+            runner.await_forward(syncing)
             if syncing and (thawed := [p for p in runner.frozen if p.parameter.requires_grad]):
                 self._unfreeze(thawed)
             for param in self.params:
@@ -393,7 +429,8 @@ class Passes:
             self._ending = weakref.ref(ending, self._lose_task)
             _torch.call_after_backward(ending)
             runner.begin_backward(syncing)
-        if not self._hooked and not torch.is_grad_enabled():  # That is on under create_graph.
+        # Gradients are enabled under create_graph.
+        if not self._hooked and not torch.is_grad_enabled() and runner.may_only_count:
             self.counting = runner.missing
 
     def accumulated(self, param: Param) -> None:
@@ -417,6 +454,8 @@ class Passes:
             if param.placement == "parameters" and param not in self._ever_used:
                 self._read_unseen(param)
             runner.gradient_ready(param, param not in self._hooked)
+            if not runner.may_only_count:
+                self.counting = None
 
     @_torch.never_compiled
     def _lose_task(self, _: object) -> None:

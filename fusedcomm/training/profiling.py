@@ -1,6 +1,8 @@
 """Turns the first steps' times and the link's speed into a profile and a plan."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -10,13 +12,15 @@ from ..planning.search import least_budget, search
 from ..runtime.probe import Speed
 from ..transport.collective import Kind
 from . import deferred, elementwise
+from .fetching import LEAST_WINDOW_BYTES
 from .options import Options
 from .params import Param
 from .recorder import Times
+from .usage import Usage
 
 Allowed = Mapping[str, Sequence[str]]
-# A smaller default would add operations to save less than the allocator rounds up to.
-_LEAST_WINDOW_BYTES = 1 << 20
+# What a plan from shapes alone assumes: the seconds of forward for each weight, and the link.
+_NOMINAL_CPU, _NOMINAL_GPU = (2e-9, Speed(5e-4, 1e9, 1e-4)), (1e-10, Speed(3e-5, 2e10, 5e-5))
 
 
 def collectives(placements: Iterable[str]) -> list[Kind]:
@@ -27,6 +31,43 @@ def collectives(placements: Iterable[str]) -> list[Kind]:
     return ["all_reduce", *kinds] if "none" in placed or not kinds else kinds
 
 
+def nominal(device: torch.device) -> tuple[float, Speed]:
+    """In place of measurements: the seconds of a forward pass for each element, and the link."""
+    return _NOMINAL_CPU if device.type == "cpu" else _NOMINAL_GPU
+
+
+def in_merged_order(times: Times, usage: Usage) -> Times:
+    """One step's times, spread over the layers of all steps. See Note [Merged order]."""
+    entries = {entry.name: entry for entry in times.parameters}
+    starts = sorted({entry.needed for entry in times.parameters} | {times.forward})
+    lasted = {start: stop - start for start, stop in pairwise(starts)}
+    typical = (times.forward or 1.0) / len(usage.layers)
+    # No two layers may begin at once: the planner finds a weight's last use by its time.
+    lengths = [
+        max(lasted.get(entries[layer[0].name].needed, typical), typical / 100)
+        for layer in usage.layers
+    ]
+    shares = [each / sum(lengths) for each in accumulate(lengths, initial=0.0)]
+    forward, backward = times.forward or 1e-6, times.backward or 1e-6
+    sharded = [
+        replace(
+            entries.pop(param.name),
+            needed=forward * shares[number],
+            released=forward * shares[usage.last[param]],
+            ready=backward * (1 - shares[usage.earliest[param]]),
+            layer=number,
+        )
+        for number, layer in enumerate(usage.layers)
+        for param in layer
+    ]
+    # Uses of the others are not seen, so their gradients go last.
+    others = [
+        replace(entry, needed=forward, released=None, ready=backward, layer=-1)
+        for entry in entries.values()
+    ]
+    return times._replace(parameters=(*sharded, *others), forward=forward, backward=backward)
+
+
 def choose_plan(
     profile: Profile, options: Options, placements: dict[str, str], allowed: Allowed
 ) -> Plan:
@@ -34,8 +75,8 @@ def choose_plan(
     if options.shard != "auto":
         shard = placements if options.shard == "mixed" else options.shard
         plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
-        if limit is None and 0 < (plan.memory_limit_bytes or 0) < _LEAST_WINDOW_BYTES:
-            limit = _LEAST_WINDOW_BYTES
+        if limit is None and 0 < (plan.memory_limit_bytes or 0) < LEAST_WINDOW_BYTES:
+            limit = LEAST_WINDOW_BYTES
             plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
         return plan
     budget = options.budget_bytes

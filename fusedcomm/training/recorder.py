@@ -16,7 +16,19 @@ from ..planning.profile import Parameter
 from ..transport.streams import Moment
 from .params import Param
 
-_Mark = tuple[Moment, str, Param | None]
+
+class _Moment(Moment):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.compiling = _torch.seconds_compiling()  # Up to here.
+
+    def computed_since(self, earlier: "_Moment") -> float:
+        compiling = max(self.compiling - earlier.compiling, 0.0)
+        return max(self.seconds_since(earlier) - compiling, 0.0)
+
+
+_Mark = tuple[_Moment, str, Param | None]
+_Seconds = dict[tuple[str, Param | None], float]  # Into its own pass, for each kind of mark.
 
 
 class Times(NamedTuple):
@@ -39,8 +51,7 @@ class Recorder:
         self._device = device
         self._marks: list[_Mark] = []
         self._gaps: dict[int, list[_Mark]] = {}  # From one step's gradients to the next step.
-        self._compiling: dict[Moment, float] = {}  # The seconds spent on that, up to each.
-        self._optimizer: dict[int, list[tuple[Moment, Moment]]] = defaultdict(list)
+        self._optimizer: dict[int, list[tuple[_Moment, _Moment]]] = defaultdict(list)
 
     def mark(self, kind: str, *params: Param) -> None:
         moment = self._now()
@@ -59,6 +70,15 @@ class Recorder:
         self.mark("pause")
         yield
         self.mark("resume")
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """For a call that no backward follows. Any number of those may come before a step."""
+        marks, self._marks = self._marks, []
+        try:
+            yield
+        finally:
+            self._marks = marks
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -82,11 +102,46 @@ class Recorder:
         One that has compiled something counts only if all have, and then less the time for that.
         """
         steps = self.steps[1:] or self.steps
-        steady = [s for s in steps if self._compiling[s[0][0]] == self._compiling[s[-1][0]]]
+        steady = [s for s in steps if s[0][0].compiling == s[-1][0].compiling]
         resolved = sorted(map(self._resolve, steady or steps), key=_length)
         scale = mean(map(_length, resolved[:2])) / (_length(resolved[0]) or 1.0)
         step = {mark: seconds * scale for mark, seconds in resolved[0].items()}
+        spent = {
+            number: sum(end.computed_since(began) for began, end in spans)
+            for number, spans in self._optimizer.items()
+        }
+        others = [
+            max(self._resolve(gap)["end", None] - spent.get(number, 0.0), 0.0)
+            for number, gap in self._gaps.items()
+        ]
+        optimizer = median_low(spent.values() or [0.0])
+        return self._profiled(step, params, optimizer, min(others, default=0.0))
 
+    def times_by_shape(self, params: list[Param], seconds_per_element: float) -> Times:
+        """Times from no clock: the last step's order, with each weight as slow as it is large."""
+        marks, total = self.steps[-1], sum(param.numel for param in params)
+        step: _Seconds = {("forward", None): total, ("end", None): 2 * total}
+        forward = backward = 0
+        for _, call in groupby(marks, key=lambda mark: mark[0]):
+            began = forward
+            for _, kind, param in call:
+                if param is None:
+                    continue
+                if kind == "ready":
+                    backward += 2 * param.numel * (("ready", param) not in step)
+                    step["ready", param] = backward
+                elif not backward:
+                    known = ("first", param) in step or ("enter", param) in step
+                    forward += param.numel * (not known)
+                    again = ("first", param) in step
+                    key = "enter" if kind == "enter" else "last" if again else "first"
+                    step[key, param] = step.get((key, param), began) if key == "enter" else began
+        step = {mark: elements * seconds_per_element for mark, elements in step.items()}
+        return self._profiled(step, params, total * seconds_per_element / 4, 0.0)
+
+    def _profiled(
+        self, step: _Seconds, params: list[Param], optimizer: float, other: float
+    ) -> Times:
         def seen(kind: str, param: Param | None, otherwise: float) -> float:
             return step.get((kind, param), otherwise)
 
@@ -112,35 +167,19 @@ class Recorder:
             )
             for param, first in zip(order, needed)
         )
-        spent = {
-            number: sum(self._between(began, end) for began, end in spans)
-            for number, spans in self._optimizer.items()
-        }
-        others = [
-            max(self._resolve(gap)["end", None] - spent.get(number, 0.0), 0.0)
-            for number, gap in self._gaps.items()
-        ]
-        optimizer = median_low(spent.values() or [0.0])
-        return Times(parameters, forward, backward, optimizer, min(others, default=0.0))
+        return Times(parameters, forward, backward, optimizer, other)
 
-    def _now(self) -> Moment:
-        moment = Moment(self._device)
-        self._compiling[moment] = _torch.seconds_compiling()
-        return moment
+    def _now(self) -> _Moment:
+        return _Moment(self._device)
 
-    def _between(self, began: Moment, end: Moment) -> float:
-        compiling = max(self._compiling[end] - self._compiling[began], 0.0)
-        return max(end.seconds_since(began) - compiling, 0.0)
-
-    def _resolve(self, step: list[_Mark]) -> dict[tuple[str, Param | None], float]:
-        """Seconds into its own pass for each mark."""
-        times: dict[tuple[str, Param | None], float] = {}
+    def _resolve(self, step: list[_Mark]) -> _Seconds:
+        times: _Seconds = {}
         now, before = 0.0, step[0][0]
         # Submodules that the program calls after the model, as for its loss, continue the pass.
         turn = max((at for at, mark in enumerate(step) if mark[1] == "turn"), default=None)
         for at, (moment, kind, param) in enumerate(step):
             if kind != "resume":
-                now += self._between(before, moment)
+                now += moment.computed_since(before)
             before = moment
             if at == turn:
                 times["forward", None], now = now, 0.0
@@ -153,7 +192,7 @@ class Recorder:
         return times
 
 
-def _length(times: dict[tuple[str, Param | None], float]) -> float:
+def _length(times: _Seconds) -> float:
     return times.get(("forward", None), 0.0) + times["end", None]
 
 

@@ -75,6 +75,8 @@ class Tuner:
         """After each backward under a plan, with one answer on all ranks. See Note [Wishes]."""
         planned = self._runner.orders
         agreement.wishes = self._habits.wishes(planned)
+        if torch.are_deterministic_algorithms_enabled():  # A new plan would round otherwise.
+            agreement.wishes &= ~NEW_PACE
         if (wishes := agreement.wished()) is None:
             return False
         if wishes & NEW_PACE and self._options.plan is None:
@@ -93,6 +95,7 @@ class Tuner:
         if len(recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
             return None
         patterns, own = str(sorted(self._patterns)), None
+        runner.usage = runner.fetcher.log.merge(replay, runner.freed)
         orders = replay.meet("the loop's norms", self._habits.orders() or None).value or []
         if session.peers.rank == 0:
             own = [patterns, None if plan else self._search(recorder, overlapping, bool(orders))]
@@ -118,14 +121,24 @@ class Tuner:
         options = self._options._replace(overlap_forward=overlapping)
         if self.profile is not None and options.shard == "auto":  # It has placed them already.
             options = options._replace(shard="mixed", memory_limit_bytes=self._limit)
-        recorder.wait(session.timeout)
+        device, speeds = params[0].device, self._speeds
+        timed = not torch.are_deterministic_algorithms_enabled()
+        if timed:
+            recorder.wait(session.timeout)
+            times = recorder.times(params)
+        else:  # With three ranks or more, the rounding of a sum follows the plan.
+            seconds_per_element, speed = profiling.nominal(device)
+            times = recorder.times_by_shape(params, seconds_per_element)
+            speeds = dict.fromkeys(speeds, speed)
+        if self._runner.usage.reordered:
+            times = profiling.in_merged_order(times, self._runner.usage)
         profile = profiling.make_profile(
-            recorder.times(params), self._speeds, params, self._optimizers,
-            session.routes.sharded.shards, options.wire_dtype,
+            times, speeds, params, self._optimizers, session.routes.sharded.shards,
+            options.wire_dtype,
         )  # fmt: skip
         profile = replace(profile, clips=clips, passes=self._habits.passes)
         placements = {param.name: param.placement for param in params}
-        if params[0].device.type == "cpu":
+        if timed and device.type == "cpu":
             profile = costs.charged(profile, self._speeds, session.peers.world, self._under_plan)
         plan = profiling.choose_plan(profile, options, placements, self._allowed)
         self._limit: int | None = plan.memory_limit_bytes

@@ -27,7 +27,9 @@ class Wholes:
         self.nbytes = 0
         self.peak_bytes = 0
         self.alive: dict[Param, object] = {}  # With the stream that allocated each.
-        self.by_address: dict[int, Param] = {}
+        self.by_address: dict[int, Param] = {}  # But for spares, which no token may stand for.
+        self.spares: dict[Param, None] = {}  # Oldest first. See Note [Lifetimes].
+        self.spare_bytes = 0
 
     def allocate(self, param: Param) -> None:
         param.whole, param.state = empty(param), FILLING
@@ -36,10 +38,34 @@ class Wholes:
         self.nbytes += param.nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
+    def retire(self, param: Param) -> None:
+        """Make it a spare."""
+        if param.whole is not None and param not in self.spares:
+            del self.by_address[param.whole.data_ptr()]
+            self.spares[param] = None
+            self.spare_bytes += param.nbytes
+
+    def revive(self, param: Param) -> None:
+        """If it is a spare, it is in use again."""
+        if param in self.spares and param.whole is not None:
+            self.by_address[param.whole.data_ptr()] = param
+            del self.spares[param]
+            self.spare_bytes -= param.nbytes
+
+    def behind(self, result: object) -> Param | None:
+        """The parameter whose whole this result of a call, or the first of several, views."""
+        tensor = result[0] if isinstance(result, (tuple, list)) and result else result
+        if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+            return None
+        if tensor.is_nested or _torch.in_transform():
+            return None
+        return self.by_address.get(tensor.untyped_storage().data_ptr())
+
     def free(self, param: Param) -> None:
         """The stream that allocated it may reuse the memory at once, so that one waits first."""
         if param.whole is None:
             return
+        self.revive(param)
         owner = self.alive.pop(param)
         if owner is not None and param.users != {owner}:
             events = [streams.record(param.device, stream) for stream in param.users - {owner}]
