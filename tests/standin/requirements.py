@@ -1,7 +1,6 @@
 """Prints, in one line, why the stand-in cannot be built, or nothing if it can.
 
-`machine` checks what pip cannot supply, and `packages` the torch and Triton of this Python. `pins`
-prints those for pip instead.
+`machine` checks what pip cannot supply, and `packages` the torch and Triton of this Python.
 """
 
 import os
@@ -13,8 +12,8 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-# src/aten.cpp is compiled against torch's internals, and src/ptx* knows what this Triton emits.
-PINS = {"torch": "2.14.1", "triton": "3.8.0"}
+_LINES = Path(__file__).with_suffix(".txt").read_text().splitlines()
+PINS = dict(line.split("==") for line in _LINES if not line.startswith("#"))
 
 
 def machine():
@@ -45,10 +44,7 @@ def packages():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["pins"]:
-        print(*(f"{name}=={version}" for name, version in PINS.items()))
-    else:
-        for name in sys.argv[1:]:
-            if missing := {"machine": machine, "packages": packages}[name]():
-                print(f"The stand-in needs {missing}")
-                break
+    for name in sys.argv[1:]:
+        if missing := {"machine": machine, "packages": packages}[name]():
+            print(f"The stand-in needs {missing}")
+            break

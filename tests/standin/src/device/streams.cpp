@@ -133,6 +133,13 @@ void follow(Stream& stream, const Clock& clock) {
   join(stream.clock, clock);
 }
 
+bool is_behind(Stream& stream, const Clock& clock) {
+  Clock own = clock_of(stream), both = own;
+  join(both, clock);
+  own.resize(both.size());
+  return own == both;
+}
+
 bool reached(const Clock& clock) {
   Lock lock(state.mutex);
   return is_reached(clock);

@@ -1,5 +1,7 @@
 // Collectives, sends and receives. Every rank sends to every other, and reduces what arrives.
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "floats.h"
@@ -40,6 +42,17 @@ struct Transfer {
 };
 thread_local int group_depth;
 thread_local std::vector<Transfer> grouped;
+thread_local std::vector<Work> postponed;
+
+// NCCL may deadlock if two communicators run on one GPU at once. Here they cannot, so it is counted.
+void count_if_unordered(Comm* comm, Stream& stream) {
+  static std::mutex& mutex = *new std::mutex;  // Note [Never destroyed]
+  static auto& latest = *new std::map<Comm*, Clock>;
+  std::lock_guard lock(mutex);
+  for (auto& [other, clock] : latest)
+    if (other != comm && other->device == comm->device && !is_behind(stream, clock)) count("unordered nccl");
+  latest[comm] = clock_of(stream);
+}
 
 Result launch(Comm* comm, void* handle, const std::string& what, Work work) {
   Stream& stream = stream_of(handle);
@@ -49,6 +62,7 @@ Result launch(Comm* comm, void* handle, const std::string& what, Work work) {
   follow(stream, comm->last);
   submit(stream, what, std::move(work));
   comm->last = clock_of(stream);
+  count_if_unordered(comm, stream);
   return success;
 }
 
@@ -135,6 +149,8 @@ Result collective(Shape shape, const void* from, void* to, size_t elements, int 
 
 }  // namespace
 
+void nccl::at_group_end(Work work) { group_depth ? postponed.push_back(work) : work(); }
+
 extern "C" {
 
 Result ncclAllReduce(const void* from, void* to, size_t n, int type, int op, Comm* comm, void* stream) {
@@ -177,7 +193,9 @@ Result ncclGroupStart() {
 
 Result ncclGroupEnd() {
   group_depth--;
-  if (group_depth || grouped.empty()) return success;
+  if (group_depth) return success;
+  for (Work& work : std::exchange(postponed, {})) work();
+  if (grouped.empty()) return success;
   auto transfers = std::exchange(grouped, {});
   Comm* comm = transfers[0].comm;
   std::vector<Message> messages;

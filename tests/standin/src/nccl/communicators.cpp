@@ -37,6 +37,7 @@ Result connect_ranks(Comm** result, const std::string& id, int world, int rank, 
   std::sort(devices.begin(), devices.end());
   if (std::adjacent_find(devices.begin(), devices.end()) != devices.end() && !setting("NCCL_MULTI_RANK_GPU_ENABLE", 0))
     return refuse(invalid_usage, "two ranks share a GPU");
+  count("communicators");
   *result = comm;
   return success;
 }
@@ -100,6 +101,14 @@ Result ncclCommGetAsyncError(Comm* comm, Result* error) {
   return success;
 }
 
+// Registration only makes transfers faster.
+Result ncclCommRegister(Comm*, void* bytes, size_t, void** handle) {
+  *handle = bytes;
+  return success;
+}
+
+Result ncclCommDeregister(Comm*, void*) { return success; }
+
 Result ncclCommFinalize(Comm* comm) {
   await(comm->last);
   return success;
@@ -108,6 +117,7 @@ Result ncclCommFinalize(Comm* comm) {
 Result ncclCommDestroy(Comm* comm) {
   await(comm->last);
   comm->aborted = true;
+  if (!comm->links.empty()) count("communicators", -1);
   for (Link link : std::exchange(comm->links, {})) {
     close(link.in);
     close(link.out);
@@ -115,9 +125,13 @@ Result ncclCommDestroy(Comm* comm) {
   return success;
 }
 
+// It ends the communicator's own collectives, and waits for them. So it hangs if one of those is
+// queued behind a stuck one of another communicator, unless both are aborted in one group.
 Result ncclCommAbort(Comm* comm) {
+  count("nccl abort");
   comm->aborted = true;
-  return ncclCommDestroy(comm);
+  at_group_end([comm] { ncclCommDestroy(comm); });
+  return success;
 }
 
 // The real library must not be handed one of our communicators.
@@ -125,8 +139,14 @@ Result ncclCommAbort(Comm* comm) {
   Result name() { return refuse(invalid_usage, #name " is not modelled"); }
 LACKS(ncclCommInitAll)
 LACKS(ncclCommInitRankScalable)
-LACKS(ncclCommRegister)
-LACKS(ncclCommDeregister)
+LACKS(ncclCommGrow)
+LACKS(ncclAllReduceConfig)
+LACKS(ncclAllGatherConfig)
+LACKS(ncclAlltoAllConfig)
+LACKS(ncclBroadcastConfig)
+LACKS(ncclGatherConfig)
+LACKS(ncclReduceConfig)
+LACKS(ncclReduceScatterConfig)
 LACKS(ncclCommWindowRegister)
 LACKS(ncclCommShrink)
 LACKS(ncclCommRevoke)

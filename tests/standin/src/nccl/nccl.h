@@ -1,4 +1,4 @@
-// What the NCCL calls share. This folder has those that ProcessGroupNCCL makes.
+// What the NCCL calls share. This folder has those that torch's NCCL backends make.
 //
 // Each is a job on its stream, so the host goes on. NCCL's types are declared by their sizes, since
 // nccl.h needs headers that no wheel ships.
@@ -39,6 +39,9 @@ struct Message {
 
 // Keeps `why` for ncclGetLastError.
 Result refuse(Result, const std::string& why);
+
+// Runs it when this thread's outermost group ends, or at once outside a group.
+void at_group_end(Work);
 
 // Blocks until every rank has come, as NCCL does.
 Result connect_links(Comm&);
