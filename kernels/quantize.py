@@ -48,6 +48,12 @@ def _lost(values: tl.tensor, codes: tl.tensor, steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _is_set(address: tl.tensor) -> tl.tensor:
+    """A mask. Triton's interpreter would broadcast the bare comparison as an int64."""
+    return tl.where(address != 0, True, False)
+
+
+@triton.jit
 def _code_blocks(
     in_tensor: tl.tensor,
     in_residual: tl.tensor,
@@ -101,7 +107,7 @@ def code(
     residual = tl.zeros((), tl.int64)
     if ENCODE and ADD:
         residual = tl.load(addresses + residuals + slot)
-    present, kept = address != 0, residual != 0
+    present, kept = _is_set(address), _is_set(residual)
     TO_WORD: tl.constexpr = typed_pointer(address, WORD).dtype
     TO_FLOAT: tl.constexpr = tl.pointer_type(tl.float32)
     TO_CODE: tl.constexpr = tl.pointer_type(tl.int8)
