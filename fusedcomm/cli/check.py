@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: arguments.Commands) -> None:
-    text = "Shows versions and devices, and checks the kernels and a round of collectives."
+    text = "Shows versions and devices, and checks the kernels, collectives and training."
     parser = commands.add_parser("check", help="test this machine or cluster", description=text)
     measuring.add_options(parser, measuring.Command(measure, show))
 
@@ -20,7 +20,7 @@ def register(commands: arguments.Commands) -> None:
 def measure(options: Options, device: "torch.device", progress: Progress) -> Report:
     import torch.distributed as dist
 
-    from ..measure import checks, environment, together
+    from ..measure import checks, environment, parity, together
     from ..transport.peers import by_value, first_difference
 
     report = Report("check", {"quick": options.quick}, [])
@@ -38,6 +38,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     versions = [list(map(tuple, each)) for each in together.gather(own)]
     record("same versions on all ranks", first_difference(versions, list(range(len(versions)))))
     local, shared = checks.kernel_checks(device, options.quick), checks.collective_checks(device)
+    shared |= parity.training_checks(device, options.quick)
     tick, total = progress.stage("checking"), 1 + len(local) + len(shared)
     for name, check in local.items():
         tick(len(report.rows) / total)

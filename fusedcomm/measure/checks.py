@@ -30,7 +30,7 @@ _CASES = [
     *(((each,), each) for each in (torch.uint8, torch.int16, torch.int32, torch.int64)),
 ]
 _LONG = 70_001  # Several of the kernel's blocks, and a tail.
-_TIMEOUT = 60
+TIMEOUT = 60
 
 
 def kernel_checks(device: torch.device, quick: bool) -> dict[str, Check]:
@@ -70,7 +70,7 @@ def collective_checks(device: torch.device) -> dict[str, Check]:
         own, shard = values(), torch.empty(_LONG, device=device)
         rows = torch.stack([own[-1] + row for row in range(world)])
         gathered, mine = torch.empty_like(rows), own[-1].clone()
-        with Scheduler(partition_bytes=65536, timeout=_TIMEOUT) as scheduler:
+        with Scheduler(partition_bytes=65536, timeout=TIMEOUT) as scheduler:
             order = list(enumerate(own))[:: -1 if rank % 2 else 1]
             handles = [scheduler.all_reduce(tensor, name=str(index)) for index, tensor in order]
             handles.append(scheduler.reduce_scatter(shard, rows, name="scatter"))

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from fusedcomm.buffers import path
 from fusedcomm.buffers.copier import Copier
 from fusedcomm.measure import checks, environment, network
+from fusedcomm.training.ops import Reduce
 from fusedcomm.transport import fused
 from tests.cli.running import run
 from tests.support import ranks
@@ -23,7 +25,7 @@ COMMAND = [sys.executable, "-m", "fusedcomm"]
 def test_every_check_passes_on_three_ranks():
     done = run("check", "--json", world=3)
     assert (done.status, done.err) == (0, "")
-    assert [row["status"] for row in done.json["rows"]] == ["ok"] * 19
+    assert [row["status"] for row in done.json["rows"]] == ["ok"] * 26
     assert done.json["environment"]["ranks"] == 3
 
 
@@ -47,6 +49,23 @@ def test_a_fault_of_one_rank_is_named():
     assert "float32 as bfloat16: unpack: 1 of" in kernel and kernel.endswith("on rank 1")
 
 
+def _spoil_sharded_steps(rank):
+    """With shard="parameters", the averages of vectors are too large by half."""
+    send = Reduce.send
+
+    def spoiled(self, gradients, *rest):
+        wrong = self.params[0].placement == "parameters"
+        send(self, [1.5 * g if wrong and g.dim() == 1 else g for g in gradients], *rest)
+
+    Reduce.send = spoiled
+
+
+def test_a_mode_that_does_not_give_the_weights_of_ddp_is_named():
+    done = run("check", "--quick", spoil=_spoil_sharded_steps)
+    assert done.status == 1 and "Found 1 fault." in done.out
+    assert re.search(r"""training, shard="parameters": '0\.weight' is off DDP's by""", done.err)
+
+
 def _break_broadcast(rank):
     fused.broadcast = mock.Mock(side_effect=RuntimeError("connection closed"))
 
@@ -54,7 +73,7 @@ def _break_broadcast(rank):
 def test_a_collective_that_raises_still_leaves_a_report():
     done = run("check", "--quick", "--json", spoil=_break_broadcast)
     assert done.status == 1 and "rank 1: fc.broadcast: RuntimeError: connection closed" in done.err
-    assert [row["status"] for row in done.json["rows"][-4:]] == ["ok", "fault", *["not run"] * 2]
+    assert [row["status"] for row in done.json["rows"][-9:]] == ["ok", "fault", *["not run"] * 7]
 
 
 def test_a_gpu_that_falls_back_is_a_fault_unless_that_was_chosen(monkeypatch):
