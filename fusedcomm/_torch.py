@@ -100,8 +100,15 @@ def _variable_of(code: types.CodeType, name: str) -> Sequence[Tensor]:
 
 
 def forbid_reads(tensor: Tensor, message: str) -> None:
-    """Free its memory. From now on, whatever asks for that raises a RuntimeError."""
-    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+    """Free its memory. From now on, whatever asks for that raises a RuntimeError.
+
+    Before torch 2.14, a build without CUDA cannot do that. There it reads as NaN, or as zero if it
+    is of integers.
+    """
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(tensor.untyped_storage()._cdata, message)
+    else:
+        tensor.fill_(torch.nan if tensor.is_floating_point() or tensor.is_complex() else 0)
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -344,6 +351,15 @@ def own_backend(name: str) -> Callable[..., Any]:
     return lambda graph, inputs: backend(graph, inputs)
 
 
+def replays_graphs(device: torch.device) -> bool:
+    """Whether compiled code runs as CUDA graphs there, as with mode="reduce-overhead".
+
+    What such a graph returns is freed when the next step's first one runs, whoever holds it.
+    """
+    trees = sys.modules.get("torch._inductor.cudagraph_trees") if device.type == "cuda" else None
+    return trees is not None and trees.get_manager(device.index, False) is not None
+
+
 def seconds_compiling() -> float:
     """In this process so far, on forward and backward graphs."""
     spent = torch._dynamo.utils.cumulative_time_spent_ns
@@ -438,19 +454,38 @@ def hold_stream(cycles: int) -> None:
 # Process groups.
 
 
-def store_of(group: "dist.ProcessGroup") -> Any:
-    return dist.distributed_c10d._get_process_group_store(group)
+def process_groups() -> "list[dist.ProcessGroup]":
+    """Those that torch.distributed has made, and not yet destroyed."""
+    return list(dist.distributed_c10d._world.pg_map)
 
 
-def private_nccl_group(
-    store: Any, rank: int, size: int, device: torch.device, timeout: timedelta
+def subgroup(
+    parent: "dist.ProcessGroup",
+    ranks: Sequence[int],
+    store: Any,
+    device: torch.device,
+    timeout: timedelta,
 ) -> "dist.ProcessGroup":
-    """One that only its members make. With `new_group`, all ranks of the job may have to."""
-    options = dist.ProcessGroupNCCL.Options()
+    """A connected NCCL group of some of the parent's ranks, with the parent's options.
+
+    Only its members make it, and torch.distributed does not know of it. `new_group` and
+    `split_group` would advance a count that all ranks of the job must share. A group that is split
+    from a ProcessGroupNCCL2 also shares its lock, so that the two cannot be aborted at once.
+    """
+    theirs, options = _gpu_backend(parent).options, dist.ProcessGroupNCCL.Options()
+    for name in "config", "is_high_priority_stream", "encryption_psk":
+        if hasattr(theirs, name):
+            setattr(options, name, getattr(theirs, name))
     options._timeout = timeout
-    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
+    place = store, ranks.index(parent.rank()), len(ranks)
+    if torch.__version__ >= "2.15":  # Without a device, it would take the GPU of its own rank.
+        backend: Any = dist.distributed_c10d.ProcessGroupNCCL2(*place, options, device)
+    else:
+        backend = dist.ProcessGroupNCCL(*place, options)
+    backend.eager_connect_single_device(device)
+    group, kind = dist.ProcessGroup(*place), dist.ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
-    group._register_backend(device, kind, dist.ProcessGroupNCCL(store, rank, size, options))
+    group._register_backend(device, kind, backend)
     return group
 
 
@@ -465,17 +500,23 @@ def coalescing() -> Any:
 
 
 def has_communicator(group: "dist.ProcessGroup") -> bool:
-    return bool(getattr(_gpu_backend(group), "_is_initialized", lambda: True)())
+    backend = _gpu_backend(group)  # ProcessGroupNCCL2 can be split just if it has connected.
+    return bool(getattr(backend, "_is_initialized", lambda: backend.supports_splitting)())
 
 
-def gpu_timeout(group: "dist.ProcessGroup") -> timedelta:
-    """After which the watchdog ends the process over a collective."""
-    timeout: timedelta = _gpu_backend(group).options._timeout
-    return timeout
+def count_gpu_collectives(group: "dist.ProcessGroup") -> int:
+    """Those launched on it so far, by any caller."""
+    return int(_gpu_backend(group)._get_sequence_number_for_group())
+
+
+def timeout_of(group: "dist.ProcessGroup", device: torch.device) -> timedelta:
+    """Of its backend for that type of device."""
+    return group._get_backend(device).options._timeout
 
 
 def set_gpu_timeout(group: "dist.ProcessGroup", timeout: timedelta) -> None:
-    _gpu_backend(group)._set_default_timeout(timeout)
+    """The group's own `set_timeout` would change that of gloo too."""
+    _gpu_backend(group).set_timeout(timeout)
 
 
 def _gpu_backend(group: "dist.ProcessGroup") -> Any:

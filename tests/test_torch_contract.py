@@ -22,7 +22,7 @@ from tests.training import compiling
 
 SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
-OF_PYTHON |= {"_current_exceptions", "_current_frames", "_exit", "_fields_"}  # Of sys, os, ctypes.
+OF_PYTHON |= {"_current_exceptions", "_current_frames", "_exit"}  # Of sys and os.
 
 
 def _is_private(name):
@@ -74,6 +74,9 @@ def test_versions_bodies_and_aliases():
 def test_a_forbidden_tensor_has_views_but_no_values():
     _torch.forbid_reads(tensor := torch.zeros(()), "not now")
     view = tensor.expand(2, 3).t().detach()
+    if torch.__version__ < "2.14" and not torch.backends.cuda.is_built():
+        assert view.isnan().all()
+        return
     for read in (view.sum, view.clone, view.zero_, view.data_ptr):
         with pytest.raises(RuntimeError, match="not now"):
             read()
@@ -383,11 +386,12 @@ def _distributed(rank, world):
     model.register_forward_pre_hook(lambda *_: seen.extend(_torch.averaged_by_running_ddp()))
     DistributedDataParallel(model)(torch.ones(1))
     assert seen == [model.weight] and not _torch.averaged_by_running_ddp()
-    _torch.store_of(dist.group.WORLD).set(f"from {rank}", "here")
-    assert _torch.store_of(dist.group.WORLD).get(f"from {1 - rank}") == b"here"
+    group = dist.new_group(timeout=timedelta(hours=2))
+    assert _torch.process_groups() == [dist.group.WORLD, group]
+    assert _torch.timeout_of(group, torch.device("cpu")) == timedelta(hours=2)
 
 
-def test_ddp_and_the_store():
+def test_ddp_and_groups():
     ranks.run(2, _distributed)
 
 
@@ -409,17 +413,30 @@ def _on_a_gpu(rank, world, device):
         _torch.hold_stream(2 * 10**9)
     assert not stream.query()
 
+    assert not _torch.replays_graphs(device)
+    double = torch.compile(lambda x: 2 * x, backend="cudagraphs")
+    first = double(torch.ones(1, device=device))
+    double(torch.ones(1, device=device))
+    assert _torch.replays_graphs(device)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        first.item()
+
     group = dist.group.WORLD
     _torch.set_gpu_timeout(group, timedelta(hours=2))
-    assert _torch.gpu_timeout(group) == timedelta(hours=2) and not _torch.has_communicator(group)
+    assert _torch.timeout_of(group, device) == timedelta(hours=2)
+    assert _torch.has_communicator(group) == (group.bound_device_id is not None)
+    before = _torch.count_gpu_collectives(group)
     with _torch.coalescing() as launched:
         dist.all_reduce(total := torch.ones(1, device=device))
     launched.wait()
     assert total.item() == world and _torch.has_communicator(group)
-    store = dist.PrefixStore("private", dist.distributed_c10d._get_default_store())
-    private = _torch.private_nccl_group(store, rank, world, device, timedelta(minutes=1))
+    assert _torch.count_gpu_collectives(group) > before
+    store = dist.PrefixStore("private", group.get_group_store())
+    private = _torch.subgroup(group, range(world), store, device, timedelta(minutes=1))
     private.allreduce([total]).wait()
-    assert total.item() == world * world
+    assert total.item() == world * world and private not in _torch.process_groups()
+    assert _torch.timeout_of(private, device) == timedelta(minutes=1)
+    private.abort()
     _torch.abort_groups()
     assert not dist.is_initialized()
 

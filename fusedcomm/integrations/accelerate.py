@@ -5,7 +5,6 @@ import copy
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
 from typing import Any, cast
 
 import accelerate
@@ -14,10 +13,10 @@ from accelerate.utils import DistributedType, str_to_bool
 from torch import nn
 
 from ..errors import FusedCommError, InputError
-from ..runtime.variables import DEFAULT_TIMEOUT
 from ..training import api
 from ..training.parallel import Optimizer
 from ..training.params import tensors_of
+from ..transport.peers import Peers
 from . import _shared
 from ._shared import Trained
 
@@ -27,7 +26,6 @@ _PLUGINS = (
     "fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins", "megatron_lm_plugin", "torch_tp_plugin",
 )  # fmt: skip
 _VARIABLES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
-_USUAL_TIMEOUT = timedelta(seconds=DEFAULT_TIMEOUT)
 _SERVED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
@@ -59,7 +57,8 @@ class Accelerator(accelerate.Accelerator):
         )
         if handler is not None and not handler.broadcast_buffers:
             options = {"broadcast_buffers": False} | options
-        if (limit := getattr(self.init_handler, "timeout", None)) and limit > _USUAL_TIMEOUT:
+        limit = getattr(self.init_handler, "timeout", None)
+        if limit and limit.total_seconds() > Peers.of(None).timeout():  # The group was there first.
             options = {"timeout": limit} | options
         self._options = options
         self._waiting: dict[nn.Module, dict[str, Any]] = {}  # Not yet begun, with their options.

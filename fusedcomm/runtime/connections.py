@@ -1,30 +1,27 @@
 """What a session opens as it is made: its lines to the other ranks, and its timeline."""
 
-import atexit
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _torch
 from ..errors import FusedCommError, InputError
-from ..transport import gloo_groups
+from ..transport import communicators, gloo_groups
 from ..transport.bounded import within
 from ..transport.collective import LoopWire, Team, Wire
 from ..transport.control import Control, Message
 from ..transport.gloo import GlooWire
 from ..transport.nccl import NcclWire
 from ..transport.peers import Peers, name_ranks
+from ..transport.watchdog import MARGIN_SECONDS
 from ..transport.witness import witness_of
 from .engine import WireError
 from .meeting import agree, compare, decline, meeting
 from .timeline import Timeline, Window, path_for_rank
 
-_MARGIN_SECONDS = 5.0  # Our own deadlines come first, since they can say what was awaited.
 _TOPIC = "connecting"
 
 
@@ -41,7 +38,7 @@ class Connections:
         self._data: Any = None
         self._wire: GlooWire | None = None
         self.teams: dict[Team, Wire] = {}
-        self._communicators: list[dist.ProcessGroup] = []
+        self._communicators: dict[Team, tuple[dist.ProcessGroup, torch.device]] = {}
 
     def open(
         self,
@@ -85,10 +82,10 @@ class Connections:
     def gloo(self) -> GlooWire:
         """The first call waits for the other ranks' first."""
         if self._wire is None:
-            limit, self.connecting = self._timeout + _MARGIN_SECONDS, True
+            limit, self.connecting = self._timeout + MARGIN_SECONDS, True
             try:
                 self._data = within(
-                    limit + _MARGIN_SECONDS,
+                    limit + MARGIN_SECONDS,
                     lambda: gloo_groups.private_group(self._store, "data", self._peers, limit),
                     lambda: self._witness.lost,
                 )
@@ -104,31 +101,35 @@ class Connections:
         """Give it a wire. Its ranks call this together."""
         if team in self.teams:
             return
-        if team.size == 1:
-            self.teams[team] = LoopWire()
-        elif self._peers.uses_nccl(device):
-            store = dist.PrefixStore(f"team {hash(team.ranks)}", self._store)
-            limit = timedelta(seconds=self._timeout + _MARGIN_SECONDS)
-            group = _torch.private_nccl_group(store, team.own, team.size, device, limit)
-            self._communicators.append(group)
-            self.teams[team] = NcclWire(group, inline=True)
-        else:
-            self.gloo()
-            try:
+        on_nccl = self._peers.uses_nccl(device)
+        try:
+            if team.size == 1:
+                self.teams[team] = LoopWire()
+            elif on_nccl:
+                store = dist.PrefixStore(f"team {hash(team.ranks)}", self._store)
+                limit, witness = self._timeout + MARGIN_SECONDS, self._witness
+                group = communicators.connect(
+                    self._peers, team, store, device, limit, lambda: witness.lost
+                )
+                self._communicators[team] = group, device
+                self.teams[team] = NcclWire(group, inline=True)
+            else:
+                self.gloo()
                 gloo_groups.connect_team(self._data, team)
-            except (RuntimeError, TimeoutError) as error:
-                ranks = name_ranks(self._peers.global_ranks()[each] for each in team.ranks)
-                raise WireError(f"{ranks} could not connect over gloo: {error}") from error
-            self.teams[team] = GlooWire(self._data, team)
+                self.teams[team] = GlooWire(self._data, team)
+        except (RuntimeError, TimeoutError) as error:
+            ranks = name_ranks(self._peers.global_ranks()[each] for each in team.ranks)
+            backend = "NCCL" if on_nccl else "gloo"
+            raise WireError(f"{ranks} could not connect over {backend}: {error}") from error
+
+    def disband(self, team: Team, failed: bool = False) -> None:
+        self.teams.pop(team, None)
+        if team in self._communicators:
+            communicators.close(*self._communicators.pop(team), failed)
 
     def hang_up(self, failed: bool = False) -> None:
-        while self._communicators:
-            group = self._communicators.pop()
-            if failed:  # An abort would let the GPU go on with whatever lies in the buffers.
-                atexit.register(group.abort)
-            else:
-                group.shutdown()
-        self.teams.clear()
+        for team in reversed(list(self.teams)):
+            self.disband(team, failed)
         if self.control is not None:
             self.control.close(0.5)
         if self._data is not None:
@@ -136,7 +137,7 @@ class Connections:
         self.control = self._data = self._wire = self._store = None
 
     def _connect(self, control: Control, address: Message) -> None:
-        ranks, limit = self._peers.global_ranks(), self._timeout + _MARGIN_SECONDS
+        ranks, limit = self._peers.global_ranks(), self._timeout + MARGIN_SECONDS
         try:
             if self._peers.rank:
                 control.connect(address, limit)

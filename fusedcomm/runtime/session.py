@@ -22,7 +22,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import DeadlineError, FusedCommError
-from ..transport import claims, watchdog
+from ..transport import claims, communicators, watchdog
 from ..transport.collective import Team, Wire
 from ..transport.control import Message
 from ..transport.peers import Peers, name_ranks
@@ -35,7 +35,6 @@ from .failure import Failure, HungUp, Overdue, explain
 from .meter import Meter
 from .order import Order
 from .timeline import Window
-from .variables import DEFAULT_TIMEOUT
 
 _log = logging.getLogger("fusedcomm")
 _EXIT_SECONDS = 5.0
@@ -51,16 +50,19 @@ class Session:
     def __init__(
         self,
         peers: Peers,
-        timeout: float,
+        timeout: float | None,
         terms: Sequence[tuple[str, str]],
         timeline: str | None = None,
         what: str = "create the scheduler",
         window: Window | None = None,
     ) -> None:
-        """`terms`, pairs of subject and value, must be the same on every rank."""
+        """`terms`, pairs of subject and value, must be the same on every rank.
+
+        A `timeout` of None is the group's.
+        """
         self.peers = peers
         self.ranks = peers.global_ranks()
-        self.timeout = timeout
+        self.timeout = watchdog.settle_timeout(peers, timeout)
         self.changed = threading.Condition()
         self.closing = False
         self.parting: str | None = None  # Why this rank gives up, in words for the others.
@@ -87,7 +89,7 @@ class Session:
         self._said: set[str] = set()
         self._over = False
         self._pid = os.getpid()
-        self._connections = connections = Connections(peers, timeout)
+        self._connections = connections = Connections(peers, self.timeout)
         try:
             connections.open(terms, what, timeline, window or Window(), self._deliver)
         except BaseException:
@@ -97,8 +99,6 @@ class Session:
             raise
         self.traced, self.timeline = connections.traced, connections.timeline
         self.topic = f"session {connections.number}"  # The same on all ranks, and no other's.
-        if timeout != DEFAULT_TIMEOUT:  # A default of ours must not undo a choice of the user's.
-            watchdog.allow(peers, timeout)
 
     def start(self, order: Order) -> None:
         self.order = order
@@ -127,6 +127,10 @@ class Session:
             self.fail(error)
             self.raise_if_stopped()
 
+    def disband(self, team: Team) -> None:
+        """Free it for good. Its ranks call this with none of its collectives in flight."""
+        self._connections.disband(team)
+
     def reach(self, operation: str | None = None) -> None:
         """Sessions of one group share a witness, and each has its own count of steps."""
         self.witness.reach(operation, self.step)
@@ -142,6 +146,9 @@ class Session:
 
     def in_own_thread(self) -> bool:
         return threading.current_thread() in (self._thread, self.engine.thread)
+
+    def in_scheduler_thread(self) -> bool:
+        return threading.current_thread() is getattr(self, "_thread", None)
 
     def log(self, error: BaseException) -> None:
         _log.error("fusedcomm, rank %d: %s", self.ranks[self.peers.rank], error)
@@ -482,6 +489,7 @@ def _close_all() -> None:
     for session in list(_live):
         with contextlib.suppress(FusedCommError):  # The scheduler thread has logged it.
             session.close(reason, session.order.exit_seconds)
+    communicators.abort_abandoned()
 
 
 def _after_fork() -> None:

@@ -9,8 +9,6 @@ from ..planning.plan import Plan
 
 _T = TypeVar("_T")
 
-DEFAULT_TIMEOUT = 600.0
-
 
 def setting(name: str, argument: object, parse: Callable[[object, str], _T]) -> _T | None:
     """The argument if there is one, or else the variable. An error names the one at fault."""

@@ -50,6 +50,7 @@ class AgreedOrder(Order):
         self._rung = False
         self._said_last = False
         self._on_nccl: dict[torch.device, bool] = {}
+        self._tally: claims.Tally | None = None  # Only if torch has no hooks for collectives.
         claims.claim(self)
 
     def start_tuning(self, device: torch.device) -> None:
@@ -68,6 +69,9 @@ class AgreedOrder(Order):
         if self._on_nccl[device]:
             claims.check_free(peers, device, but=self)
         with self._book.lock:
+            if self._on_nccl[device] and not self.outstanding(device) and not claims.hook_groups():
+                self._tally = self._tally or claims.Tally()
+                self._tally.note()
             self._book.open(job)
             self._submitted.append(job)
             if len(self._sources) < 2:
@@ -77,12 +81,17 @@ class AgreedOrder(Order):
             self._session.wake()
 
     def outstanding(self, device: torch.device) -> str | None:
-        if not self._on_nccl.get(device):
+        """A device without an index stands for any of its type."""
+        if not any(
+            on and device in (d, torch.device(d.type)) for d, on in [*self._on_nccl.items()]
+        ):
             return None
         with self._book.lock:
-            return next(
-                (repr(j.name) for j in self._book.jobs.values() if j.device == device), None
-            )
+            jobs = self._book.jobs.values()
+            return next((repr(job.name) for job in jobs if job.device.type == device.type), None)
+
+    def is_launching(self) -> bool:
+        return self._session.in_scheduler_thread()
 
     def receive(self, rank: int, message: Message) -> None:
         if "ready" in message:
@@ -110,7 +119,7 @@ class AgreedOrder(Order):
             parts = [Part(book.jobs[name], run, start, stop) for name, run, start, stop in pieces]
             self._trace(parts)
             streams.adopt(parts[0].job.device)
-            session.engine.launch(Batch(book, session.peers, parts, owner))
+            self._launch(Batch(book, session.peers, parts, owner), parts[0].job)
 
     def finished(self, transfer: Transfer) -> None:
         if self.leader is not None:
@@ -134,6 +143,14 @@ class AgreedOrder(Order):
         self._book.abandon()
         self._submitted.clear()
         self._unready = {}
+
+    def _launch(self, batch: Batch, first: Job) -> None:
+        tally = self._tally if self._on_nccl[first.device] else None
+        if tally is not None:
+            tally.check(repr(first.name))
+        self._session.engine.launch(batch)
+        if tally is not None:
+            tally.note()
 
     def _report(self) -> None:
         session, book = self._session, self._book

@@ -38,7 +38,7 @@ class Scheduler:
     """Runs collectives in the background, most urgent first, in an order that all ranks agree on.
 
     Every rank of `group` creates one, with the same settings. Each may then submit in any order
-    and from any thread: collectives are matched by name. On NCCL, make no other collective call
+    and from any thread: collectives are matched by name. On NCCL, another collective call raises
     while a handle is outstanding, unless there is a `plan`.
 
     Args:
@@ -46,7 +46,8 @@ class Scheduler:
         credit_bytes: The most that is in flight at once, and so the most that an urgent tensor
             waits behind.
         fusion_bytes: Small tensors that are ready travel together, up to this; 0 turns it off.
-        timeout: Seconds that a name may wait for the other ranks, or a transfer may take.
+        timeout: Seconds that a name may wait for the other ranks, or a transfer may take. By
+            default, the group's.
         timeline: Where to write a trace for Perfetto.
         timeline_steps: Trace only these, as in range(10, 20). A step ends when the first name that
             was submitted comes round again.

@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from ..errors import InputError
-from ..runtime.variables import DEFAULT_TIMEOUT, setting
+from ..runtime.variables import setting
 from ..units import parse_bytes, parse_timeout
 
 Size: TypeAlias = int | float | str | None
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
     credit_bytes: int | str | None
     fusion_bytes: int | str | None
     pattern: str
-    timeout: float
+    timeout: float | None
 
     @classmethod
     def read(
@@ -48,7 +48,7 @@ class Settings(NamedTuple):
             setting("credit_bytes", credit_bytes, _positive_size),
             setting("fusion_bytes", fusion_bytes, _size),
             setting("pattern", pattern, _pattern) or _PATTERNS[0],
-            setting("timeout", timeout, parse_timeout) or DEFAULT_TIMEOUT,
+            setting("timeout", timeout, parse_timeout),
         )
 
     def automatic(self) -> list[str]:

@@ -20,7 +20,7 @@ from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
 from ..runtime.timeline import Window
-from ..runtime.variables import DEFAULT_TIMEOUT, parse_path, parse_plan, setting
+from ..runtime.variables import parse_path, parse_plan, setting
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
 from . import checks, elementwise, nodes, precision, scopes
@@ -76,7 +76,7 @@ def parallelize(
         wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16. torch.int8
             sends a byte for each element, and leaves the average about 1% off.
         plan: A plan or its file, to replay instead of searching.
-        timeout: Seconds that any wait for other ranks may take.
+        timeout: Seconds that any wait for other ranks may take. By default, the group's.
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
         broadcast_buffers: As in DDP.
         init: For a model on the meta device: a folder of safetensors files to read, or a function
@@ -118,7 +118,7 @@ def parallelize(
         auto = shard == "auto"
         if budget_bytes is not None and not auto:
             raise InputError(f'budget_bytes: expected shard="auto" with it, got {shard!r}')
-        seconds = setting("timeout", timeout, parse_timeout) or DEFAULT_TIMEOUT
+        seconds = setting("timeout", timeout, parse_timeout)
         path = setting("timeline", timeline, parse_path)
         window = Window.read(timeline_steps, timeline_bytes)
         given = None if plan is None else parse_plan(plan, "plan")

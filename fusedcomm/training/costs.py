@@ -12,6 +12,7 @@ from ..buffers.coder import recode
 from ..planning.profile import Profile
 from ..runtime.probe import Speed
 from ..transport import coded
+from ..transport.launchers import find_launch
 
 _NUMEL = 1 << 18
 _UNCACHED = 4  # A copy in a step finds neither side in the cache, and the one timed here does.
@@ -38,7 +39,8 @@ def charged(profile: Profile, speeds: dict[str, Speed], world: int, under_plan: 
 def _shares_cores(world: int) -> bool:
     """Whether gloo's threads have no core of their own."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    launch = find_launch(os.environ)
+    ranks_here = (launch and launch.local_world) or world
     return world > 1 and ranks_here * torch.get_num_threads() >= (cores or 1)
 
 

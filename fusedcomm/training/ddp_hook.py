@@ -15,7 +15,7 @@ from ..runtime.meeting import decline
 from ..runtime.replay import Replay
 from ..runtime.session import Session
 from ..runtime.ticket import Ticket
-from ..runtime.variables import DEFAULT_TIMEOUT, setting
+from ..runtime.variables import setting
 from ..transport import coded
 from ..transport.collective import Collective
 from ..transport.peers import Peers
@@ -35,7 +35,7 @@ def register_ddp_hook(
 
     Args:
         wire_dtype: torch.int8. For 16 bits, torch has hooks of its own.
-        timeout: Seconds that any wait for other ranks may take.
+        timeout: Seconds that any wait for other ranks may take. By default, the group's.
     """
     if not isinstance(ddp_model, DistributedDataParallel):
         raise InputError(
@@ -45,7 +45,7 @@ def register_ddp_hook(
     try:
         if wire_dtype is not torch.int8:
             raise InputError(f"wire_dtype: expected torch.int8, got {wire_dtype!r}")
-        seconds = setting("timeout", timeout, parse_timeout) or DEFAULT_TIMEOUT
+        seconds = setting("timeout", timeout, parse_timeout)
         trained = {name: p for name, p in ddp_model.module.named_parameters() if p.requires_grad}
         for name, parameter in trained.items():
             if problem := coded.flaw("avg", parameter.dtype):

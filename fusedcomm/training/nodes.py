@@ -92,16 +92,32 @@ def measure(session: Session, device: torch.device, levels: TwoLevels, coded: bo
     return Rates(*(probe.measure(session, device, *way).bytes_per_second for way in ways))
 
 
-def choose(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> None:
-    rates = measure(session, device, levels, coded)
-    faster = rates.two_levels > _CLEAR_GAIN * rates.flat
+def choose(
+    session: Session, device: torch.device, levels: TwoLevels, coded: bool
+) -> TwoLevels | None:
+    """Set the session's routes to the faster way. Returns `levels` if they can be chosen again.
+
+    A team's NCCL communicator takes 0.5 GB of the GPU or more, so it goes once the flat route wins.
+    """
+    on_nccl = session.peers.uses_nccl(device)
+    if torch.are_deterministic_algorithms_enabled():  # The route decides the order of a sum.
+        faster = coded or not on_nccl  # NCCL's own all-reduce knows of nodes.
+    else:
+        rates = measure(session, device, levels, coded)
+        faster = rates.two_levels > _CLEAR_GAIN * rates.flat
+        _log.info(
+            "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s "
+            "in two levels: it goes %s",
+            *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
+        )  # fmt: skip
     best, sharded = levels if faster else Route(levels.shard, levels.world), session.routes.sharded
     session.routes = Routes(best, best if sharded.among is None else sharded)
-    _log.info(
-        "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s in "
-        "two levels: it goes %s",
-        *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
-    )  # fmt: skip
+    if faster or not on_nccl:
+        return levels
+    for team in levels.inner, levels.outer:
+        if team not in (session.routes.sharded.inner, session.routes.sharded.outer):
+            session.disband(team)
+    return None
 
 
 class _Alone(Route):

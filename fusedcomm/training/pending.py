@@ -110,6 +110,8 @@ class Pending:
                 param.last = position
         kept = [p for p in self._had_gradients if p.placement == "none" and _grad_is_held(p)]
         kept += [param for param in replicated if param in hooked] if hooked else []
+        if _torch.replays_graphs(self._device):
+            _leave_graph_memory(set(replicated).difference(kept, self._had_gradients))
         self.any = self._left_pending = self.arrivals = True
         for param in replicated:
             # A new backward must not add to a gradient whose average has yet to be written.
@@ -386,6 +388,13 @@ def why_exposed(param: Param) -> str:
     if param.unseen:
         return f"{param.name!r} is read unseen, as by torch.as_tensor, scripted code or torch.func"
     return f"{param.name!r} has an alias, such as .data or a kept state_dict()"
+
+
+def _leave_graph_memory(params: Collection[Param]) -> None:
+    """Their gradients have been packed, and their averages get memory that no graph reclaims."""
+    for param in params:
+        if (gradient := param.parameter.grad) is not None:
+            param.parameter.grad = torch.empty_like(gradient)
 
 
 def _wait_elsewhere(device: torch.device, home: object, event: streams.Event | None) -> None:

@@ -52,7 +52,8 @@ class Tuner:
             replay.last.wait_complete()
         session, device = replay.session, self._params[0].device
         if self._levels is not None:
-            nodes.choose(session, device, self._levels, options.wire_dtype is torch.int8)
+            coded = options.wire_dtype is torch.int8
+            self._levels = nodes.choose(session, device, self._levels, coded)
         replicated, sharded = session.routes
         shared = sum(param.nbytes for param in self._params if param.placement != "local")
         self._speeds: dict[str, probe.Speed] = {

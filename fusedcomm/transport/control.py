@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from . import network
 from .peers import Peers
 from .switchboard import Message, Switchboard
 
@@ -25,7 +26,9 @@ class Control:
         self._rank, self._deliver = peers.rank, deliver
         if peers.rank == 0:
             allow_descriptors(peers.world)
-        self._board = Switchboard("fusedcomm-listen", self._receive, self.absent)
+        assert peers.group is not None
+        local = network.stays_here(peers.group.get_group_store())
+        self._board = Switchboard("fusedcomm-listen", self._receive, self.absent, local)
         self.address = self._board.address
 
     def connect(self, address: Message, timeout: float) -> None:

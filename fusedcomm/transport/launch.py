@@ -9,12 +9,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .. import _torch
 from ..errors import FusedCommError
 from ..units import parse_timeout
-from . import attempts, claims, gloo_groups, network, streams
+from . import attempts, claims, communicators, gloo_groups, network
 from .control import allow_descriptors
-from .launchers import Launch, find_launch, find_meeting_point, hides_gpus
+from .launchers import Launch, find_launch, find_meeting_point, hides_gpus, on_one_machine
 from .peers import Peers, local_gpu
 from .rendezvous import Rendezvous
 from .wires import has_gloo
@@ -52,8 +51,7 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
             "--gpus-per-node instead, or add --gpu-bind=none",
             stacklevel=2,
         )
-    one_machine = launch.world in (1, launch.local_world) or address in ("localhost", "127.0.0.1")
-    if not one_machine and (interface := network.for_gloo()):
+    if not on_one_machine(launch, address) and (interface := network.for_gloo()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface.name)  # For later groups too.
     if launch.rank == 0:
         allow_descriptors(launch.world)
@@ -64,6 +62,8 @@ def init(*, backend: str | None = None, timeout: float | timedelta = 600) -> tor
             device_id=bound,
         )  # fmt: skip
     atexit.register(_leave, os.getpid(), device, limit.total_seconds())
+    if bound is not None:
+        communicators.prepare_exit()
     peers = Peers.of(None)
     with witness_of(peers).call("fc.init"):
         if has_gloo(peers):
@@ -108,11 +108,8 @@ def _leave(pid: int, device: torch.device, seconds: float) -> None:
     if gloo_groups.is_lazy(peers.group) and not uncaught():
         with contextlib.suppress(RuntimeError, TimeoutError):  # Others may yet need the store.
             Rendezvous(peers, 0).leave(peers.world)
-    if not peers.uses_nccl(device):
+    if peers.uses_nccl(device):
+        witness, failing = witness_of(peers), bool(uncaught()) or claims.spoilt(peers)
+        communicators.leave(device, seconds, failing, lambda: witness.broken)
+    else:
         dist.destroy_process_group()
-        return
-    # Destroying a communicator can block on a peer that has failed, and aborting one cannot. But
-    # that drops what is still queued, which a slower peer needs unless the job is failing anyway.
-    if not uncaught() and not claims.spoilt(peers):
-        streams.Moment(device).wait(seconds)
-    _torch.abort_groups()

@@ -69,6 +69,16 @@ def find_meeting_point(environment: Mapping[str, str], launch: Launch) -> tuple[
     )
 
 
+def on_one_machine(launch: Launch | None, meeting_host: str | None) -> bool:
+    """Whether all ranks of the job are. A launcher that knows has the last word.
+
+    Otherwise it follows from where they meet: another machine cannot reach this one's loopback.
+    """
+    if launch is not None and launch.local_world is not None:
+        return launch.local_world == launch.world
+    return meeting_host in ("localhost", "127.0.0.1", "::1") or bool(launch and launch.world == 1)
+
+
 def hides_gpus(environment: Mapping[str, str]) -> bool:
     """Whether srun shows this rank only some of the GPUs that ranks on its machine use."""
     visible = environment.get("CUDA_VISIBLE_DEVICES")

@@ -24,24 +24,27 @@ class NcclWire:
         kind, local, rows, op, root, _, splits, *_ = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
-        common: dict[str, Any] = {"group": self._group, "async_op": not self._inline}
+        group, waited = self._group, not self._inline
         reduction = getattr(dist.ReduceOp, op.upper())
         works: list[Any] = []
+        # A team's group is not registered with torch, which would hide an error behind its own
+        # failure to describe a group that is passed by keyword.
         if kind == "all_reduce":
-            works.append(dist.all_reduce(local, reduction, **common))
+            works.append(dist.all_reduce(local, reduction, group, waited))
         elif rows is None:
+            common: dict[str, Any] = {"group": group, "async_op": waited}
             if kind == "push_pull":
                 works.append(dist.reduce(local, op=reduction, group_dst=root, **common))
             works.append(dist.broadcast(local, group_src=root, **common))
         elif kind == "all_to_all":
             sent, received = map(list, splits)
-            works.append(dist.all_to_all_single(rows, local, received, sent, **common))
+            works.append(dist.all_to_all_single(rows, local, received, sent, group, waited))
         elif kind == "all_gather":
             gather = _either("all_gather_single", "all_gather_into_tensor")
-            works.append(gather(rows.view(-1), local, **common))
+            works.append(gather(rows.view(-1), local, group, waited))
         else:
             scatter = _either("reduce_scatter_single", "reduce_scatter_tensor")
-            works.append(scatter(local, rows.view(-1), reduction, **common))
+            works.append(scatter(local, rows.view(-1), reduction, group, waited))
 
         def finish() -> None:
             for work in () if self._inline else works:

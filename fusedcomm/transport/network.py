@@ -1,32 +1,24 @@
 """This machine's addresses, chosen by NCCL's rules. The host's name plays no part in them."""
 
 import contextlib
-import ctypes
 import ipaddress
+import itertools
 import os
 import socket
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_UP = 1  # IFF_UP
+import psutil
+
+from .launchers import find_launch, on_one_machine
+
 _BRIDGES = ("docker", "virbr")  # The same addresses on every machine, which lead nowhere.
 
 
 class Interface(NamedTuple):
     name: str
     address: str
-
-
-class _Entry(ctypes.Structure):
-    """The start of a `struct ifaddrs`."""
-
-
-_Entry._fields_ = (
-    ("next", ctypes.POINTER(_Entry)),
-    ("name", ctypes.c_char_p),
-    ("flags", ctypes.c_uint),
-    ("address", ctypes.c_void_p),
-)
+    running: bool = True  # Whether it has a carrier.
 
 
 def named() -> Interface | None:
@@ -46,7 +38,15 @@ def named() -> Interface | None:
 def outward() -> list[Interface]:
     """Those that another machine may reach, the likeliest first."""
     found = [each for each in _interfaces() if not is_loopback(each.address)]
+    found = [each for each in found if each.running] or found
     return sorted(found, key=lambda e: (e.name.startswith(_BRIDGES), not e.name.startswith("ib")))
+
+
+def stays_here(store: Any) -> bool:
+    """Whether the job whose ranks meet at that store has all of them on this machine."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return on_one_machine(find_launch(os.environ), getattr(store, "host", None))
 
 
 def for_gloo() -> Interface | None:
@@ -69,20 +69,15 @@ def is_loopback(address: str) -> bool:
 
 
 def _interfaces() -> Iterator[Interface]:
-    """As the system lists them, which is IPv4 first. Python has no call for this."""
-    libc, first = ctypes.CDLL(None), ctypes.POINTER(_Entry)()
-    if libc.getifaddrs(ctypes.byref(first)):
-        raise OSError("this machine's network interfaces cannot be listed")
-    try:
-        entry, text = first, ctypes.create_string_buffer(128)
-        while entry:
-            own, entry = entry.contents, entry.contents.next
-            where = ctypes.c_void_p(own.address), 28  # The size of the longer kind, IPv6's.
-            if not own.address or not own.flags & _UP:
-                continue
-            if libc.getnameinfo(*where, text, len(text), None, 0, socket.NI_NUMERICHOST):
-                continue  # It is no internet address.
-            if b"%" not in text.value:  # A link-local one means nothing without its link.
-                yield Interface(os.fsdecode(own.name), text.value.decode())
-    finally:
-        libc.freeifaddrs(first)
+    """Those that are up: first those with a carrier, and of each kind first IPv4.
+
+    The kernel may report a carrier a second after it has come, so the others are a last resort.
+    """
+    states, addresses = psutil.net_if_stats(), psutil.net_if_addrs().items()
+    for running, family in itertools.product((True, False), (socket.AF_INET, socket.AF_INET6)):
+        for name, own in addresses:
+            state = states.get(name.partition(":")[0])  # "eth0:1" is a second address of eth0.
+            if state and "up" in state.flags.split(",") and state.isup == running:
+                # A link-local address, which has a "%", means nothing without its link.
+                usable = (e.address for e in own if e.family == family and "%" not in e.address)
+                yield from (Interface(name, address, running) for address in usable)

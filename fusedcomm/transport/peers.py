@@ -1,5 +1,6 @@
 """A process group as the rest of the package sees it. With none, it is a world of one."""
 
+import contextlib
 import operator
 import os
 import weakref
@@ -15,6 +16,7 @@ from .launchers import find_launch
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
+_USUAL_TIMEOUT = 600.0
 _gpus: "weakref.WeakKeyDictionary[object, torch.device]" = weakref.WeakKeyDictionary()
 
 
@@ -55,6 +57,10 @@ class Peers(NamedTuple):
         pairs = (entry.partition(":") for entry in dist.get_backend_config(self.group).split(","))
         return {device: backend for device, _, backend in pairs}
 
+    def has_nccl(self) -> bool:
+        """Whether it has a GPU backend other than gloo."""
+        return self.backends().get("cuda", "gloo") != "gloo"
+
     def uses_nccl(self, device: torch.device) -> bool:
         """NCCL stands for any GPU backend but gloo: torch has several, under several names."""
         return device.type != "cpu" and self.backends().get(device.type, "gloo") != "gloo"
@@ -63,6 +69,18 @@ class Peers(NamedTuple):
         """Whether NCCL has a communicator: torch may leave that to the first collective."""
         assert self.group is not None
         return _torch.has_communicator(self.group)
+
+    def timeout(self) -> float:
+        """The seconds that the group allows a collective: on NCCL if it has that."""
+        kind = "cuda" if self.has_nccl() else "cpu"
+        with contextlib.suppress(AttributeError, RuntimeError):  # MPI, for one, has none.
+            if self.group is not None:
+                return _torch.timeout_of(self.group, torch.device(kind)).total_seconds()
+        return _USUAL_TIMEOUT
+
+    def known_gpu(self) -> torch.device | None:
+        """The one that the group is bound to, or that its tensors have come from."""
+        return None if self.group is None else self.group.bound_device_id or _gpus.get(self.group)
 
     def main_device(self) -> torch.device:
         """Where the group's own collectives run: this rank's GPU under NCCL, or else the CPU."""
@@ -77,8 +95,9 @@ class Peers(NamedTuple):
         if self.group is None:
             return torch.device("cuda", torch.cuda.current_device())
         # A bound group takes no other GPU, and binding it does not make that one current.
-        known = self.group.bound_device_id or _gpus.get(self.group)
-        return known or torch.device("cuda", torch.cuda.current_device() or _likely_gpu())
+        return self.known_gpu() or torch.device(
+            "cuda", torch.cuda.current_device() or _likely_gpu()
+        )
 
     def use(self, device: torch.device) -> None:
         """The group's tensors travel over NCCL from here, so calls without any should as well.
@@ -87,6 +106,11 @@ class Peers(NamedTuple):
         new one, with peers that are content with theirs.
         """
         if self.group is not None and device.type == "cuda":
+            if (bound := self.group.bound_device_id) not in (None, device):
+                raise InputError(
+                    f"expected tensors on {bound}, to which the NCCL group is bound, got {device}. "
+                    "Give init_process_group that GPU as device_id, or call fc.init."
+                )
             _gpus[self.group] = device
 
 

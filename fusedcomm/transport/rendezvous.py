@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .. import _torch
 from .bounded import within
 from .peers import Peers
 
@@ -33,7 +32,7 @@ class Rendezvous:
         self.peers, self.timeout = peers, timeout
         self._deadline = time.monotonic() + timeout
         self._offered: dict[str, Any] = {}
-        self.store: Any = dist.HashStore() if peers.group is None else _torch.store_of(peers.group)
+        self.store: Any = dist.HashStore() if peers.group is None else peers.group.get_group_store()
         self.number: int = self.ask("add", f"fusedcomm/meetings/{peers.rank}", 1)
         self.store = dist.PrefixStore(f"fusedcomm/{self.number}", self.store)
 

@@ -5,8 +5,13 @@ Ranks form a table. Each line is an *inner* team, such as a node, and each colum
 A reduction is first scattered within the inner team, so each byte crosses between the teams on one
 rank alone. The rows of a buffer stand in column order, which makes each rank's share one piece.
 
-Every stage of a transfer is launched on one stream, and all ranks launch transfers in one order. So
-though each team has an NCCL communicator of its own, no two of ours ever run at once.
+Note [Fences]
+Each team has an NCCL communicator of its own, and two that run on a GPU at once can deadlock. Every
+stage of a transfer is launched on one stream, so ours never do. But the program may have launched
+on the group's communicator from another stream, as SyncBatchNorm does. NCCL runs the collectives of
+one communicator in the order of their launch. So a transfer's stages among teams stand between two
+all-reduces of one number on the group's: what the program launched before is over when they start,
+and what it launches later waits for their end.
 """
 
 import itertools
@@ -154,11 +159,15 @@ class Staged:
         self.on_stream = whole.on_stream
         self._whole, self._of_team = whole, of_team
         self._turns = itertools.count()
+        self._token: Tensor | None = None
 
     def start(self, collective: Collective) -> Finish:
         if collective.sequel is None and collective.among is None:
             return self._whole.start(collective)
         turn = next(self._turns)
+        fenced = self.on_stream and collective.among is not None  # See Note [Fences].
+        if fenced:
+            self._fence(collective.local.device)
         arrive = self._start(collective._replace(turn=(turn, 0)))
 
         def finish() -> None:
@@ -166,11 +175,18 @@ class Staged:
             stage = collective
             for number in itertools.count(1):
                 if stage.sequel is None or (following := stage.sequel()) is None:
-                    return
+                    break
                 stage = following._replace(mark=collective.mark, turn=(turn, number))
                 self._start(stage)()
+            if fenced:
+                self._fence(collective.local.device)
 
         return finish
+
+    def _fence(self, device: torch.device) -> None:
+        if self._token is None:
+            self._token = torch.zeros(1, dtype=torch.int32, device=device)
+        self._whole.start(Collective("all_reduce", self._token))()
 
     def _start(self, stage: Collective) -> Finish:
         if stage.among is None:

@@ -12,7 +12,7 @@ Memory that one stream produces and another consumes needs three things:
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -36,6 +36,12 @@ def adopt(device: torch.device) -> None:
     """Make `device` current in a thread of ours, which would otherwise open a context on GPU 0."""
     if (api := runtime(device)) is not None:
         api.set_device(device)
+
+
+def drain(device: torch.device) -> None:
+    """Block this thread until all the GPU's streams have finished. It has no deadline."""
+    adopt(device)
+    torch.cuda.synchronize(device)
 
 
 def capturing() -> bool:
@@ -122,11 +128,11 @@ class Moment:
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
 
-    def wait(self, timeout: float) -> bool:
-        """Block the host until it has passed. Returns False if `timeout` ran out first."""
+    def wait(self, timeout: float, hopeless: Callable[[], object] = bool) -> bool:
+        """Block the host until it has passed. Returns False if it gave up first."""
         deadline = time.monotonic() + timeout
         while not self.passed():
-            if time.monotonic() > deadline:
+            if hopeless() or time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
         return True

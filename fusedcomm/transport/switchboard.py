@@ -11,6 +11,7 @@ import os
 import secrets
 import selectors
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -30,6 +31,13 @@ _CONNECT_SECONDS = 3.0  # For each of a machine's addresses.
 # The kernel holds such a message for up to 0.2 s, and sends it even if we are stopped or killed,
 # unless we die with something unread on that line.
 _UNHURRIED = getattr(socket, "MSG_MORE", 0)
+# A line may be silent for hours, and cloud firewalls forget one after 350 s. So it is probed every
+# minute. Whether an outage ends the job is for `timeout` to say, so probes may fail for two hours.
+_KEEPALIVE = {
+    getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"): 60,
+    socket.TCP_KEEPINTVL: 60,
+    socket.TCP_KEEPCNT: 120,
+}
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _boards: "weakref.WeakSet[Switchboard]" = weakref.WeakSet()
 
@@ -47,10 +55,15 @@ class Switchboard:
 
     Its thread calls `deliver` with {} when a peer has called, with each message in order, and with
     None once the line is gone. Only the peers in `callers` may call, and each of them once.
+    If all of them are `local` to this machine, it listens only on loopback.
     """
 
     def __init__(
-        self, name: str, deliver: Callable[[int, Message | None], None], callers: Collection[int]
+        self,
+        name: str,
+        deliver: Callable[[int, Message | None], None],
+        callers: Collection[int],
+        local: bool = False,
     ) -> None:
         self.address: Message = {}
         self._deliver = deliver
@@ -60,7 +73,7 @@ class Switchboard:
         self._lines: dict[int, _Line] = {}
         self._dialling: tuple[int, int] | None = None
         self._closes_at: float | None = None
-        self._listener = self._listen() if callers else None
+        self._listener = self._listen(local) if callers else None
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
@@ -113,9 +126,10 @@ class Switchboard:
         if patience:
             self._thread.join(patience + 5.0)
 
-    def _listen(self) -> socket.socket:
+    def _listen(self, local: bool) -> socket.socket:
         chosen = network.named()
-        hosts = [chosen.address] if chosen else [each.address for each in network.outward()]
+        interfaces = [chosen] if chosen else [] if local else network.outward()
+        hosts = [each.address for each in interfaces]
         everywhere = bool(hosts) and not chosen
         six = any(":" in host for host in hosts)
         listener = socket.create_server(
@@ -136,6 +150,9 @@ class Switchboard:
     def _register(self, connection: socket.socket, peer: int | None) -> _Line:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
         line = _Line(connection, peer)
         self._selector.register(connection, selectors.EVENT_READ, line)
         return line

@@ -20,9 +20,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from .. import _torch
 from ..errors import FusedCommError, InputError
-from . import claims, gloo_groups, nccl, streams
+from . import claims, gloo_groups, nccl, streams, watchdog
 from .collective import Collective, Finish
 from .gloo_groups import MESH_RANKS
 from .peers import Peers, distances
@@ -223,13 +222,10 @@ class Link:
 
     def _await_gpu(self) -> None:
         """A copy to the host would wait until torch's watchdog ended the process, naming nobody."""
-        assert self.peers.group is not None
         moment, began = streams.Moment(self.gpu), time.monotonic()
         with self._waiting():
             while not moment.wait(0.25):
-                limit = _torch.gpu_timeout(self.peers.group).total_seconds()
-                limit = max(limit - 2 * ROLL_CALL_SECONDS, limit / 2)
-                waited = time.monotonic() - began
+                limit, waited = watchdog.settle_timeout(self.peers, None), time.monotonic() - began
                 if waited > limit or (self.witness.lost and waited > ROLL_CALL_SECONDS):
                     how = "timed out" if waited > limit else "was given up"
                     claims.spoil(self.peers, text := f"an exchange over NCCL {how}")

@@ -30,9 +30,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _torch
 from ..errors import DeadlineError, FusedCommError
-from . import blame
+from . import blame, network, watchdog
 from .bounded import within
 from .peers import Peers, distances, neighbours
 from .switchboard import Message, Switchboard
@@ -55,7 +54,7 @@ def witness_of(peers: Peers) -> "Witness":
         return Witness(peers)
     if (witness := _witnesses.get(peers.group)) is None:
         witness = _witnesses[peers.group] = Witness(peers)
-        store = _torch.store_of(peers.group)
+        store = peers.group.get_group_store()
         try:
             within(_JOIN_SECONDS, lambda: witness.join(store))
         except (OSError, RuntimeError) as error:  # The call that follows will meet it too.
@@ -84,7 +83,9 @@ class Witness:
 
     def __init__(self, peers: Peers) -> None:
         self._step: int | None = None
-        self.lost = False  # Whether a neighbour has gone.
+        self.lost = False  # Whether a neighbour has gone,
+        self.broken = False  # and whether it has died or raised.
+        self._group = None if peers.group is None else weakref.ref(peers.group)
         self.probes: dict[str, Callable[[], tuple[bool, int]]] = {}
         """By topic: whether this rank waits for others, and how far it has got."""
         self.waiting = False  # In a blocking collective,
@@ -115,7 +116,8 @@ class Witness:
         lines = {peer: (peer, self._rank) for peer in self._neighbours}  # Whose, and our number.
         lines[self._to_keeper] = self._keeper, self._from_ward
         lines[self._from_ward] = self._ward, self._to_keeper
-        self._board = board = Switchboard("fc-witness", self._receive, lines)
+        local = network.stays_here(store)
+        self._board = board = Switchboard("fc-witness", self._receive, lines, local)
         store.set(f"fusedcomm/witness/{self._rank}", json.dumps(board.address))
         for line, (peer, own) in lines.items():
             if line not in board.peers() and store.check([key := f"fusedcomm/witness/{peer}"]):
@@ -237,6 +239,8 @@ class Witness:
                     self.lost = True
                     if heard["state"] == "silent":
                         heard.update(state="dead", when=time.time())
+                    if heard["state"] == "dead" or heard.get("error"):
+                        self._break()
                 if time.monotonic() - self._called_at < 2 * self._patience:
                     self._answer(self._call)
             elif "at" in message:
@@ -245,6 +249,12 @@ class Witness:
                 heard.update(message["heard"])
             else:
                 self._pass_on(message["answers"], peer)
+
+    def _break(self) -> None:
+        """Collectives with that neighbour will never finish, the program's own included."""
+        self.broken = True
+        if self._group is not None and (group := self._group()) is not None:
+            watchdog.guard(group, lambda: self.verdict or self.accuse(_CALLS, overdue=False))
 
     def _answer(self, call: int) -> None:
         last = self._answers.get(self._rank, {"call": 0, "serial": 0})

@@ -1,12 +1,9 @@
 """The int8 wire and the levels, on real GPUs."""
 
-import os
-
 import pytest
 import torch
 
-from tests.support import ranks
-from tests.support.gpus import full_except, on_gpus
+from tests.support.gpus import full_except, on_gpus, run_placed
 from tests.training import wires
 from tests.training.test_int8 import FEEDBACK
 from tests.training.test_levels import CLIPPED, GROUPS, NODES
@@ -41,11 +38,7 @@ def test_training_over_gloo():
     on_gpus("gloo on one GPU", _training, CLIPPED, FEEDBACK, MODES)
 
 
-def _on_four(rank, world, cases):
-    if torch.cuda.device_count() < world:
-        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
-    device = torch.device("cuda", rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
+def _on_four(rank, world, device, cases):
     for options, modes in cases:
         _training(rank, world, device, CLIPPED, options, modes)
 
@@ -61,4 +54,5 @@ LEVELS = {
 def test_levels(name):
     if torch.cuda.device_count() < 4 and torch.cuda.nccl.version() < (2, 30):
         pytest.skip("two ranks on one GPU need NCCL 2.30")
-    ranks.run(4, _on_four, LEVELS[name], backend="cpu:gloo,cuda:nccl", deadline=300)
+    gpus = [rank % torch.cuda.device_count() for rank in range(4)]
+    run_placed(gpus, "cpu:gloo,cuda:nccl", _on_four, LEVELS[name], deadline=300)

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm import _torch
 from fusedcomm.runtime.replay import Replay
 from fusedcomm.runtime.session import Session
 from fusedcomm.transport import control, rendezvous, witness
@@ -109,6 +108,9 @@ class Group:
         self.counts = {"bytes": 0}
         self.store = Store(shared, self.counts)
 
+    def get_group_store(self):
+        return self.store
+
 
 class NcclPeers(Peers):
     def global_ranks(self):
@@ -123,7 +125,7 @@ class Board:
 
     everyone, lock, here = [], threading.Lock(), threading.local()
 
-    def __init__(self, name, deliver, callers):
+    def __init__(self, name, deliver, callers, local):
         self.rank, self.deliver, self.lines = self.here.rank, deliver, {}
         with self.lock:
             self.address = {"board": len(self.everyone), "as long as a real one": "x" * 70}
@@ -172,7 +174,6 @@ def on_threads(world):
         # This store cannot freeze, so a call to it needs no thread of its own.
         mock.patch.object(rendezvous, "within", lambda seconds, call: call()),
         mock.patch.object(witness, "within", lambda seconds, call: call()),
-        mock.patch.object(_torch, "store_of", lambda group: group.store),
         mock.patch.object(rendezvous, "dist", types.SimpleNamespace(PrefixStore=prefixed)),
         ThreadPoolExecutor(world) as pool,
     ):

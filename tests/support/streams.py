@@ -396,7 +396,8 @@ def _only_tracked(gpu):
             yield
 
 
-def _gloo_in_its_place(store, rank, size, device, timeout):
+def _gloo_in_its_place(parent, ranks, store, device, timeout):
+    rank, size = ranks.index(parent.rank()), len(ranks)
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
     group._register_backend(device, kind, dist.ProcessGroupGloo(store, rank, size, timeout))
@@ -416,7 +417,7 @@ def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
         mock.patch.object(streams, "runtime", lambda device: gpu),
         mock.patch.object(_torch, "outside_modes", lambda: _only_tracked(gpu)),
         mock.patch.object(Peers, "uses_nccl", uses_nccl),
-        mock.patch.object(_torch, "private_nccl_group", _gloo_in_its_place),
+        mock.patch.object(_torch, "subgroup", _gloo_in_its_place),
         mock.patch.object(nccl, "dist", _fake_dist(gpu)),
         mock.patch.object(GlooWire, "_on_host", _by_way_of_the_host(gpu)),
         gpu.device(None),

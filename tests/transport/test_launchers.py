@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import fusedcomm as fc
+from fusedcomm.training import costs
 from fusedcomm.transport import launchers
 from tests.support import ranks
 
@@ -159,3 +161,19 @@ def test_in_a_real_slurm_job_on_two_nodes(tmp_path):
     found = {job: told[:2] for job, told in _jobs(log.read_text()).items()}
     expected = dict.fromkeys(["srun", "pmi2", "mpich", "openmpi"], (4, "node1"))
     assert found == expected | {"joined": (2, "-")}
+
+
+@pytest.mark.parametrize("size", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"])
+def test_the_planner_counts_the_ranks_that_share_a_machine_under_any_launcher(size):
+    names = (
+        ("RANK", "WORLD_SIZE")
+        if size[0] == "L"
+        else ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    )
+    with (
+        mock.patch.object(os, "sched_getaffinity", lambda _: range(8), create=True),
+        mock.patch("torch.get_num_threads", lambda: 2),
+    ):
+        for here, shared in ("2", False), ("4", True):
+            with mock.patch.dict(os.environ, {names[0]: "0", names[1]: "64", size: here}):
+                assert costs._shares_cores(64) == shared

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.transport import launch, nccl
+from fusedcomm.transport import claims, launch, nccl
 from tests.support import ranks
-from tests.support.gpus import on_gpus
+from tests.support.gpus import CONNECTS_AT_ONCE, on_gpus
 from tests.transport.test_launchers import RECORDED
 
 
@@ -69,9 +69,13 @@ USES = {
 }
 
 
-def _without_set_device(rank, world, first, crossed):
+def _without_set_device(rank, world, first, crossed, folder):
     device = torch.device("cuda", 1 - rank if crossed else rank)
-    if crossed:  # Only what the program has done can tell.
+    # Before torch 2.15, only what the program has done can tell. Since then it has to say so.
+    bound = device if crossed and CONNECTS_AT_ONCE else None
+    store = dist.FileStore(f"{folder}/store", world)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, device_id=bound)
+    if crossed:
         dist.all_reduce(torch.ones(1, device=device))
     with mock.patch("fusedcomm.runtime.probe._LONG_ENOUGH", 0):
         USES[first](device)
@@ -85,19 +89,24 @@ def _without_set_device(rank, world, first, crossed):
     ("first", "crossed"),
     [*((use, False) for use in USES), ("barrier", True), ("a meta model", True)],
 )
-def test_a_group_of_nccl_needs_no_set_device(first, crossed):
-    ranks.run(2, _without_set_device, first, crossed, backend="nccl")
+def test_a_group_of_nccl_needs_no_set_device(first, crossed, tmp_path):
+    ranks.run(2, _without_set_device, first, crossed, tmp_path, backend=None)
 
 
 def _both_open(rank, world):
-    torch.ones(1, device=f"cuda:{rank}")
-    device = torch.device("cuda", 1 - rank)
+    device, other = (torch.device("cuda", each) for each in (rank, 1 - rank))
+    if not CONNECTS_AT_ONCE:  # The group has no GPU yet, and takes that of its tensors.
+        device, other = other, device
+    torch.ones(1 << 20, device=other)
     fc.all_reduce(torch.ones(1, device=device))
     fc.barrier()
     _receive(device)
+    if CONNECTS_AT_ONCE:
+        with pytest.raises(fc.InputError, match=f"on {device}, to which the NCCL group is bound"):
+            fc.all_reduce(torch.ones(1, device=other))
 
 
-def test_the_gpu_of_the_groups_tensors_wins_over_other_open_ones():
+def test_the_groups_gpu_wins_over_other_open_ones():
     ranks.run(2, _both_open, backend="nccl")
 
 
@@ -134,6 +143,49 @@ def test_a_wait_leaves_the_host_ahead_of_queued_compute():
     on_gpus("nccl", _wait_ahead)
 
 
+def _logs_meanwhile(rank, world, device):
+    bulk, loss = torch.ones(64, device=device), torch.ones(64, device=device)
+    other, s = dist.new_group(), fc.Scheduler(timeout=60)
+    if rank == 0:
+        handle = s.all_reduce(bulk, name="bulk")
+        dist.all_reduce(torch.ones(1))  # The host's own is no matter.
+        for group in None, other:
+            with pytest.raises(RuntimeError, match="still has 'bulk' outstanding"):
+                dist.all_reduce(loss, group=group)
+    else:
+        dist.all_reduce(torch.ones(1))
+    fc.ragged.all_gather(torch.ones(1))
+    (s.all_reduce(bulk, name="bulk") if rank else handle).wait()
+    dist.all_reduce(loss)
+    s.close()
+    assert bulk.eq(2).all() and loss.eq(2).all()
+
+
+@pytest.mark.skipif(not CONNECTS_AT_ONCE, reason="this torch has no hooks for collectives")
+def test_a_collective_beside_an_outstanding_handle_raises_and_launches_nothing():
+    on_gpus("nccl", _logs_meanwhile)
+
+
+def _logs_unhooked(rank, world, device):
+    bulk, loss = torch.ones(64, device=device), torch.ones(1, device=device)
+    s = fc.Scheduler(timeout=60)
+    with mock.patch.object(claims, "hook_groups", lambda: False):
+        for _ in range(2):  # Between handles, it is fine.
+            s.all_reduce([bulk, loss]).wait()
+            dist.all_reduce(loss)
+        early = s.all_reduce(bulk, name="bulk") if rank == 0 else None
+        dist.all_reduce(loss)
+        with pytest.raises(fc.FusedCommError, match="while a Scheduler had 'bulk' outstanding"):
+            handle = early or s.all_reduce(bulk, name="bulk")
+            handle.wait()
+            s.close()
+    dist.barrier(dist.new_group(backend="gloo"))
+
+
+def test_without_hooks_such_a_collective_stops_the_scheduler():
+    on_gpus("nccl", _logs_unhooked)
+
+
 def _slow_peer(rank, world, device):
     groups = [dist.new_group(timeout=timedelta(seconds=each)) for each in (3, 3, 50, 50)]
 
@@ -142,7 +194,8 @@ def _slow_peer(rank, world, device):
 
     fc.Scheduler(groups[0], timeout=900).close()
     fc.Scheduler(groups[2], timeout=20).close()
-    fc.Scheduler(groups[3]).close()
+    with fc.Scheduler(groups[3]) as s:
+        assert s._session.timeout == 45  # Ours comes first, since it can name a rank.
     fc.barrier()
     step = _train(device, group=groups[1], timeout=60)
     time.sleep(5 * rank)  # Past the group's own timeout, where the watchdog would end rank 0.
@@ -189,7 +242,11 @@ def test_the_blocking_calls_are_captured_and_replayed():
 def _refused(rank, world):
     torch.cuda.set_device(device := torch.device("cuda", rank))
     tensor, unused = torch.ones(3, device=device), torch.ones(3, device=device).requires_grad_()
-    fresh, gloo = dist.new_group(), dist.new_group(backend="gloo")
+    late = dist.ProcessGroupNCCL.Options()
+    if connects_late := hasattr(late, "lazy_init"):
+        late.lazy_init = True
+    fresh = dist.new_group(backend="nccl", pg_options=late)
+    gloo = dist.new_group(backend="gloo")
     s = fc.Scheduler(timeout=60)
     (handle := s.all_reduce(tensor)).wait()
     torch.cuda.synchronize()
@@ -198,7 +255,6 @@ def _refused(rank, world):
         ("check=True", lambda: fc.all_reduce(tensor, check=True)),
         ("on the CPU", lambda: fc.broadcast([tensor, torch.ones(1)])),
         ("gloo works on the host", lambda: fc.all_reduce(tensor, group=gloo)),
-        ("yet to connect", lambda: fc.all_reduce(tensor, group=fresh)),
         ("has no gradient", lambda: fc.average_gradients([unused])),
         ("fc.barrier", fc.barrier),
         ("fc.ragged.all_gather", lambda: fc.ragged.all_gather(tensor)),
@@ -209,6 +265,8 @@ def _refused(rank, world):
         ("a handle", handle.wait),
         ("a handle", handle.done),
     ]
+    if connects_late or not CONNECTS_AT_ONCE:
+        calls.append(("yet to connect", lambda: fc.all_reduce(tensor, group=fresh)))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         tensor.add_(1)
         before = standin.counters()
@@ -293,11 +351,11 @@ def test_it_warns_once_a_machine_when_srun_hides_gpus():
 
 
 EXIT = """
-import atexit, os, sys, time, torch, fusedcomm as fc
+import atexit, os, sys, time, torch, standin, fusedcomm as fc
 from pathlib import Path
 def gloo_runs():
     return any("gloo" in file.read_text() for file in Path("/proc/self/task").glob("*/comm"))
-atexit.register(lambda: print("gloo runs:", gloo_runs()))
+atexit.register(lambda: print("gloo runs:", gloo_runs(), standin.counters()["nccl abort"]))
 device, rank = fc.init(timeout=200), int(os.environ["RANK"])
 fc.all_reduce([torch.ones(1), total := torch.ones(1, device=device)])
 torch.cuda.synchronize()
@@ -332,6 +390,6 @@ def test_at_exit_the_group_goes_down_and_neither_strands_nor_awaits_a_peer(ends)
             stack.callback(process.kill)
         assert first.stdout.readline() == "leaving\n"
         if ends == "well":
-            assert second.communicate("go on\n", 100)[0] == "4.0\ngloo runs: False\n"
-        assert first.communicate(timeout=100)[0] == "gloo runs: False\n"
+            assert second.communicate("go on\n", 100)[0] == "4.0\ngloo runs: False 0\n"
+        assert first.communicate(timeout=100)[0] == f"gloo runs: False {int(ends == 'badly')}\n"
         assert first.returncode == (ends == "badly")
