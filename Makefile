@@ -5,9 +5,12 @@ REPORTS ?= reports
 WORKERS ?= 2
 BIN = $(VENV)/bin
 NEEDS = tests/standin/requirements.py
+RELEASES ?= 2.11 2.12 2.13 2.14 2.15 2.16
+CPU_BUILD ?= 2.13.0+cpu
+GPU_PARTS = check speed kernels training collectives wires frameworks pack fusion
 
 .PHONY: demo test test-full test-quick test-standin test-standin-full on-standin lint bench \
-	test-oldest test-install gpu clean
+	test-short test-cpu test-releases test-oldest test-install gpu $(GPU_PARTS:%=gpu-%) clean
 
 demo: $(VENV)/.core
 	$(BIN)/fusedcomm demo
@@ -26,7 +29,7 @@ test-standin test-standin-full: OTHER_TORCH = $(shell $(BIN)/python $(NEEDS) pac
 test-standin test-standin-full:
 	$(if $(MISSING),$(error $(MISSING)))
 	$(MAKE) on-standin VENV=$(if $(OTHER_TORCH),.venv-standin,$(VENV)) \
-		PINS='$(shell $(PYTHON) $(NEEDS) pins)' SELECTION='$(SELECTION)'
+		PINS='-r tests/standin/requirements.txt' SELECTION='$(SELECTION)'
 
 # The programs go first and alone, so that their output is seen.
 on-standin: PYTEST = tests/standin/run $(BIN)/python -m pytest -m '$(SELECTION)'
@@ -46,6 +49,21 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.test
 	$(BIN)/python -m pytest bench $(ARGS)
 
+test-short: $(VENV)/.short
+	$(BIN)/python -c 'import torch; print("torch", torch.__version__)'
+	$(BIN)/python -m pytest -n $(WORKERS) @tests/short.txt $(ARGS)
+
+# PyPI has no CPU builds for x86-64 Linux: name PyTorch's index in PIP_EXTRA_INDEX_URL.
+test-cpu:
+	$(MAKE) test-short VENV=.venv-cpu PINS='"torch==$(CPU_BUILD)"'
+
+# An environment takes 5 GB, so each goes once its tests have passed.
+test-releases:
+	set -e; for release in $(RELEASES); do \
+		$(MAKE) test-short VENV=.venv-$$release PINS="'torch==$$release.*'"; \
+		rm -rf .venv-$$release; \
+	done
+
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS='"torch==2.11.*" "triton==3.6.*" \
 		"transformers==5.0.*" "accelerate==1.10.*" "lightning==2.5.0.*"'
@@ -53,21 +71,32 @@ test-oldest:
 test-install: $(VENV)/.core
 	sh tests/install.sh $(BIN)/python
 
-# For a machine that has torch, Triton and the test packages, and perhaps no network. The benchmarks
-# get a process of their own: after a test has used the profiler, every launch is slower.
-gpu: SHELL = bash
-gpu: PYTEST = $(PYTHON) -m pytest -m gpu -rfEs --tb=short --durations=10 -p no:cacheprovider
+# For a machine that has the dependencies and pytest, and perhaps no network. The most telling part
+# comes first. Each is a process of its own: after a test has used the profiler, launches are slower.
+GPU_TEST = -m pytest -m gpu -v -rfEs --tb=short --durations=5 -p no:cacheprovider
+gpu-check: PART = -m fusedcomm check
+gpu-speed: PART = $(GPU_TEST) -s bench/test_pack.py::test_gpu_bandwidth bench/test_gpu_step.py
+gpu-kernels: PART = $(GPU_TEST) tests/gpu/test_kernels.py tests/test_torch_contract.py
+gpu-training: PART = $(GPU_TEST) tests/gpu/test_{training,compile,checkpoints}.py
+gpu-collectives: PART = $(GPU_TEST) tests/gpu/test_{collectives,ragged,faults,commands}.py
+gpu-wires: PART = $(GPU_TEST) tests/gpu/test_{wires,owners_and_masters}.py
+gpu-frameworks: PART = $(GPU_TEST) tests/gpu/test_frameworks.py
+gpu-pack: PART = $(GPU_TEST) -s bench/test_pack.py::test_gpu{,_channels_last}
+gpu-fusion: PART = $(GPU_TEST) -s bench/test_fusion.py
+
 gpu:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: no GPU found")'
-	mkdir -p $(REPORTS)
-	set -o pipefail; export PYTHONUNBUFFERED=1; status=0; { \
-	$(PYTHON) -m fusedcomm check || status=1; \
-	$(PYTEST) tests/gpu tests/test_torch_contract.py || status=1; \
-	$(PYTEST) bench || status=1; \
-	exit $$status; } 2>&1 | tee $(REPORTS)/gpu.txt
+	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS:%=gpu-%)
+
+# A part that is still running after 460 s is interrupted, and prints what it has.
+$(GPU_PARTS:%=gpu-%): SHELL = bash
+$(GPU_PARTS:%=gpu-%): gpu-%:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make $@: no GPU found")'
+	@mkdir -p $(REPORTS)
+	set -o pipefail; PYTHONUNBUFFERED=1 timeout --signal=INT --kill-after=10 460 \
+		$(PYTHON) $(PART) 2>&1 | tee $(REPORTS)/$@.txt
 
 clean:
-	rm -rf .venv .venv-oldest .venv-standin build tests/standin/build dist reports *.egg-info
+	rm -rf .venv .venv-* build tests/standin/build dist reports *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -78,4 +107,8 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	touch $@
+
+$(VENV)/.short: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[hdf5]' pytest-xdist $(PINS)
 	touch $@

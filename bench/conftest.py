@@ -28,6 +28,7 @@ class Targets:
         """A row in the caller's own words. Leave `met` out for a figure that has no target."""
         row = Row(target, needed, measured, None if met is None else bool(met), detail)
         self._rows.append(row)
+        print(*row[:3], _VERDICTS[row.met], detail, sep=" | ")  # With -s, a cut-off run keeps it.
         self._extra_info.setdefault("targets", []).append(row._asdict())
 
     def at_least(self, target, needed, measured, unit="x", detail=""):

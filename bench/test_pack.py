@@ -85,7 +85,7 @@ def test_gpu(benchmark, targets, triton_gpu, make_job, workload):
     needed = 2 if len(tensors) >= MANY_TENSORS or make_job is pack.cast_scale_norm else 1
     targets.at_least(f"{name}: vs fastest", needed, **ratio(results, fastest_peer(job, results)))
     if sum(tensor.nbytes for tensor in tensors) >= CEILING_FROM_BYTES:
-        targets.at_least(f"{name}: vs copy, device time", 0.9, **ratio(results, COPY, "device"))
+        targets.at_least(f"{name}: vs copy, device time", 0.95, **ratio(results, COPY, "device"))
     if make_job is pack.pack:
         host = results[OURS].host.median * 1e6
         targets.at_most(f"{name}: host time", 40 + 0.5 * len(tensors), host, " us")
@@ -103,7 +103,7 @@ def test_gpu_bandwidth(benchmark, targets, triton_gpu, request, make_job, extra,
     job = make_job([torch.randn(numel, dtype=dtype, device="cuda") for _ in range(64)])
     results = measure(benchmark, job, "cuda", rounds=20, calls=5)
     name = f"GPU {request.node.callspec.id} MB"
-    targets.at_least(f"{name}: vs copy, device time", 0.9, **ratio(results, COPY, "device"))
+    targets.at_least(f"{name}: vs copy, device time", 0.95, **ratio(results, COPY, "device"))
     targets.at_least(f"{name}: vs fastest", 1, **ratio(results, fastest_peer(job, results)))
 
 
