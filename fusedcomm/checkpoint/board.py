@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import _torch
 from ..transport.peers import Group
 from . import waiting
 
@@ -25,7 +24,7 @@ class Board:
 
     def __init__(self, group: Group, topic: str) -> None:
         self.lost = False  # Whether the store has failed.
-        store = dist.HashStore() if group is None else _torch.store_of(group)
+        store = dist.HashStore() if group is None else group.get_group_store()
         self._store = dist.PrefixStore(f"fusedcomm/{topic}", store)
 
     def post(self, key: str, value: object) -> Any:
