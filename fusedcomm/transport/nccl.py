@@ -2,15 +2,19 @@
 
 Starting one makes NCCL's stream wait for the current stream; finishing it makes the current stream
 wait for NCCL's. The host waits for neither, unless TORCH_NCCL_BLOCKING_WAIT is set. An inline wire
-runs on the current stream itself, so it has no wait that could block.
+runs on the current stream itself, and never blocks the host. With that variable, torch 2.15 would
+make it, so there it takes NCCL's stream and waits as DDP does, for the collective's future.
 """
 
+import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .collective import NATIVE, Collective, Finish, combine
+
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
 
 
 class NcclWire:
@@ -19,12 +23,14 @@ class NcclWire:
     def __init__(self, group: "dist.ProcessGroup", inline: bool = False) -> None:
         self._group = group
         self._inline = inline
+        blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
+        self._async = blocking or not inline
 
     def start(self, collective: Collective) -> Finish:
         kind, local, rows, op, root, _, splits, *_ = collective = collective.plain()
         if local.dtype not in NATIVE:
             return self._reduce_gathered(collective)
-        group, waited = self._group, not self._inline
+        group, waited = self._group, self._async
         reduction = getattr(dist.ReduceOp, op.upper())
         works: list[Any] = []
         # A team's group is not registered with torch, which would hide an error behind its own
@@ -47,8 +53,8 @@ class NcclWire:
             works.append(scatter(local, rows.view(-1), reduction, group, waited))
 
         def finish() -> None:
-            for work in () if self._inline else works:
-                work.wait()
+            for work in works if waited else ():
+                (work.get_future() if self._inline else work).wait()
 
         return finish
 

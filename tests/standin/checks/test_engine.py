@@ -1,4 +1,4 @@
-"""The scheduler's engine on ProcessGroupNCCL."""
+"""The scheduler's engine on torch's NCCL backend."""
 
 import os
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import fusedcomm as fc
 from tests.support.gpus import on_gpus
-from tests.training.harness import MODES, Run, quick_plans
+from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
 
 
 def _blocking_wait(rank, world, device):
@@ -23,6 +23,14 @@ def _blocking_wait(rank, world, device):
     loss.backward()
     assert not slept.query(), "the host waited for the collectives"
     fc.synchronize(model)
+
+    def loop(run):
+        run.train(*run.build(), steps=range(6))
+
+    options = {**MODES["optimizer, overlap"], "group": group}
+    actual, said = outcome(loop, rank, world, options, seed=0, device=device)
+    assert_same(actual, outcome(loop, rank, world, None, device=device)[0])
+    assert not said
 
 
 def test_the_host_runs_ahead_though_waits_on_nccl_block():
