@@ -4,14 +4,21 @@ python -m tests.training.generator FIRST COUNT runs many, and prints those that 
 """
 
 import contextlib
+import copy
+import functools
+import math
 import os
 import random
+import signal
 import sys
+import tempfile
 import traceback
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fusedcomm as fc
@@ -61,12 +68,16 @@ BLOCKS = {
     "convolution": Convolution,
     "attention": Attention,
 }
+# Large enough to be rounded on the int8 wire.
+WIDE = lambda: nn.Sequential(nn.Linear(WIDTH, 200), nn.Tanh(), nn.Linear(200, WIDTH))  # noqa: E731
+MOMENTS = "forward", "backward", "step"  # After each of which a signal may come.
 
 
 class Case(NamedTuple):
     world: int
     blocks: list  # Their kinds.
-    calls: list  # Which block each call runs, and how: "plain", "checkpoint" or "sometimes".
+    calls: list  # Which block each call runs, and how: "plain", "checkpoint", "sometimes", or
+    # "routed": as often as this rank's data has it.
     tied: bool  # Whether the head has the weight of the first layer.
     outside: bool  # Whether the loop calls the head by itself.
     frozen: dict  # By block, the step before which it is unfrozen.
@@ -85,9 +96,49 @@ class Case(NamedTuple):
     clip_by: str
     scaled: bool
     compiled: bool  # Whether the blocks are.
+    experts: list | None = None  # By rank, the names of its local layers.
+    spike: tuple | None = None  # Its step, and whether it is "clipped", "skipped" or "infinite".
+    saving: str | None = None  # "checkpoint", "background", "state dict", "weights", or a moment.
+    saved_at: int = 0
+    rolled_back_at: int = 0
 
 
 def draw(seed):
+    """The edges of a job have dice of their own, so a new one leaves each seed's model as it is."""
+    case, dice = _draw_loop(seed), random.Random(f"edges {seed}")
+    options, narrow = case.options, "param_dtype" in case.options
+    if dice.random() < 0.3:
+        calls = [
+            (at, "routed" if case.blocks[at] != "batch norm" and dice.random() < 0.5 else way)
+            for at, way in case.calls
+        ]
+        case = case._replace(calls=calls)
+    if dice.random() < 0.3 and not narrow:
+        by_id = [[f"{rank}-{at}" for at in range(dice.randint(0, 2))] for rank in range(case.world)]
+        case = case._replace(experts=dice.choice([by_id, by_id, [["a", "b"]] * case.world]))
+    by_value = case.clip and case.clip_by == "value"
+    if dice.random() < 0.4:
+        fates = [
+            "skipped",
+            *["clipped"] * bool(case.clip) * 2,
+            *["infinite"] * (case.scaled and not by_value) * 2,
+        ]
+        case = case._replace(spike=(dice.randrange(STEPS - 1), dice.choice(fates)))
+    linear = {"sgd", "momentum"}.issuperset(case.optimizers) and not (case.muon or narrow)
+    if dice.random() < 0.6 and linear and not by_value:  # Others magnify rounding.
+        case = case._replace(options=options | {"wire_dtype": torch.int8, "error_feedback": True})
+    if dice.random() < 0.5:
+        whole = options["shard"] in ("none", "optimizer")
+        saving = dice.choice(
+            ["checkpoint", "background", "state dict", *MOMENTS, *["weights"] * whole * 2]
+        )
+        at = dice.randrange(STEPS - 2)
+        back = dice.randrange(at + 1, STEPS)
+        case = case._replace(saving=saving, saved_at=at, rolled_back_at=back)
+    return case
+
+
+def _draw_loop(seed):
     dice = random.Random(seed)
     blocks = dice.choices(list(BLOCKS), k=dice.randint(1, 5))
     order = list(range(len(blocks)))
@@ -132,19 +183,31 @@ def draw(seed):
 
 
 class Model(nn.Module):
-    def __init__(self, case):
+    def __init__(self, case, rank):
         super().__init__()
-        self.case = case
+        self.case, self.rank = case, rank
+        names = case.experts[rank] if case.experts else ()
+        self.experts = nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH) for name in names})
+        local = [f"experts.{name}" for name in self.experts.state_dict()]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, local)
         self.head, self.first = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.blocks = nn.ModuleList(BLOCKS[kind]() for kind in case.blocks)
+        self.wide = WIDE() if "error_feedback" in case.options else None
         if case.tied:
             self.head.weight = self.first.weight
 
     def forward(self, x, step, with_head=True):
         x = self.first(x)
+        if self.wide is not None:
+            x = x + self.wide(x)
+        for expert in [*self.experts.values()][: (step + self.rank) % 3]:
+            x = x + expert(x).tanh()
         for at, way in self.case.calls:
             if way == "checkpoint":
                 x = x + checkpoint(self.blocks[at], x, use_reentrant=False).tanh()
+            elif way == "routed":
+                for _ in range((step // 2 + self.rank + at) % 3):
+                    x = x + self.blocks[at](x).tanh()
             elif way == "plain" or step % 3 == 2:
                 x = x + self.blocks[at](x).tanh()
         return self.head(x) if with_head else x
@@ -162,9 +225,58 @@ def computing_in(dtype, model):
         own[name] = p
 
 
+class Snapshot:
+    """A save that the loop later rolls back to. Under DDP it is a copy in memory."""
+
+    def __init__(self, case, run, folder):
+        self.way, self.run, self.folder = case.saving, run, folder
+        self.in_memory = run.options is None or self.way == "weights"
+        self.handle = None
+
+    def save(self, *_):
+        model, optimizers = self.run.model, self.run.optimizer
+        if self.in_memory:
+            self.parts = [model, *([] if self.way == "weights" else optimizers)]
+            self.state = copy.deepcopy([each.state_dict() for each in self.parts])
+        elif self.way == "state dict":
+            self.state = fc.state_dict(model, optimizers)
+        elif self.way == "background":
+            self.handle = fc.save_checkpoint(self.folder, model, optimizers, wait=False)
+        else:
+            fc.save_checkpoint(self.folder, model, optimizers)
+
+    def save_on_a_signal(self):
+        before = signal.signal(signal.SIGUSR1, self.save)
+        signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, before)
+
+    def load(self):
+        if self.handle is not None:
+            self.handle.wait()
+        if self.in_memory:
+            for each, state in zip(self.parts, self.state):
+                each.load_state_dict(state)
+        elif self.way == "state dict":
+            fc.load_state_dict(self.run.model, self.run.optimizer, self.state)
+        else:
+            fc.load_checkpoint(self.folder, self.run.model, self.run.optimizer)
+
+
+def _norm_over_all_ranks(model, order):
+    """What clipping is to equal with local parameters. Under DDP, each rank would have its own."""
+    norms = {False: [0.0], True: [0.0]}
+    for name, p in model.named_parameters():
+        norms[name.startswith("experts")] += [] if p.grad is None else [p.grad.norm(order).item()]
+    dist.all_gather_object(local := [None] * dist.get_world_size(), norms[True])
+    return torch.tensor([*norms[False], *(norm for own in local for norm in own)]).norm(order)
+
+
 def clip(case, run):
     parameters = list(run.model.parameters())
-    if case.clip_by == "ours":
+    if case.experts and run.options is None and case.clip_by != "value":
+        run.see(norm := _norm_over_all_ranks(run.model, case.clip))
+        nn.utils.clip_grads_with_norm_(parameters, 0.5, norm)
+    elif case.clip_by == "ours":
         run.see(run.clip(0.5, case.clip))
     elif case.clip_by == "norm":
         run.see(nn.utils.clip_grad_norm_(parameters, 0.5, case.clip))
@@ -176,11 +288,12 @@ def clip(case, run):
         nn.utils.clip_grads_with_norm_(parameters, 0.5, norm)
 
 
-def train(case, run):
+def train(case, run, folder):
     torch.manual_seed(run.rank)
-    model, ours = Model(case).to(run.device), run.options is not None
+    model, ours = Model(case, run.rank).to(run.device), run.options is not None
     matrices = dict.fromkeys([model.first.weight, model.head.weight] if case.muon else [])
-    every = [p for p in model.parameters() if p not in matrices]
+    local = dict.fromkeys(model.experts.parameters())
+    every = [*(p for p in model.parameters() if p not in matrices and p not in local), *local]
     narrow = None if ours else case.options.get("param_dtype")
     count = len(case.optimizers)
     optimizers = [OPTIMIZERS[name](every[at::count]) for at, name in enumerate(case.optimizers)]
@@ -197,6 +310,12 @@ def train(case, run):
         model.blocks[at].requires_grad_(False)
     net = net or run.wrap(model, optimizers)
 
+    snapshot = Snapshot(case, run, folder)
+
+    def reach(moment, step):
+        if (moment, step) == (case.saving, case.saved_at):
+            snapshot.save_on_a_signal()
+
     def zero(when):
         for each in optimizers if case.zeroing == when else ():
             each.zero_grad(set_to_none=when != "in place")
@@ -210,6 +329,9 @@ def train(case, run):
         if ours and step == case.released_at:
             fc.release(model)
             run.wrap(model, optimizers)
+        if case.saving and step == case.rolled_back_at:
+            snapshot.load()
+        fate = case.spike[1] if case.spike and step == case.spike[0] else None
         for at in (at for at, when in case.frozen.items() if when == step):
             model.blocks[at].requires_grad_(True)
         zero("before")
@@ -220,20 +342,29 @@ def train(case, run):
                 computing_in(narrow, model),
             ):
                 loss = loss_of(run.batch(10 * step + micro, 5, WIDTH), step)
+                if fate and run.rank == 1:
+                    loss = loss * (math.inf if fate == "infinite" else 1e4)
+                reach("forward" if last else None, step)
                 zero("between" if not micro else None)
                 scaler.scale(loss).backward()
+        reach("backward", step)
         if case.clip:
             for each in optimizers:
                 scaler.unscale_(each)
             clip(case, run)
-        for each in optimizers:
+            if fate == "infinite":
+                assert not run.seen.pop().isfinite()
+        for each in optimizers if fate != "skipped" else ():
             scaler.step(each)
-        scaler.update()
-        for each in schedulers:
+        scaler.update(scaler.get_scale() if fate == "skipped" else None)
+        reach("step", step)
+        for each in schedulers if not fate else ():
             each.step()
         zero("after"), zero("in place")
         if case.zeroing == "by the model":
             model.zero_grad()
+        if case.saving not in (None, *MOMENTS) and step == case.saved_at:
+            snapshot.save()
         if case.evaluates and step % 4 == 1:
             with torch.no_grad(), computing_in(narrow, model):
                 run.see(net.eval()(run.batch(999, 3, WIDTH).to(narrow), step))
@@ -241,9 +372,16 @@ def train(case, run):
 
 
 def check(rank, world, seeds, simulate=False, device="cpu"):
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folders := [own])
+        _check(rank, world, seeds, simulate, device, folders[0])
+        fc.barrier()
+
+
+def _check(rank, world, seeds, simulate, device, folder):
     for seed in seeds:
         case = draw(seed)
-        loop = lambda run, case=case: train(case, run)  # noqa: E731
+        loop = functools.partial(train, case, folder=f"{folder}/{seed}")
         try:
             expected, _ = outcome(loop, rank, world, None, device=device)
             slow = case.delay_seed is not None
@@ -252,7 +390,8 @@ def check(rank, world, seeds, simulate=False, device="cpu"):
                     loop, rank, world, case.options, simulate, case.plan_seed, device
                 )
             # In bf16, which Muon also computes in, the last bit of a sum can tip a rounding.
-            rounds = case.muon or "param_dtype" in case.options
+            # The int8 wire rounds by itself.
+            rounds = case.muon or "wire_dtype" in case.options
             assert_same(actual, expected, 2e-2 if rounds else 1e-4)
             assert all("overlap_forward is given up" in each for each in said), said
         except Exception as error:
