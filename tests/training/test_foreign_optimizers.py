@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib.util
+import os
 import warnings
 
 import pytest
@@ -128,6 +130,7 @@ def _with_overrides(run):
 
 
 def _bitsandbytes(rank, world):
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Its import would look for kernels there.
     import bitsandbytes as bnb
 
     declared = {"declare": {bnb.optim.AdamW8bit: "per-parameter"}, "overlap_forward": True}
@@ -136,7 +139,8 @@ def _bitsandbytes(rank, world):
 
 
 def test_bitsandbytes_keeps_its_overrides():
-    pytest.importorskip("bitsandbytes")
+    if importlib.util.find_spec("bitsandbytes") is None:
+        pytest.skip("bitsandbytes is not installed")
     ranks.run(2, _bitsandbytes)
 
 
