@@ -11,6 +11,13 @@ from tests.support import ranks
 
 PAGES = [ranks.ROOT / "README.md", *sorted((ranks.ROOT / "docs").glob("*.md"))]
 RUNNABLE = [page for page in PAGES if "```python" in page.read_text()]
+# The planner needs no torch and knows of no other rank, so each would repeat the same searches.
+RUNS = [
+    pytest.param(page, world, id=f"{page.name}-{name}")
+    for page in RUNNABLE
+    for world, name in ((1, "alone"), (2, "two ranks"))
+    if world == 1 or "import torch" in page.read_text()
+]
 
 
 def _run(rank, world, page, folder):
@@ -23,8 +30,7 @@ def _run(rank, world, page, folder):
     return len(blocks)
 
 
-@pytest.mark.parametrize("world", [1, 2], ids=["alone", "two ranks"])
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize(("page", "world"), RUNS)
 def test_the_examples_run(page, world, tmp_path):
     assert all(ranks.run(world, _run, page, tmp_path, backend="gloo" if world > 1 else None))
 

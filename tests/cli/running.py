@@ -11,6 +11,7 @@ import torch
 from fusedcomm.cli import measuring
 from fusedcomm.cli.main import _parser
 from tests.support import ranks
+from tests.training.harness import short_searches
 
 
 class Outcome(NamedTuple):
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
 def on_rank(rank, world, device, argv):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), short_searches():
         status = measuring.run_on_rank(_parser().parse_args(map(str, argv)), device)
     return Outcome(status, out.getvalue(), err.getvalue())
 

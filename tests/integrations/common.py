@@ -8,7 +8,9 @@ import torch
 
 from fusedcomm.training.api import parallel_of
 from fusedcomm.training.params import ARRIVING, REDUCING
+from tests.support.data import assert_finite
 from tests.support.ranks import launch_variables
+from tests.training.harness import short_searches
 
 MODES = {
     "none": {},
@@ -24,6 +26,7 @@ def as_launched(rank, world):
     os.environ |= launch_variables(rank, world, port=1) | {"LOCAL_WORLD_SIZE": str(world)}
     os.environ |= {"OMP_NUM_THREADS": "1", "FUSEDCOMM_TIMEOUT": "40", "GROUP_RANK": "0"}
     os.environ |= {"TORCHELASTIC_RUN_ID": "test", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    short_searches().start()
 
 
 def llama(seed=0, tied=True, kind="LlamaForCausalLM"):
@@ -53,8 +56,9 @@ def weights(model):
 
 
 def assert_same(ours, theirs, what, tolerance=2e-5):
+    assert_finite(theirs := dict(theirs), what)
     torch.testing.assert_close(
-        dict(ours), dict(theirs), atol=tolerance, rtol=0, msg=lambda text: f"{what}: {text}"
+        dict(ours), theirs, atol=tolerance, rtol=0, msg=lambda text: f"{what}: {text}"
     )
 
 

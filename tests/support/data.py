@@ -1,6 +1,8 @@
 """Seeded tensors that every rank can rebuild for every other rank, to know the right result."""
 
 import functools
+import math
+from collections.abc import Mapping
 
 import torch
 
@@ -42,3 +44,14 @@ def assert_same(actual, expected, op="sum"):
     else:
         wide = torch.complex128 if actual.is_complex() else torch.float64
         torch.testing.assert_close(actual.to(wide), expected.to(wide), rtol=0, atol=0)
+
+
+def assert_finite(value, where):
+    """Of every number in nested lists and dicts. `assert_close` takes inf for equal to inf."""
+    if isinstance(value, (Mapping, list, tuple)):
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            assert_finite(each, f"{where}[{key!r}]")
+    elif torch.is_tensor(value):
+        assert value.to_dense().isfinite().all(), f"{where} is not finite"
+    elif isinstance(value, float):
+        assert math.isfinite(value), f"{where} is not finite"

@@ -164,7 +164,8 @@ def _scaled(run, fused, init_scale=64.0):
         handle.remove()
         if step % 2 or not fused:
             scaler.unscale_(optimizer)
-            run.see(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            run.see(norm.nan_to_num(nan=-1, posinf=-2) if step in (2, 6) else norm)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

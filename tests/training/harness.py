@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
+from fusedcomm.planning import ordering
 from fusedcomm.runtime import probe
 from fusedcomm.training import profiling
 from fusedcomm.training.api import parallel_of
+from tests.support.data import assert_finite
 from tests.support.streams import maybe_simulated
 
 STEPS = 10
@@ -101,9 +103,21 @@ class Run:
             parallel_of(self.model).session.close()
 
 
+class _ShortSearch(ordering._Search):
+    """Every stage runs, but ends early. How good a plan is, is a matter for tests/planning."""
+
+    def run(self, usual, starts):
+        self.effort //= 20
+        return super().run(usual, starts)
+
+
+def short_searches():
+    return mock.patch.object(ordering, "_Search", _ShortSearch)
+
+
 @contextlib.contextmanager
 def quick_plans(seed=None):
-    """Skip measuring the link. With a seed, take a random plan in place of the searched one."""
+    """Skip measuring the link, and search briefly. With a seed, take a random plan instead."""
 
     def draw(profile, *, shard, overlap_forward, memory_limit_bytes):
         plan = fc.Plan.random(profile, seed, shard=shard, memory_limit_bytes=memory_limit_bytes)
@@ -111,6 +125,7 @@ def quick_plans(seed=None):
 
     with (
         mock.patch.object(probe, "measure", lambda *_: probe.Speed(1e-5, 1e6, 1e-5)),
+        short_searches(),
         contextlib.nullcontext() if seed is None else mock.patch.object(profiling, "search", draw),
     ):
         yield
@@ -133,11 +148,14 @@ def outcome(loop, rank, world, options, simulate=False, seed=None, device="cpu")
     return result, [text for text in said if text.startswith("fusedcomm")]
 
 
-def assert_same(actual, expected, tolerance=1e-5):
+def assert_same(actual, expected, tolerance=1e-5, finite=True):
+    """Two loops that diverge agree in nothing, so only a case about NaN may turn `finite` off."""
     for key in actual:
+        if finite:
+            assert_finite(expected[key], key)
         torch.testing.assert_close(
             actual[key], expected[key], rtol=tolerance, atol=tolerance, check_device=False,
-            equal_nan=True, msg=lambda text, key=key: f"{key}: {text}",
+            equal_nan=not finite, msg=lambda text, key=key: f"{key}: {text}",
         )  # fmt: skip
 
 
