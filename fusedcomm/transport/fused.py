@@ -1,7 +1,15 @@
-"""The blocking collectives: fc.all_reduce, fc.broadcast and fc.average_gradients."""
+"""The blocking collectives: fc.all_reduce, fc.broadcast and fc.average_gradients.
+
+Note [First use]
+Comparing arguments makes the hosts wait for each other, which would stall a GPU in every step. So
+on NCCL a call is compared only when it is new: when its arguments have not yet followed those of
+the call before. Ranks that agree have the same history, and find the same calls new. A rank that
+departs from it launches nothing, so no buffers of different sizes are reduced together.
+"""
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +31,27 @@ from .witness import witness_of
 _LISTS_KEPT = 16
 # Lists that passed the checks, newest first. Replaced whole, so that threads need no lock.
 _passed: list[tuple[Callable[..., bool], Traits]] = []
+_SUCCESSIONS_KEPT = 4096
+
+
+class _History:
+    """Which calls have followed which on one group. See Note [First use]."""
+
+    def __init__(self) -> None:
+        self.last: int | None = None
+        self._seen: set[tuple[int | None, int]] = set()
+
+    def is_new(self, digest: int) -> bool:
+        return digest != self.last and (self.last, digest) not in self._seen
+
+    def add(self, digest: int) -> None:
+        if len(self._seen) >= _SUCCESSIONS_KEPT:
+            self._seen.clear()
+        self._seen.add((self.last, digest))
+        self.last = digest
+
+
+_histories: "weakref.WeakKeyDictionary[object, _History]" = weakref.WeakKeyDictionary()
 
 
 class _Call(NamedTuple):
@@ -56,9 +85,9 @@ def all_reduce(
     """Reduce every tensor across the ranks, in place and in its own dtype.
 
     Extra memory is a few buckets of `bucket_bytes`. With `check`, the ranks first compare their
-    arguments, and all raise if they differ. It is on by default except on NCCL, where it would make
-    the hosts wait for each other. `wire_dtype=torch.int8` sends a sum or an average of floats in a
-    byte for each element, which is about 1% off.
+    arguments, and all raise if they differ. By default they do so in every call, but on NCCL only
+    in one that is new. `wire_dtype=torch.int8` sends a sum or an average of floats in a byte for
+    each element, which is about 1% off.
     """
     peers = Peers.of(group)
     with witness_of(peers).call("fc.all_reduce"):
@@ -168,9 +197,12 @@ def _prepare(
 ) -> _Call:
     given, keys = checks.as_list(tensors)
     first = next((item.device for item in given if isinstance(item, torch.Tensor)), None)
-    if check is None:
+    history = None
+    if check is None and peers.world > 1:
         check = not peers.uses_nccl(first or peers.main_device())
-    check = check and peers.world > 1
+        if not check and not streams.capturing():
+            history = _histories.setdefault(peers.group, _History())
+    check = bool(check) and peers.world > 1
     call = "average_gradients" if gradients else "all_reduce" if src is None else "broadcast"
     try:
         name = op_name(op)
@@ -189,12 +221,18 @@ def _prepare(
         buckets = plan_buckets(traits, size)
         wires = {device: wire_for(peers, device) for device in {each[2] for each in traits}}
     except InputError as error:
-        if check and (has_gloo(peers) or not streams.capturing()):
+        compared = check or (history is not None and history.last is None)
+        if compared and (has_gloo(peers) or not streams.capturing()):
             _compare(peers, (), (), refusal=str(error))
         raise
+    settings = ("the call", call), ("op", name), ("src", src), ("bucket_bytes", size)
+    terms = *settings, ("wire_dtype", wire_dtype)
     if check:
-        settings = ("the call", call), ("op", name), ("src", src), ("bucket_bytes", size)
-        _compare(peers, (*settings, ("wire_dtype", wire_dtype)), traits)
+        _compare(peers, terms, traits)
+    elif history is not None:
+        if history.is_new(digest := _describe(terms, traits)[1]):
+            _compare(peers, terms, traits)
+        history.add(digest)
     return _Call(items, buckets, wires, name, root, check, narrow)
 
 

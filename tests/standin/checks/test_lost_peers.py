@@ -105,6 +105,8 @@ def _handles_it_at_length(rank, world, folder):
     try:
         parallel_of(model).session.wait_until(bool)
     finally:
+        with pytest.raises(fc.FusedCommError):
+            fc.state_dict(model)
         began = time.monotonic()
         while time.monotonic() < began + 6:
             time.sleep(0.4)

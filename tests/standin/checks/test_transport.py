@@ -307,6 +307,25 @@ def test_a_missing_gradient_costs_one_wait_at_most():
     assert on_gpus("nccl", _missing) == [[1, 0, 0]] * 2
 
 
+def _differing(rank, world, device):
+    def pair(size=4):
+        fc.all_reduce(torch.ones(3, device=device))
+        fc.broadcast(torch.ones(size, device=device))
+
+    pair(), pair()
+    before = standin.counters()["sync"]
+    pair()
+    assert standin.counters()["sync"] == before
+    with pytest.raises(fc.MismatchError, match=r"tensor 0.*5 elements.*6 elements"):
+        pair(5 + rank)
+    fc.all_reduce(total := torch.ones(3, device=device))
+    assert total.tolist() == [2, 2, 2]
+
+
+def test_new_arguments_are_compared_and_a_steady_loop_does_not_wait():
+    on_gpus("nccl", _differing)
+
+
 def _on_lines(rank, world, device):
     seen, start = [], nccl.NcclWire.start
 
