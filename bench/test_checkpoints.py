@@ -17,7 +17,7 @@ from torch import nn
 
 import fusedcomm as fc
 from bench.ranks import on_ranks, once
-from fusedcomm.checkpoint import parts
+from fusedcomm.checkpoint.storage import parts
 
 WIDTH, LAYERS = 2048, 6  # 96 MiB of weights, and twice that of AdamW's state.
 SLOW_BYTES_PER_SECOND = 100e6  # For each rank.

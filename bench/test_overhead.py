@@ -9,7 +9,7 @@ from torch import nn
 import fusedcomm as fc
 from bench.ranks import on_ranks, once
 from fusedcomm.measure.train import Contender, make_workload
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 
 LAYERS = 150
 OURS = {
@@ -73,7 +73,7 @@ def stamp_share(steps=16):
     """The share of a step that goes to making and checking stamps, digests included."""
     workload = make_workload("transformer", 0.5, torch.device("cpu"))
     contender = Contender("fc none", workload)
-    agreement, spent = parallel_of(contender.model).agreement, []
+    agreement, spent = training_state(contender.model).agreement, []
 
     def timed(function):
         def call(*args):

@@ -45,8 +45,8 @@ _MODULES = {
     "checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.state": ("load_state_dict", "state_dict"),
     "checkpoint.survivor": ("dropped_steps",),
-    "transport.fused": ("all_reduce", "average_gradients", "broadcast"),
-    "transport.launch": ("init",),
+    "collectives.blocking": ("all_reduce", "average_gradients", "broadcast"),
+    "transport.launch.init": ("init",),
 }
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from .checkpoint.folder import load_checkpoint, save_checkpoint
     from .checkpoint.state import load_state_dict, state_dict
     from .checkpoint.survivor import dropped_steps
+    from .collectives.blocking import all_reduce, average_gradients, broadcast
     from .planning.plan import Plan
     from .planning.profile import Profile
     from .ragged.everyone import barrier, print_once
@@ -75,8 +76,7 @@ if TYPE_CHECKING:
     )
     from .training.ddp_hook import register_ddp_hook
     from .training.report import report
-    from .transport.fused import all_reduce, average_gradients, broadcast
-    from .transport.launch import init
+    from .transport.launch.init import init
 else:
 
     def __getattr__(name: str) -> object:

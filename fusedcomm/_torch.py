@@ -126,7 +126,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 # Dispatch.
 
-unguarded = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C.DisableTorchFunctionSubclass
 """A context in which no subclass's `__torch_function__` is called."""
 outside_transforms = torch._C._DisableFuncTorch
 without_version_counts = torch._C._AutoDispatchBelowADInplaceOrView

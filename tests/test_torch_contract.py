@@ -126,7 +126,7 @@ def test_what_torch_s_clipping_is_working_on():
             if func in (torch.linalg.vector_norm, torch.Tensor.mul_):
                 seen.append((len(_torch.clipped_parameters()), len(_torch.in_clipping())))
                 measuring.append(_torch.clips_to_infinity())
-            with _torch.unguarded():
+            with _torch.no_torch_function():
                 return func(*args, **(kwargs or {}))
 
     measuring = []
@@ -161,7 +161,7 @@ def test_modes_subclasses_and_transforms():
     refusing = torch.ones(1).as_subclass(Refusing)
     with Counting():
         assert _torch.count_modes() == 1
-        with _torch.outside_modes(), _torch.unguarded():
+        with _torch.outside_modes(), _torch.no_torch_function():
             refusing.add(1)
         assert not seen
         torch.ones(1)

@@ -7,31 +7,33 @@ from concurrent import futures
 from pathlib import Path
 
 from ..errors import DeadlineError, InputError
-from ..training.parallel import Parallel
-from . import background, groups, pointer, waiting
+from ..runtime import slow_io
+from ..training.state import TrainingState
+from . import background, groups
 from .board import polls
+from .storage import pointer
 from .writing import Share
 
 
-def save(parallel: Parallel, share: Share, folder: Path) -> None:
+def save(training: TrainingState, share: Share, folder: Path) -> None:
     """One rank writes, and the others that call meanwhile wait for it.
 
     Each has a whole step, so any one's will do. The claim only spares the disk a copy from each.
     If two come to hold it, Note [Tickets] still keeps the folder whole.
     """
-    limit, claim = waiting.disk_seconds(parallel), folder / pointer.CLAIM
-    own, before = folder / groups.new_name(parallel), pointer.peek(folder)
+    limit, claim = slow_io.disk_seconds(training), folder / pointer.CLAIM
+    own, before = folder / groups.new_name(training), pointer.peek(folder)
 
     def saved_meanwhile() -> bool:
         now = pointer.peek(folder)
         found = now is not None and now != before and now.alone
-        if found := found and not pointer.rivals(own, groups.inherited(parallel)):
+        if found := found and not pointer.rivals(own, groups.inherited(training)):
             pointer.sync(folder)
         return found
 
     def write() -> None:
         try:
-            pointer.begin(own, groups.inherited(parallel))
+            pointer.begin(own, groups.inherited(training))
             share.write(own)
             share.commit(own)
         except Exception:
@@ -48,13 +50,13 @@ def save(parallel: Parallel, share: Share, folder: Path) -> None:
                 return
         try:
             if not saved_meanwhile():
-                _hold(claim, waiting.start(write), limit)
+                _hold(claim, slow_io.start(write), limit)
         finally:
             claim.unlink(missing_ok=True)
     except DeadlineError:
         raise
     except OSError as error:
-        raise InputError(f"saving alone failed: {waiting.explain(error)}") from error
+        raise InputError(f"saving alone failed: {slow_io.explain(error)}") from error
 
 
 def _take(claim: Path) -> bool:

@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DeadlineError, FusedCommError, InputError
-from ..runtime import exiting
+from ..runtime import exiting, slow_io
 from ..runtime.session import Session
-from ..training.parallel import Parallel
+from ..training.state import TrainingState
 from ..transport.peers import name_ranks
 from ..units import parse_timeout
-from . import pointer, waiting
 from .board import Board, polls
+from .storage import pointer
 from .writing import Share, note_of
 
 PULSE_SECONDS = 1.0
@@ -41,13 +41,13 @@ class SaveHandle:
 
     def __init__(
         self,
-        parallel: Parallel,
+        training: TrainingState,
         folder: Path,
         future: "futures.Future[None]",
         board: Board | None = None,
     ) -> None:
-        self._parallel, self._folder, self._future = weakref.ref(parallel), folder, future
-        self._limit = waiting.disk_seconds(parallel)
+        self._training, self._folder, self._future = weakref.ref(training), folder, future
+        self._limit = slow_io.disk_seconds(training)
         self._deadline = time.monotonic() + self._limit
         self._pid, self._board = os.getpid(), board
 
@@ -94,13 +94,13 @@ class SaveHandle:
             _unseen.remove(self)
 
 
-def under_way(parallel: Parallel, folder: Path) -> list[SaveHandle]:
+def under_way(training: TrainingState, folder: Path) -> list[SaveHandle]:
     """The saves of this model, or to this folder, that have not ended."""
     for handle in _own():
         if handle._future.done() and handle._is_settled():
             handle._forget()
     own = (each for each in _own() if not each._future.done())
-    return [each for each in own if each._parallel() is parallel or each._folder == folder]
+    return [each for each in own if each._training() is training or each._folder == folder]
 
 
 def join(handles: list[SaveHandle]) -> None:
@@ -109,26 +109,26 @@ def join(handles: list[SaveHandle]) -> None:
         handle._join()
 
 
-def finished(parallel: Parallel, folder: Path) -> SaveHandle:
+def finished(training: TrainingState, folder: Path) -> SaveHandle:
     future: futures.Future[None] = futures.Future()
     future.set_result(None)
-    return SaveHandle(parallel, folder, future)
+    return SaveHandle(training, folder, future)
 
 
-def save_behind(parallel: Parallel, share: Share, save: Path) -> SaveHandle:
+def save_behind(training: TrainingState, share: Share, save: Path) -> SaveHandle:
     """Every rank has seen the save's folder. See Note [Outcomes]."""
-    writer = Writer(parallel, share, save)
+    writer = Writer(training, share, save)
     try:  # Tried while the ranks still meet, since the store may be a file on the same disk.
-        waiting.on_all(parallel, f"the save to {save.parent}", lambda: share.try_writing(save))
+        slow_io.on_all(training, f"the save to {save.parent}", lambda: share.try_writing(save))
     except InputError as error:
         future: futures.Future[None] = futures.Future()
         future.set_exception(InputError(*error.args))
-        parallel.session.log(error)
+        training.session.log(error)
         if share.rank == 0:
-            futures.wait([waiting.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
+            futures.wait([slow_io.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
     else:
-        future = waiting.start(writer.run)
-    handle = SaveHandle(parallel, save.parent, future, writer.board)
+        future = slow_io.start(writer.run)
+    handle = SaveHandle(training, save.parent, future, writer.board)
     _unseen.append(handle)
     if threading.main_thread().is_alive():
         exiting.fail_if(_has_lost_a_save)
@@ -146,7 +146,7 @@ def board_of(session: Session, save: Path) -> Board:
 
 def failure(session: Session, error: BaseException) -> dict[str, Any]:
     """The outcome of a save that this error has ended."""
-    why = f"rank {session.ranks[session.peers.rank]}: {waiting.explain(error)}"
+    why = f"rank {session.ranks[session.peers.rank]}: {slow_io.explain(error)}"
     return {"why": why, "late": isinstance(error, DeadlineError)}
 
 
@@ -161,9 +161,9 @@ def leave(session: Session, board: Board, ranks: int) -> None:
 class Writer:
     """One rank's work on a save whose folder rank 0 has begun. See Note [Outcomes]."""
 
-    def __init__(self, parallel: Parallel, share: Share, save: Path) -> None:
-        self._session, self._share, self._save = parallel.session, share, save
-        self._limit = waiting.disk_seconds(parallel)
+    def __init__(self, training: TrainingState, share: Share, save: Path) -> None:
+        self._session, self._share, self._save = training.session, share, save
+        self._limit = slow_io.disk_seconds(training)
         self.board = board_of(self._session, save)
 
     def run(self) -> None:
@@ -179,7 +179,7 @@ class Writer:
                 self._await(lambda: False)
         except Exception as error:
             outcome = self.board.post(OUTCOME, failure(session, error))
-            futures.wait([waiting.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
+            futures.wait([slow_io.start(lambda: pointer.discard(save))], SILENCE_SECONDS)
             # Rank 0 may have come in time after all.
             if outcome and not (share.rank and outcome["late"] and _becomes_current(save)):
                 kind = DeadlineError if outcome["late"] else InputError
@@ -191,7 +191,7 @@ class Writer:
 
     def _work(self, action: Callable[[], None], ends_early: bool) -> None:
         """Run it on the disk's thread. With `ends_early`, another rank's failure ends the wait."""
-        job, deadline = waiting.start(action), time.monotonic() + self._limit
+        job, deadline = slow_io.start(action), time.monotonic() + self._limit
         while not futures.wait([job], PULSE_SECONDS).done:
             with contextlib.suppress(OSError):
                 os.utime(self._save / pointer.NAME)
@@ -236,7 +236,7 @@ def _has_lost_a_save() -> bool:
         if not (lost := [each for each in _own() if not each._is_settled()]):
             return False
     for handle in lost:
-        waiting.log.error("fusedcomm: exiting with status 1, since %s", handle._error())
+        slow_io.log.error("fusedcomm: exiting with status 1, since %s", handle._error())
         handle._forget()
     return True
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..runtime import slow_io
 from ..transport.peers import Group
-from . import waiting
 
 _CALL_SECONDS = 3.0
 _MOST_PAUSE = 0.25
@@ -44,7 +44,7 @@ class Board:
     def _ask(self, method: str, *arguments: object) -> Any:
         if self.lost:
             return None
-        call = waiting.start(lambda: getattr(self._store, method)(*arguments), "fusedcomm-call")
+        call = slow_io.start(lambda: getattr(self._store, method)(*arguments), "fusedcomm-call")
         if not futures.wait([call], _CALL_SECONDS).done:
             return None
         self.lost = call.exception() is not None

@@ -14,14 +14,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 from .. import _torch
-from ..training.api import parallel_of
-from ..training.parallel import Parallel
-from ..training.pretrained import SINGLE, named_tensors
+from ..runtime.slow_io import here, on_first
+from ..training.api import training_state
+from ..training.init.pretrained import SINGLE, named_tensors
+from ..training.state import TrainingState
 from ..units import parse_bytes
 from . import publishing
 from .state import begin_reading, freed, whole_on_cpu
 from .steps import check_no_abort
-from .waiting import here, on_first
 
 _FILE_BYTES = 2 << 30
 _STAGING = ".fusedcomm-export"
@@ -41,22 +41,22 @@ def save_safetensors(
         file_bytes: The most in a file, unless one tensor is larger. By default 2 GiB, or a rank's
             share of the sharded weights if that is less.
     """
-    parallel = parallel_of(model)
-    begin_reading(parallel, _WHAT, together=True)
+    training = training_state(model)
+    begin_reading(training, _WHAT, together=True)
     module, folder = _torch.uncompiled(model), Path(folder).expanduser()
     tensors = _untied(module)
-    files = here(parallel, _WHAT, functools.partial(_deal, parallel, tensors, file_bytes))
-    parallel.replay.meet(f"{_WHAT} into {len(files)} files")
-    staging, first = folder / f"{_STAGING}-{secrets.token_hex(4)}", parallel.session.peers.rank == 0
+    files = here(training, _WHAT, functools.partial(_deal, training, tensors, file_bytes))
+    training.queue.barrier(f"{_WHAT} into {len(files)} files")
+    staging, first = folder / f"{_STAGING}-{secrets.token_hex(4)}", training.session.peers.rank == 0
     try:
-        on_first(parallel, _WHAT, functools.partial(_prepare, module, tensors, files, staging))
+        on_first(training, _WHAT, functools.partial(_prepare, module, tensors, files, staging))
         for file, names in files.items():
-            held = {name: whole_on_cpu(parallel, tensors[name], keep=first) for name in names}
-            check_no_abort(parallel)
-            on_first(parallel, _WHAT, functools.partial(_write, held, staging / file))
+            held = {name: whole_on_cpu(training, tensors[name], keep=first) for name in names}
+            check_no_abort(training)
+            on_first(training, _WHAT, functools.partial(_write, held, staging / file))
             held.clear()
         nbytes = sum(map(_nbytes, tensors.values()))
-        on_first(parallel, _WHAT, functools.partial(publishing.publish, staging, files, nbytes))
+        on_first(training, _WHAT, functools.partial(publishing.publish, staging, files, nbytes))
     finally:
         if first:
             shutil.rmtree(staging, ignore_errors=True)
@@ -79,11 +79,11 @@ def _nbytes(tensor: torch.Tensor) -> int:
 
 
 def _deal(
-    parallel: Parallel, tensors: dict[str, torch.Tensor], file_bytes: int | str | None
+    training: TrainingState, tensors: dict[str, torch.Tensor], file_bytes: int | str | None
 ) -> dict[str, list[str]]:
     limit = _FILE_BYTES if file_bytes is None else parse_bytes(file_bytes, "file_bytes")
     if file_bytes is None and any(map(freed, tensors.values())):
-        share = sum(map(_nbytes, tensors.values())) // parallel.session.routes.sharded.shards
+        share = sum(map(_nbytes, tensors.values())) // training.session.routes.sharded.shards
         limit = min(limit, share)
     parts: list[list[str]] = [[]]
     size = 0

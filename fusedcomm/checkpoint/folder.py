@@ -18,24 +18,15 @@ from typing import Any, Literal, NamedTuple, overload
 from torch import nn
 
 from ..errors import InputError
+from ..runtime import slow_io
 from ..runtime.variables import parse_path
-from ..training.api import Optimizers, parallel_of
-from ..training.parallel import Optimizer, Parallel
-from . import (
-    background,
-    groups,
-    handlers,
-    pointer,
-    reading,
-    signals,
-    steps,
-    survivor,
-    version1,
-    waiting,
-)
+from ..training.api import Optimizers, training_state
+from ..training.state import Optimizer, TrainingState
+from . import background, groups, handlers, signals, steps, survivor
 from . import state as whole
 from .background import SaveHandle
 from .loading import Load
+from .storage import pointer, reading, version1
 from .writing import Share
 
 _Path = str | os.PathLike[str]
@@ -80,19 +71,19 @@ def save_checkpoint(
         wait: If false, return a handle once the shards are copied, and write them meanwhile. An
             error reaches the handle, or else fails the process when it exits.
     """
-    folder, parallel = Path(parse_path(path, "path")).absolute(), parallel_of(model)
-    optimizers, interrupted = whole.own_optimizers(parallel, optimizer), signals.interruption()
+    folder, training = Path(parse_path(path, "path")).absolute(), training_state(model)
+    optimizers, interrupted = whole.own_optimizers(training, optimizer), signals.interruption()
     if interrupted is not None:
         with signals.postponed():
-            if not handlers.save(parallel, optimizers, extra, folder, interrupted):
-                survivor.save(parallel, optimizers, extra, folder, interrupted)
-    elif (agreed := _meet_for_save(parallel, optimizers, folder, wait)) is None:
+            if not handlers.save(training, optimizers, extra, folder, interrupted):
+                survivor.save(training, optimizers, extra, folder, interrupted)
+    elif (agreed := _meet_for_save(training, optimizers, folder, wait)) is None:
         with signals.postponed():
-            survivor.save(parallel, optimizers, extra, folder, None)
+            survivor.save(training, optimizers, extra, folder, None)
     else:
         with signals.postponed():
-            return _save_together(parallel, optimizers, extra, folder, agreed, wait)
-    return None if wait else background.finished(parallel, folder)
+            return _save_together(training, optimizers, extra, folder, agreed, wait)
+    return None if wait else background.finished(training, folder)
 
 
 def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None) -> Any:
@@ -101,10 +92,10 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
     All ranks call it, and each reads only its own shards. Nothing changes before every rank has
     read and verified all of those.
     """
-    folder, parallel = Path(parse_path(path, "path")).absolute(), whole.settled(model)
-    optimizers, peers = whole.own_optimizers(parallel, optimizer), parallel.session.peers
-    parallel.runner.joining.refuse("fc.load_checkpoint")
-    earlier = background.under_way(parallel, folder)
+    folder, training = Path(parse_path(path, "path")).absolute(), whole.settled(model)
+    optimizers, peers = whole.own_optimizers(training, optimizer), training.session.peers
+    training.runner.joining.refuse("fc.load_checkpoint")
+    earlier = background.under_way(training, folder)
 
     def find() -> pointer.Pointer:
         background.join(earlier)
@@ -118,40 +109,40 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
             return version1.open_save(save)
         return reading.open_save(save, found.index_digest, peers.rank, peers.world)
 
-    found = pointer.Pointer(*waiting.on_first(parallel, "starting a load", find))
-    saved = waiting.on_all(parallel, "opening a save", open_save)
-    load = waiting.here(parallel, "fitting a save", lambda: Load(parallel, optimizers, saved))
-    waiting.on_all(parallel, "reading a save", load.read)
+    found = pointer.Pointer(*slow_io.on_first(training, "starting a load", find))
+    saved = slow_io.on_all(training, "opening a save", open_save)
+    load = slow_io.here(training, "fitting a save", lambda: Load(training, optimizers, saved))
+    slow_io.on_all(training, "reading a save", load.read)
     if saved.ahead:
         warnings.warn(f"fusedcomm: {folder} is from a survivor, and {_AHEAD}", stacklevel=2)
     with signals.postponed():
         load.apply()
-    survivor.note_divided(parallel, saved.divided)
-    groups.note_load(parallel, found.current, list(saved.ranks))
+    survivor.note_divided(training, saved.divided)
+    groups.note_load(training, found.current, list(saved.ranks))
     survivor.remember(folder, found.current)
     return saved.extra
 
 
 def _meet_for_save(
-    parallel: Parallel, optimizers: list[Optimizer], folder: Path, wait: bool
+    training: TrainingState, optimizers: list[Optimizer], folder: Path, wait: bool
 ) -> _Agreed | None:
     """None if a rank was lost before the save, whether or not this one had noticed."""
-    if survivor.cause_of(parallel) is not None:
+    if survivor.cause_of(training) is not None:
         return None
-    parallel.runner.joining.refuse("fc.save_checkpoint")
+    training.runner.joining.refuse("fc.save_checkpoint")
     call = "fc.save_checkpoint" if wait else "fc.save_checkpoint(wait=False)"
-    name = None if parallel.session.peers.rank else groups.new_name(parallel)
-    with survivor.outliving(parallel):
-        behind = bool(background.under_way(parallel, folder))
-        answer = parallel.replay.meet(f"{call} with {len(optimizers)} optimizers", name, behind)
-        whole.settled(parallel.model)
-        own = steps.standing(parallel, optimizers, steps.obstacle(parallel, None))
-        return _Agreed(answer.value, answer.flagged, whole.compare(parallel, call, own))
+    name = None if training.session.peers.rank else groups.new_name(training)
+    with survivor.outliving(training):
+        behind = bool(background.under_way(training, folder))
+        answer = training.queue.barrier(f"{call} with {len(optimizers)} optimizers", name, behind)
+        whole.settled(training.model)
+        own = steps.standing(training, optimizers, steps.obstacle(training, None))
+        return _Agreed(answer.value, answer.flagged, whole.compare(training, call, own))
     return None
 
 
 def _save_together(
-    parallel: Parallel,
+    training: TrainingState,
     optimizers: list[Optimizer],
     extra: object,
     folder: Path,
@@ -159,22 +150,22 @@ def _save_together(
     wait: bool,
 ) -> SaveHandle | None:
     terms, save = agreed.terms, folder / agreed.name
-    survivor.note_divided(parallel, terms.divided)
+    survivor.note_divided(training, terms.divided)
     if agreed.behind:
-        earlier = background.under_way(parallel, folder)
-        waiting.on_all(parallel, "the save before this one", lambda: background.join(earlier))
-    copy = functools.partial(Share, parallel, optimizers, extra, terms, not wait, terms.alike)
-    share = waiting.here(parallel, "copying for a save", copy)
+        earlier = background.under_way(training, folder)
+        slow_io.on_all(training, "the save before this one", lambda: background.join(earlier))
+    copy = functools.partial(Share, training, optimizers, extra, terms, not wait, terms.alike)
+    share = slow_io.here(training, "copying for a save", copy)
     try:
-        begin = functools.partial(pointer.begin, save, groups.inherited(parallel))
-        survivor.remember(folder, waiting.on_first(parallel, "starting a save", begin), save.name)
-        waiting.on_all(parallel, "finding a save's folder", lambda: pointer.check_visible(save))
+        begin = functools.partial(pointer.begin, save, groups.inherited(training))
+        survivor.remember(folder, slow_io.on_first(training, "starting a save", begin), save.name)
+        slow_io.on_all(training, "finding a save's folder", lambda: pointer.check_visible(save))
         if not wait:
-            return background.save_behind(parallel, share, save)
-        waiting.on_all(parallel, "writing a save", lambda: share.write(save))
-        waiting.on_first(parallel, "finishing a save", lambda: share.commit(save))
+            return background.save_behind(training, share, save)
+        slow_io.on_all(training, "writing a save", lambda: share.write(save))
+        slow_io.on_first(training, "finishing a save", lambda: share.commit(save))
     except Exception:
-        if parallel.session.peers.rank == 0:
-            futures.wait([waiting.start(lambda: pointer.discard(save))], parallel.session.timeout)
+        if training.session.peers.rank == 0:
+            futures.wait([slow_io.start(lambda: pointer.discard(save))], training.session.timeout)
         raise
     return None

@@ -9,28 +9,28 @@ import weakref
 
 import torch.distributed as dist
 
-from ..training.parallel import Parallel
-from . import parts, pointer
+from ..training.state import TrainingState
 from .board import Board
+from .storage import parts, pointer
 
 _jobs: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()  # By default group.
-_inherited: "weakref.WeakKeyDictionary[Parallel, str]" = weakref.WeakKeyDictionary()
+_inherited: "weakref.WeakKeyDictionary[TrainingState, str]" = weakref.WeakKeyDictionary()
 
 
-def new_name(parallel: Parallel) -> str:
+def new_name(training: TrainingState) -> str:
     """For a save of this model."""
-    return pointer.new_name(_job(), parts.digest(str(parallel.session.ranks).encode()))
+    return pointer.new_name(_job(), parts.digest(str(training.session.ranks).encode()))
 
 
-def note_load(parallel: Parallel, name: str, ranks: list[int]) -> None:
+def note_load(training: TrainingState, name: str, ranks: list[int]) -> None:
     """A group that resumes from a save of some of its own ranks has taken their work over."""
-    if not set(ranks).isdisjoint(parallel.session.ranks):
-        _inherited[parallel] = name
+    if not set(ranks).isdisjoint(training.session.ranks):
+        _inherited[training] = name
 
 
-def inherited(parallel: Parallel) -> str | None:
+def inherited(training: TrainingState) -> str | None:
     """The name of another group's save that this one may replace."""
-    return _inherited.get(parallel)
+    return _inherited.get(training)
 
 
 def _job() -> str:

@@ -17,18 +17,20 @@ from typing import Any, NamedTuple
 
 from .. import errors
 from ..errors import DeadlineError, FusedCommError, InputError
-from ..training.parallel import Optimizer, Parallel
-from ..training.pending import neutral
+from ..runtime import slow_io
+from ..training.optim.deferred import neutral
+from ..training.state import Optimizer, TrainingState
 from ..transport.peers import name_ranks
-from . import alone, background, groups, pointer, steps, survivor, waiting
+from . import alone, background, groups, steps, survivor
 from .background import OUTCOME
 from .board import Board, polls
 from .signals import Interruption
 from .steps import Standing, Terms
+from .storage import pointer
 from .writing import Share
 
 _ADVICE = "To save at any moment, set a flag in the handler, and save after the step."
-_rounds: "weakref.WeakKeyDictionary[Parallel, Iterator[int]]" = weakref.WeakKeyDictionary()
+_rounds: "weakref.WeakKeyDictionary[TrainingState, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 class _Entry(NamedTuple):
@@ -48,22 +50,22 @@ class _Verdict(NamedTuple):
 
 
 def save(
-    parallel: Parallel,
+    training: TrainingState,
     optimizers: list[Optimizer],
     extra: object,
     folder: Path,
     interrupted: Interruption,
 ) -> bool:
     """See Note [Handlers]. Returns False, having done nothing, if the ranks have stopped."""
-    session = parallel.session
-    with neutral(parallel.device):
-        with survivor.outliving(parallel):
-            own = steps.standing(parallel, optimizers, steps.obstacle(parallel, interrupted))
-        if survivor.cause_of(parallel) is not None:
+    session = training.session
+    with neutral(training.device):
+        with survivor.outliving(training):
+            own = steps.standing(training, optimizers, steps.obstacle(training, interrupted))
+        if survivor.cause_of(training) is not None:
             return False
-        divided = own.obstacle is None and survivor.is_divided(parallel, optimizers)
-        verdict = _muster(parallel, _Entry(own, divided, extra is not None))
-        if verdict.absent and survivor.cause_of(parallel) is not None:
+        divided = own.obstacle is None and survivor.is_divided(training, optimizers)
+        verdict = _muster(training, _Entry(own, divided, extra is not None))
+        if verdict.absent and survivor.cause_of(training) is not None:
             return False
         board = background.board_of(session, folder / verdict.name)
         try:
@@ -71,24 +73,24 @@ def save(
                 kind, why = verdict.refusal
                 background.leave(session, board, session.peers.world - len(verdict.absent))
                 raise getattr(errors, kind)(f"nothing was saved, since {why}. {_ADVICE}")
-            _write(parallel, optimizers, extra, folder, verdict, board)
+            _write(training, optimizers, extra, folder, verdict, board)
         finally:
             if verdict.absent:
-                _end_routine_save(parallel)
+                _end_routine_save(training)
     return True
 
 
-def _muster(parallel: Parallel, own: _Entry) -> _Verdict:
+def _muster(training: TrainingState, own: _Entry) -> _Verdict:
     """A rank that comes after the verdict takes the next round, and decides by itself."""
-    session, peers = parallel.session, parallel.session.peers
-    for number in _rounds.setdefault(parallel, itertools.count()):
+    session, peers = training.session, training.session.peers
+    for number in _rounds.setdefault(training, itertools.count()):
         if not (board := Board(peers.group, f"{session.topic}/{number}")).peek("verdict"):
             break
     rank = session.ranks[peers.rank]
     board.post(str(rank), own)
     board.count("present", 1)
     found = None
-    for _ in polls(2 * steps.patience(parallel)):
+    for _ in polls(2 * steps.patience(training)):
         found = board.peek("verdict")
         if found or board.count("present") == peers.world or board.lost or session.failure:
             break
@@ -96,16 +98,16 @@ def _muster(parallel: Parallel, own: _Entry) -> _Verdict:
         posted = ((each, board.peek(str(each))) for each in session.ranks if each != rank)
         entries = {each: _Entry(Standing(*one[0]), *one[1:]) for each, one in posted if one}
         entries[rank] = own
-        verdict = _decide(parallel, {r: entries[r] for r in session.ranks if r in entries})
+        verdict = _decide(training, {r: entries[r] for r in session.ranks if r in entries})
         found = board.post("verdict", verdict)
     name, absent, writer, terms, refusal = found
     return _Verdict(name, absent, writer, Terms(*terms), refusal)
 
 
-def _decide(parallel: Parallel, entries: dict[int, _Entry]) -> _Verdict:
+def _decide(training: TrainingState, entries: dict[int, _Entry]) -> _Verdict:
     standings = {rank: entry.standing for rank, entry in entries.items()}
-    absent = [rank for rank in parallel.session.ranks if rank not in entries]
-    verdict, terms = _Verdict(groups.new_name(parallel), absent), steps.terms_of(standings.values())
+    absent = [rank for rank in training.session.ranks if rank not in entries]
+    verdict, terms = _Verdict(groups.new_name(training), absent), steps.terms_of(standings.values())
     divided = terms.has_local or any(entry.divided for entry in entries.values())
     error = steps.refusal(standings, divided)
     if error is None and not absent:
@@ -120,36 +122,36 @@ def _decide(parallel: Parallel, entries: dict[int, _Entry]) -> _Verdict:
     if able and not divided:
         return verdict._replace(writer=able[0])
     error = error or DeadlineError(
-        f"{name_ranks(absent)} did not save too within {2 * steps.patience(parallel):g} s of the "
+        f"{name_ranks(absent)} did not save too within {2 * steps.patience(training):g} s of the "
         "signal, and each rank holds a part of this model or its optimizer"
     )
     return verdict._replace(refusal=(type(error).__name__, str(error)))
 
 
 def _write(
-    parallel: Parallel,
+    training: TrainingState,
     optimizers: list[Optimizer],
     extra: object,
     folder: Path,
     verdict: _Verdict,
     board: Board,
 ) -> None:
-    session, save = parallel.session, folder / verdict.name
-    earlier = background.under_way(parallel, folder)
-    survivor.note_divided(parallel, verdict.terms.divided)
+    session, save = training.session, folder / verdict.name
+    earlier = background.under_way(training, folder)
+    survivor.note_divided(training, verdict.terms.divided)
     try:
         if verdict.writer in (None, session.ranks[session.peers.rank]):
-            share = Share(parallel, optimizers, extra, verdict.terms, copied=False, residuals=False)
+            share = Share(training, optimizers, extra, verdict.terms, copied=False, residuals=False)
             background.join(earlier)
         if verdict.writer == session.ranks[session.peers.rank]:
-            alone.save(parallel, share, folder)
+            alone.save(training, share, folder)
             board.post(OUTCOME, {})
         elif verdict.writer is not None:
-            _await(parallel, board, OUTCOME)
+            _await(training, board, OUTCOME)
         elif session.peers.rank == 0:
-            board.post("begun", [pointer.begin(save, groups.inherited(parallel))])
+            board.post("begun", [pointer.begin(save, groups.inherited(training))])
         if verdict.writer is None:
-            survivor.remember(folder, *_await(parallel, board, "begun"), save.name)
+            survivor.remember(folder, *_await(training, board, "begun"), save.name)
             pointer.check_visible(save)
     except Exception as error:
         outcome = board.post(OUTCOME, background.failure(session, error))
@@ -159,15 +161,15 @@ def _write(
             raise InputError(f"the save to {folder} failed on {outcome['why']}") from error
     else:
         if verdict.writer is None:
-            return background.Writer(parallel, share, save).run()
+            return background.Writer(training, share, save).run()
     background.leave(session, board, session.peers.world - len(verdict.absent))
 
 
-def _await(parallel: Parallel, board: Board, key: str) -> Any:
+def _await(training: TrainingState, board: Board, key: str) -> Any:
     """What another rank posts under the key, unless the save fails first."""
-    limit = waiting.disk_seconds(parallel)
+    limit = slow_io.disk_seconds(training)
     for _ in polls(limit):
-        cause = parallel.session.failure  # Read first: a rank posts before it exits.
+        cause = training.session.failure  # Read first: a rank posts before it exits.
         if outcome := board.peek(OUTCOME):
             raise FusedCommError(outcome["why"])
         if (found := board.peek(key)) is not None:
@@ -177,11 +179,11 @@ def _await(parallel: Parallel, board: Board, key: str) -> Any:
     raise DeadlineError(f"another rank's disk took over {limit:g} s")
 
 
-def _end_routine_save(parallel: Parallel) -> None:
+def _end_routine_save(training: TrainingState) -> None:
     """A rank that has called for a save outside a handler may be waiting for this call."""
-    session = parallel.session
-    if (parallel.replay.awaited or "").startswith("fc.save_checkpoint"):
+    session = training.session
+    if (training.queue.awaited or "").startswith("fc.save_checkpoint"):
         rank = session.ranks[session.peers.rank]
         error = FusedCommError(f"rank {rank} has saved from a signal's handler, and others outside")
         # On another thread: this one may have been interrupted in the same call.
-        futures.wait([waiting.start(lambda: session.fail(error))], steps.patience(parallel))
+        futures.wait([slow_io.start(lambda: session.fail(error))], steps.patience(training))

@@ -6,29 +6,29 @@ import torch
 
 from .. import _torch
 from ..errors import InputError
-from ..training.names import plain, translate
-from ..training.parallel import Optimizer, Parallel
-from ..training.params import Param, tensors_of
+from ..training.init.names import plain, translate
+from ..training.params.param import Param, tensors_of
+from ..training.state import Optimizer, TrainingState
 from . import state as whole
 from .optimizers import renumber
-from .reading import Flat, Saved, State
+from .storage.reading import Flat, Saved, State
 
 
 class Load:
     """Making it checks that the save fits. `read` alone may run on another thread."""
 
-    def __init__(self, parallel: Parallel, optimizers: list[Optimizer], saved: Saved) -> None:
-        self._parallel, self._optimizers, self._saved = parallel, optimizers, saved
-        route = parallel.session.routes.sharded
+    def __init__(self, training: TrainingState, optimizers: list[Optimizer], saved: Saved) -> None:
+        self._training, self._optimizers, self._saved = training, optimizers, saved
+        route = training.session.routes.sharded
         self._rank, self._world = route.shard, route.shards
-        self._stored = whole.fit_weights(parallel, saved.weights, saved.modules)
-        self._groups, states = _fit_optimizers(parallel, optimizers, saved)
-        local = {plain(name) for name in self._stored if parallel.is_local(name)}
-        local |= {plain(param.name) for param in parallel.params if param.placement == "local"}
+        self._stored = whole.fit_weights(training, saved.weights, saved.modules)
+        self._groups, states = _fit_optimizers(training, optimizers, saved)
+        local = {plain(name) for name in self._stored if training.is_local(name)}
+        local |= {plain(param.name) for param in training.params if param.placement == "local"}
         own = translate(saved.local, self._stored).values()
         if route.world > 1 and (names := [name for name in own if plain(name) not in local]):
             raise InputError(f'each rank has saved its own {min(names)!r}: place it as "local"')
-        current = parallel.model.state_dict(keep_vars=True)
+        current = training.model.state_dict(keep_vars=True)
         self._freed = {name: whole.freed(value) for name, value in current.items()}
         self._ids = {name: id(value) for name, value in current.items()}
         self._wanted = [self._choose(*each) for each in zip(optimizers, states)]
@@ -50,7 +50,7 @@ class Load:
         for wanted in self._wanted:
             self._states.append({number: self._state(*each) for number, each in wanted.items()})
         kept, factor = self._saved.residuals
-        params = self._parallel.params if self._parallel.runner.residuals else []
+        params = self._training.params if self._training.runner.residuals else []
         stored = translate({name for each in kept for name in each}, {p.name for p in params})
         kept = [{stored[name]: flat for name, flat in each.items()} for each in kept]
         for param in params:
@@ -58,24 +58,24 @@ class Load:
                 self._residuals[param] = sum(found[1:], found[0]) * factor
 
     def apply(self) -> None:
-        parallel = self._parallel
+        training = self._training
         for optimizer, groups, state in zip(self._optimizers, self._groups, self._states):
             own = {**groups, "state": state | groups["state"]}
-            sharded = parallel.stepper.sharded.get(optimizer)
+            sharded = training.stepper.sharded.get(optimizer)
             whole.load_optimizer(optimizer, own if sharded is None else sharded.as_own(own))
         for param, tensor in self._shards.items():
             assert param.shard is not None
             param.shard.data.copy_(tensor)
         weights = _torch.with_module_versions(self._weights, _torch.module_versions(self._stored))
-        whole.load_weights(parallel, weights, self._residuals)
-        whole.end_doubt(parallel, self._optimizers)
+        whole.load_weights(training, weights, self._residuals)
+        whole.end_doubt(training, self._optimizers)
 
     def _choose(
         self, optimizer: Optimizer, states: dict[int, State]
     ) -> dict[int, tuple[State, bool]]:
         """The states that this rank keeps, and whether it keeps only a shard of each."""
-        members, tensors = whole.own_state(self._parallel, optimizer)[1], [*tensors_of(optimizer)]
-        owners, chosen = whole.owners(self._parallel, optimizer), {}
+        members, tensors = whole.own_state(self._training, optimizer)[1], [*tensors_of(optimizer)]
+        owners, chosen = whole.owners(self._training, optimizer), {}
         for number, state in sorted(states.items()):
             param = members[number]
             shape = tuple(tensors[number].shape if param is None else param.shape)
@@ -97,7 +97,7 @@ class Load:
 
 
 def _fit_optimizers(
-    parallel: Parallel, optimizers: list[Optimizer], saved: Saved
+    training: TrainingState, optimizers: list[Optimizer], saved: Saved
 ) -> tuple[list[dict[str, Any]], list[dict[int, State]]]:
     """Their saved groups and states, by the numbers that these optimizers give their parameters."""
     if not optimizers:
@@ -106,7 +106,7 @@ def _fit_optimizers(
         whole.check_optimizers(optimizers, saved.groups)
         return saved.groups, saved.states
     fitted = [
-        renumber(parallel, *each)
+        renumber(training, *each)
         for each in zip(optimizers, saved.described, saved.groups, saved.states)
     ]
     return [groups for groups, _ in fitted], [states for _, states in fitted]

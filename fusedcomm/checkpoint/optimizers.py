@@ -9,39 +9,39 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from ..training import deferred
-from ..training.names import plain, translate
-from ..training.parallel import Optimizer, Parallel
-from ..training.params import tensors_of
+from ..training.init.names import plain, translate
+from ..training.optim import partial_step
+from ..training.params.param import tensors_of
+from ..training.state import Optimizer, TrainingState
 
 _T = TypeVar("_T")
 _ANOTHER = "the checkpoint is for another optimizer"
 _SCRIPTS = ("__main__", "__mp_main__")
 
 
-def names_of(parallel: Parallel, optimizer: Optimizer) -> list[list[str]]:
+def names_of(training: TrainingState, optimizer: Optimizer) -> list[list[str]]:
     """By number, each parameter's plain names, sorted. A tied one has several.
 
     One that is not the model's is named by its place among such, as "#0".
     """
     known = defaultdict(list)
-    for name, parameter in parallel.model.named_parameters(remove_duplicate=False):
+    for name, parameter in training.model.named_parameters(remove_duplicate=False):
         known[id(parameter)].append(plain(name))
-    for param in parallel.params:
+    for param in training.params:
         if param.shard is not None:
             known[id(param.shard)] = known[id(param.parameter)]
     others = (f"#{number}" for number in itertools.count())
     return [sorted(known.get(id(each)) or [next(others)]) for each in tensors_of(optimizer)]
 
 
-def describe(parallel: Parallel, optimizer: Optimizer) -> dict[str, Any]:
-    names = (each[0] for each in names_of(parallel, optimizer))
+def describe(training: TrainingState, optimizer: Optimizer) -> dict[str, Any]:
+    names = (each[0] for each in names_of(training, optimizer))
     groups = [[next(names) for _ in group["params"]] for group in optimizer.param_groups]
     return {"class": _class_of(optimizer), "groups": groups}
 
 
 def renumber(
-    parallel: Parallel,
+    training: TrainingState,
     optimizer: Optimizer,
     described: Mapping[str, Any],
     saved: dict[str, Any],
@@ -49,7 +49,7 @@ def renumber(
 ) -> tuple[dict[str, Any], dict[int, _T]]:
     """A saved state dict and its states by name, in this optimizer's order, if they fit it."""
     _check_class(described["class"], _class_of(optimizer))
-    names = names_of(parallel, optimizer)
+    names = names_of(training, optimizer)
     numbers = {name: number for number, own in enumerate(names) for name in own}
     stored = [name for group in described["groups"] for name in group]
     own_names = translate([*stored, *states], numbers)
@@ -77,7 +77,7 @@ def renumber(
 
 def check_settings(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     """For a state that names no class. torch would load it, and fail in the next step."""
-    if (kind := deferred.own_class(optimizer)) not in deferred.INDEPENDENT:
+    if (kind := partial_step.own_class(optimizer)) not in partial_step.INDEPENDENT:
         return
     trial, groups = object.__new__(kind), [{**each, "params": []} for each in saved["param_groups"]]
     # This adds the settings that older releases of torch lacked.
@@ -94,7 +94,7 @@ def check_settings(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
 
 def _class_of(optimizer: Optimizer) -> str:
     """With its package, as "torch.AdamW". A framework's wrapper stands for what it wraps."""
-    kind = deferred.own_class(optimizer)
+    kind = partial_step.own_class(optimizer)
     package = kind.__module__.partition(".")[0]
     inner = getattr(optimizer, "optimizer", None)
     if package in ("accelerate", "lightning") and isinstance(inner, Optimizer):

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from .. import jsonfile
 from ..errors import InputError
-from ..training.pretrained import INDEX, SINGLE
-from .pointer import sync, write_durably
+from ..training.init.pretrained import INDEX, SINGLE
+from .storage.pointer import sync, write_durably
 
 _PART = re.compile(r"model-\d{5}-of-\d{5}(\.[0-9a-f]{8})?\.safetensors")
 _CONFIG_KEYS = {"transformers_version", "model_type", "architectures", "eos_token_id"}

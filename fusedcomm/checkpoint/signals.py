@@ -20,15 +20,18 @@ from typing import Any, NamedTuple
 import torch
 
 from ..runtime import engine
-from ..training import parallel, scopes
-from ..training.step import Stepper
+from ..training import scopes, state
+from ..training.optim.step import Stepper
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INTEGRATIONS = f"{_PACKAGE}integrations{os.sep}"  # These call the program's own code.
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STEPPING = os.path.dirname(torch.optim.__file__) + os.sep
-_LAUNCHING = (f"{_PACKAGE}transport{os.sep}", engine.__file__)
-_CHANGING = (parallel.__file__, scopes.__file__)
+_LAUNCHING = (
+    *(f"{_PACKAGE}{name}{os.sep}" for name in ("transport", "collectives", "codecs")),
+    engine.__file__,
+)
+_CHANGING = (state.__file__, scopes.__file__)
 _REQUESTS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")  # To save, or to stop.
 _postponing: list[object] = []  # An entry for each open block of `postponed` on the main thread.
 

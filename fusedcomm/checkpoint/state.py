@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._torch import module_versions, unguarded, with_module_versions
+from .._torch import module_versions, no_torch_function, with_module_versions
 from ..errors import FusedCommError, InputError
-from ..training.api import Optimizers, as_optimizers, parallel_of
-from ..training.gates import param_of
-from ..training.names import translate
-from ..training.parallel import Optimizer, Parallel
-from ..training.params import HELD, Param, tensors_of
-from ..training.shard_optimizer import is_per_element
-from . import signals, steps, subclasses, values
+from ..training.api import Optimizers, as_optimizers, training_state
+from ..training.init.names import translate
+from ..training.optim.sharded import is_per_element
+from ..training.params.gates import param_of
+from ..training.params.param import SUMMONED, Param, tensors_of
+from ..training.state import Optimizer, TrainingState
+from . import signals, steps
 from .optimizers import check_settings
-from .subclasses import on_cpu
+from .storage import subclasses, values
+from .storage.subclasses import on_cpu
 
 
 def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
@@ -25,12 +26,12 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
 
     With shards it is a collective: every rank calls it, and every rank gets the whole.
     """
-    parallel = parallel_of(model)
-    optimizers = own_optimizers(parallel, optimizer)
-    begin_reading(parallel, f"fc.state_dict with {len(optimizers)} optimizers", parallel.has_shards)
-    state: dict[str, Any] = {"model": whole_weights(parallel, parallel.model)}
+    training = training_state(model)
+    optimizers = own_optimizers(training, optimizer)
+    begin_reading(training, f"fc.state_dict with {len(optimizers)} optimizers", training.has_shards)
+    state: dict[str, Any] = {"model": whole_weights(training, training.model)}
     if optimizer is not None:
-        states = [whole_optimizer_state(parallel, each) for each in optimizers]
+        states = [whole_optimizer_state(training, each) for each in optimizers]
         state["optimizer"] = states if isinstance(optimizer, (list, tuple)) else states[0]
     return state
 
@@ -40,121 +41,123 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
 
     Every rank calls it with the same state. A state that does not fit raises before any is loaded.
     """
-    parallel = parallel_of(model)
-    optimizers = own_optimizers(parallel, optimizer)
+    training = training_state(model)
+    optimizers = own_optimizers(training, optimizer)
     for key in ("model", "optimizer")[: 1 + bool(optimizers)]:
         if not isinstance(state, Mapping) or key not in state:
             raise InputError(f"state: expected a dict with {key!r}, as fc.state_dict returns")
-    parallel.synchronize()
-    weights = fit_weights(parallel, state["model"], module_versions(state["model"]))
+    training.synchronize()
+    weights = fit_weights(training, state["model"], module_versions(state["model"]))
     saved = state["optimizer"] if optimizers else []
     saved = [saved] if isinstance(saved, Mapping) else saved
     check_optimizers(optimizers, saved)
     for each, own in zip(optimizers, saved):
         # torch would keep the state's own tensors, and go on to train in them.
         load_optimizer(each, subclasses.cloned(own))
-    load_weights(parallel, weights, {})
-    end_doubt(parallel, optimizers)
+    load_weights(training, weights, {})
+    end_doubt(training, optimizers)
 
 
-def settled(model: nn.Module) -> Parallel:
+def settled(model: nn.Module) -> TrainingState:
     """What trains the model, with nothing pending or unchecked, and with rank 0's buffers."""
-    parallel = parallel_of(model)
-    parallel.synchronize()
-    if parallel.session.failure is None:
-        parallel.agreement.check(wait=True)
-        parallel.buffers.take_snapshot()
-    with unguarded():
-        parallel.shards.check_unedited()
-    return parallel
+    training = training_state(model)
+    training.synchronize()
+    if training.session.failure is None:
+        training.agreement.check(wait=True)
+        training.buffers.take_snapshot()
+    with no_torch_function():
+        training.shards.check_unedited()
+    return training
 
 
-def begin_reading(parallel: Parallel, subject: str, together: bool) -> None:
+def begin_reading(training: TrainingState, subject: str, together: bool) -> None:
     """Settle, and raise unless there is a whole step. If `together`, all ranks meet or raise."""
-    interrupted, session = signals.interruption(), parallel.session
-    obstacle = steps.obstacle(parallel, interrupted)
+    interrupted, session = signals.interruption(), training.session
+    obstacle = steps.obstacle(training, interrupted)
     nested = interrupted is not None and interrupted.ours  # Then it can neither wait nor meet.
     if nested and together:
         obstacle = obstacle or "the signal came inside fusedcomm. Use fc.save_checkpoint there"
     if interrupted is None or not (nested or obstacle):
-        settled(parallel.model)
-        obstacle = obstacle or (parallel.pending.undo.in_doubt if session.failure else None)
-    steps.check_no_abort(parallel)
+        settled(training.model)
+        obstacle = obstacle or (training.pending.undo.in_doubt if session.failure else None)
+    steps.check_no_abort(training)
     if together and not nested:
-        parallel.runner.joining.refuse(subject)
-        compare(parallel, subject, steps.Standing(obstacle, steps.step_of(parallel)))
+        training.runner.joining.refuse(subject)
+        compare(training, subject, steps.Standing(obstacle, steps.step_of(training)))
     elif obstacle is not None:
         raise FusedCommError(f"{subject}: this rank has no whole step: {obstacle}")
 
 
-def compare(parallel: Parallel, subject: str, own: steps.Standing) -> steps.Terms:
+def compare(training: TrainingState, subject: str, own: steps.Standing) -> steps.Terms:
     """Meet, and raise on all ranks unless their parts make one step. See Note [One step]."""
-    answer = parallel.replay.meet(subject, own, gather=True)
-    standings = dict(zip(parallel.session.ranks, (steps.Standing(*each) for each in answer.value)))
+    answer = training.queue.barrier(subject, own, gather=True)
+    standings = dict(zip(training.session.ranks, (steps.Standing(*each) for each in answer.value)))
     terms = steps.terms_of(standings.values())
-    if (error := steps.refusal(standings, parallel.has_shards or terms.has_local)) is not None:
+    if (error := steps.refusal(standings, training.has_shards or terms.has_local)) is not None:
         raise type(error)(f"{subject}: {error}")
     return terms
 
 
-def end_doubt(parallel: Parallel, loaded: list[Optimizer]) -> None:
+def end_doubt(training: TrainingState, loaded: list[Optimizer]) -> None:
     """After a load of the weights. With every optimizer's state, no half step is left."""
-    if all(each in loaded for each in parallel.optimizers):
-        parallel.pending.undo.clear()
+    if all(each in loaded for each in training.optimizers):
+        training.pending.undo.clear()
 
 
 def freed(value: object) -> Param | None:
     """Its `Param`, if this is a parameter whose values are only in shards."""
     param = param_of(value)
-    return param if param and param.placement == "parameters" and param.state is not HELD else None
+    return (
+        param if param and param.placement == "parameters" and param.state is not SUMMONED else None
+    )
 
 
-def whole_on_cpu(parallel: Parallel, value: Any, keep: bool = True) -> Any:
+def whole_on_cpu(training: TrainingState, value: Any, keep: bool = True) -> Any:
     """An entry of a state dict. A rank that does not `keep` it only helps to gather it."""
     if (param := freed(value)) is not None and param.shard is not None:
-        value = parallel.shards.join(param, param.shard)
+        value = training.shards.join(param, param.shard)
         return value.cpu() if keep else None
     return on_cpu(value) if keep else None
 
 
-def whole_weights(parallel: Parallel, module: nn.Module, keep: bool = True) -> dict[str, Any]:
+def whole_weights(training: TrainingState, module: nn.Module, keep: bool = True) -> dict[str, Any]:
     """The ranks have met. Tied weights stay tied."""
     weights = module.state_dict(keep_vars=True)
     distinct = {id(value): value for value in weights.values()}
-    copies = {key: whole_on_cpu(parallel, value, keep) for key, value in distinct.items()}
-    steps.check_no_abort(parallel)
+    copies = {key: whole_on_cpu(training, value, keep) for key, value in distinct.items()}
+    steps.check_no_abort(training)
     for name, value in weights.items():
         weights[name] = copies[id(value)]
     return weights
 
 
-def own_optimizers(parallel: Parallel, given: Optimizers) -> list[Optimizer]:
+def own_optimizers(training: TrainingState, given: Optimizers) -> list[Optimizer]:
     optimizers = as_optimizers(given)
-    if parallel.has_shards and any(each not in parallel.optimizers for each in optimizers):
+    if training.has_shards and any(each not in training.optimizers for each in optimizers):
         raise InputError("optimizer: expected one that was given to fc.parallelize with this model")
     return optimizers
 
 
 def own_state(
-    parallel: Parallel, optimizer: Optimizer
+    training: TrainingState, optimizer: Optimizer
 ) -> tuple[dict[str, Any], list[Param | None]]:
     """This rank's state dict, and for each number in it the parameter, if it is sharded."""
-    if (sharded := parallel.stepper.sharded.get(optimizer)) is not None:
+    if (sharded := training.stepper.sharded.get(optimizer)) is not None:
         return sharded.own_state_dict(), sharded.members
     return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
 
 
-def owners(parallel: Parallel, optimizer: Optimizer) -> Mapping[Param, int]:
+def owners(training: TrainingState, optimizer: Optimizer) -> Mapping[Param, int]:
     """For each sharded parameter whose state is whole on one rank, that rank."""
-    sharded = parallel.stepper.sharded.get(optimizer)
+    sharded = training.stepper.sharded.get(optimizer)
     return {} if sharded is None else sharded.owners
 
 
 def fit_weights(
-    parallel: Parallel, weights: Mapping[str, Any], versions: Mapping[str, Any]
+    training: TrainingState, weights: Mapping[str, Any], versions: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A state dict under the model's own names, with its wrappers'. Raises unless it fits."""
-    own = parallel.model.state_dict(keep_vars=True)
+    own = training.model.state_dict(keep_vars=True)
     names, modules = translate(weights, own), translate(versions, module_versions(own))
     shapes = {names[name]: getattr(value, "shape", None) for name, value in weights.items()}
     missing, unknown = [n for n in own if n not in shapes], [n for n in shapes if n not in own]
@@ -189,7 +192,7 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """torch keeps the strides of what it loads, but its fused steps need the parameter's."""
     optimizer.load_state_dict(saved)
     state = optimizer.state
-    with unguarded():
+    with no_torch_function():
         for tensor in tensors_of(optimizer):
             for key, value in state.get(tensor, {}).items():
                 dense = is_per_element(key, value, tensor.shape) and values.is_dense(value)
@@ -199,40 +202,40 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def load_weights(
-    parallel: Parallel, weights: Mapping[str, Any], residuals: dict[Param, torch.Tensor]
+    training: TrainingState, weights: Mapping[str, Any], residuals: dict[Param, torch.Tensor]
 ) -> None:
     """Freed parameters that `weights` lacks keep their shards."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
-    for name, value in parallel.model.state_dict(keep_vars=True).items():
+    for name, value in training.model.state_dict(keep_vars=True).items():
         if (param := freed(value)) is not None and param.shard is not None and name in rest:
-            param.shard.data.copy_(parallel.shards.cut(rest.pop(name)))
-    parallel.model.load_state_dict(rest, strict=False)
-    forget_replaced(parallel, residuals)
+            param.shard.data.copy_(training.shards.cut(rest.pop(name)))
+    training.model.load_state_dict(rest, strict=False)
+    forget_replaced(training, residuals)
 
 
-def forget_replaced(parallel: Parallel, residuals: dict[Param, torch.Tensor]) -> None:
+def forget_replaced(training: TrainingState, residuals: dict[Param, torch.Tensor]) -> None:
     """Drop what belonged to the weights and buffers before they were loaded."""
-    parallel.buffers.discard()
-    parallel.shards.forget_owed()
-    if parallel.runner.residuals is not None:
-        with unguarded():
-            parallel.runner.residuals.load(residuals)
+    training.buffers.discard()
+    training.shards.forget_owed()
+    if training.runner.residuals is not None:
+        with no_torch_function():
+            training.runner.residuals.load(residuals)
 
 
 def whole_optimizer_state(
-    parallel: Parallel, optimizer: Optimizer, keep: bool = True
+    training: TrainingState, optimizer: Optimizer, keep: bool = True
 ) -> dict[str, Any]:
     """The ranks have met."""
-    saved, members = own_state(parallel, optimizer)
+    saved, members = own_state(training, optimizer)
     state: dict[Any, Any] = {}
     # In the model's order: the ranks may have given the optimizer its parameters in different ones.
     for number in sorted(saved["state"], key=lambda at: getattr(members[at], "index", -1)):
         own, param = saved["state"][number], members[number]
         if param is not None:
-            with unguarded():
-                own = parallel.stepper.sharded[optimizer].whole_state(param, own)
+            with no_torch_function():
+                own = training.stepper.sharded[optimizer].whole_state(param, own)
         if keep and (own or param is None):
             state[number] = {key: on_cpu(value) for key, value in own.items()}
     rest = subclasses.cloned({key: value for key, value in saved.items() if key != "state"})
-    steps.check_no_abort(parallel)
+    steps.check_no_abort(training)
     return {"state": dict(sorted(state.items())), **rest}

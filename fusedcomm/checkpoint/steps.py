@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._torch import unguarded
+from .._torch import no_torch_function
 from ..errors import FusedCommError, MismatchError
-from ..runtime.ticket import Ticket
-from ..training import deferred
-from ..training.gates import tensors_in
-from ..training.parallel import Optimizer, Parallel
-from ..training.params import ARRIVING, HELD, tensors_of
+from ..runtime.work import Work
+from ..training.optim import partial_step
+from ..training.params.gates import tensors_in
+from ..training.params.param import ARRIVING, SUMMONED, tensors_of
+from ..training.state import Optimizer, TrainingState
 from ..transport import streams
 from ..transport.peers import by_value
-from . import parts, subclasses, values
 from .board import polls
 from .signals import Interruption
+from .storage import parts, subclasses, values
 
 _PATIENCE_SECONDS = 3.0
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -56,21 +56,23 @@ class Terms(NamedTuple):
 ALONE = Terms(alone=True, alike=False)
 
 
-def standing(parallel: Parallel, optimizers: list[Optimizer], obstacle: str | None) -> Standing:
+def standing(
+    training: TrainingState, optimizers: list[Optimizer], obstacle: str | None
+) -> Standing:
     """Unless there is an obstacle, no step is pending."""
-    own = Standing(obstacle, step_of(parallel), bool(local_ids(parallel)))
-    if obstacle is not None or parallel.session.peers.world == 1:
+    own = Standing(obstacle, step_of(training), bool(local_ids(training)))
+    if obstacle is not None or training.session.peers.world == 1:
         return own
-    with unguarded():
-        replicated = [param.parameter for param in parallel.params if param.placement == "none"]
-        states = [deferred.state_of(each) for each in optimizers if may_deal_state(each)]
+    with no_torch_function():
+        replicated = [param.parameter for param in training.params if param.placement == "none"]
+        states = [partial_step.state_of(each) for each in optimizers if may_deal_state(each)]
         state = checksum(each.get(tensor, {}) for each in states for tensor in replicated)
         return own._replace(weights=checksum([replicated]), state=state)
 
 
-def step_of(parallel: Parallel) -> str:
-    held = any(param.state is HELD for param in parallel.params)
-    return f"{parallel.agreement.steps}{' inside fc.gathered' * held}"
+def step_of(training: TrainingState) -> str:
+    held = any(param.state is SUMMONED for param in training.params)
+    return f"{training.agreement.steps}{' inside fc.gathered' * held}"
 
 
 def terms_of(standings: Iterable[Standing]) -> Terms:
@@ -95,40 +97,40 @@ def refusal(standings: Mapping[int, Standing], divided: bool) -> FusedCommError 
     return None
 
 
-def obstacle(parallel: Parallel, interrupted: Interruption | None) -> str | None:
+def obstacle(training: TrainingState, interrupted: Interruption | None) -> str | None:
     """Why this rank has no whole step. Under a handler, it gives a pending one a moment to end."""
-    undo = parallel.pending.undo
+    undo = training.pending.undo
     if undo.cut_short:
         return "an exception has cut an optimizer's step short"
     if interrupted is None:
         return None
     if interrupted.obstacle is not None:
         return interrupted.obstacle
-    if parallel.runner.joining.active or parallel.runner.joining.listening:
+    if training.runner.joining.active or training.runner.joining.listening:
         return "the signal came inside fc.join"
-    if _is_between_optimizers(parallel):
+    if _is_between_optimizers(training):
         return "the signal came after one optimizer's step, and before another's"
-    if any(param.step is not None or param.state is ARRIVING for param in parallel.params):
-        if interrupted.ours or not _has_arrived(parallel):
+    if any(param.step is not None or param.state is ARRIVING for param in training.params):
+        if interrupted.ours or not _has_arrived(training):
             return "its last step is waiting for other ranks"
-        parallel.pending.synchronize()
-    if not streams.Moment(parallel.device).wait(patience(parallel)):
+        training.pending.synchronize()
+    if not streams.Moment(training.device).wait(patience(training)):
         return "its device is waiting for other ranks"
     return None
 
 
-def patience(parallel: Parallel) -> float:
+def patience(training: TrainingState) -> float:
     """How long a handler waits for what is in flight. Other ranks' handlers may hold it up."""
-    return min(_PATIENCE_SECONDS, parallel.session.timeout / 4)
+    return min(_PATIENCE_SECONDS, training.session.timeout / 4)
 
 
-def check_no_abort(parallel: Parallel) -> None:
+def check_no_abort(training: TrainingState) -> None:
     """Call it after reading state. An aborted NCCL collective lets the GPU run on with garbage."""
-    session = parallel.session
-    if not session.peers.uses_nccl(parallel.device):
+    session = training.session
+    if not session.peers.uses_nccl(training.device):
         return
     if session.failure is None:
-        streams.Moment(parallel.device).wait(session.timeout)
+        streams.Moment(training.device).wait(session.timeout)
     if (failure := session.failure) is not None:
         raise type(failure)(
             f"{str(failure).removesuffix('.')}. No state is handed out after that on NCCL, since "
@@ -136,27 +138,27 @@ def check_no_abort(parallel: Parallel) -> None:
         )
 
 
-def local_ids(parallel: Parallel) -> set[int]:
+def local_ids(training: TrainingState) -> set[int]:
     """Of the parameters and buffers that are this rank's own."""
-    named = (*parallel.model.named_parameters(), *parallel.model.named_buffers())
-    placed = {id(param.parameter) for param in parallel.params if param.placement == "local"}
-    return placed | {id(tensor) for name, tensor in named if parallel.is_local(name)}
+    named = (*training.model.named_parameters(), *training.model.named_buffers())
+    placed = {id(param.parameter) for param in training.params if param.placement == "local"}
+    return placed | {id(tensor) for name, tensor in named if training.is_local(name)}
 
 
 def may_deal_state(optimizer: Optimizer) -> bool:
     """Whether it might step each parameter on one rank only, as distributed Muons do."""
-    return deferred.own_class(optimizer) not in deferred.INDEPENDENT
+    return partial_step.own_class(optimizer) not in partial_step.INDEPENDENT
 
 
-def is_divided(parallel: Parallel, optimizers: list[Optimizer]) -> bool:
+def is_divided(training: TrainingState, optimizers: list[Optimizer]) -> bool:
     """Whether, as far as this rank can tell, others hold a part of the model or of its state."""
-    if parallel.session.peers.world == 1:
+    if training.session.peers.world == 1:
         return False
-    if parallel.has_shards or local_ids(parallel) or parallel.stepper.scattered.spread.columns:
+    if training.has_shards or local_ids(training) or training.stepper.scattered.spread.columns:
         return True
-    fired = {id(param.parameter) for param in parallel.params if param.fired}
+    fired = {id(param.parameter) for param in training.params if param.fired}
     for optimizer in filter(may_deal_state, optimizers):
-        state = deferred.state_of(optimizer)
+        state = partial_step.state_of(optimizer)
         for group in optimizer.param_groups:
             used = (each for each in group["params"] if id(each) in fired)
             if len({bool(state.get(each)) for each in used}) > 1:
@@ -178,18 +180,18 @@ def checksum(holders: Iterable[Any]) -> str:
     return parts.digest(repr(sums).encode())
 
 
-def _is_between_optimizers(parallel: Parallel) -> bool:
+def _is_between_optimizers(training: TrainingState) -> bool:
     """Whether one has stepped since the last backward, and another has yet to use its gradients."""
-    waiting = [each for each in parallel.optimizers if not parallel.pending.undo.has_stepped(each)]
-    if len(waiting) in (0, len(parallel.optimizers)):
+    waiting = [each for each in training.optimizers if not training.pending.undo.has_stepped(each)]
+    if len(waiting) in (0, len(training.optimizers)):
         return False
     ids = {id(tensor) for each in waiting for tensor in tensors_of(each)}
-    reached = (param for param in parallel.params if param.fired or param.placement == "local")
+    reached = (param for param in training.params if param.fired or param.placement == "local")
     return any(id(p.parameter if p.shard is None else p.shard) in ids for p in reached)
 
 
-def _has_arrived(parallel: Parallel) -> bool:
+def _has_arrived(training: TrainingState) -> bool:
     """Whether every transfer has, or never will, so that to settle takes no waiting."""
-    session, last = parallel.session, parallel.replay.last
-    waits = polls(patience(parallel))
-    return not isinstance(last, Ticket) or any(last.complete or session.failure for _ in waits)
+    session, last = training.session, training.queue.last
+    waits = polls(patience(training))
+    return not isinstance(last, Work) or any(last.complete or session.failure for _ in waits)

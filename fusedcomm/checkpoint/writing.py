@@ -10,15 +10,16 @@ import torch
 
 from .. import _torch, jsonfile
 from ..errors import InputError, MismatchError
-from ..training.names import plain
-from ..training.parallel import Optimizer, Parallel
-from ..training.params import Param, tensors_of
-from ..training.shard_optimizer import is_per_element
+from ..training.init.names import plain
+from ..training.optim.sharded import is_per_element
+from ..training.params.param import Param, tensors_of
+from ..training.state import Optimizer, TrainingState
 from ..transport.routes import Route
-from . import parts, pointer, steps, subclasses, values
 from . import state as whole
+from . import steps
 from .optimizers import describe, names_of
 from .steps import Terms
+from .storage import parts, pointer, subclasses, values
 
 
 class Share:
@@ -30,7 +31,7 @@ class Share:
 
     def __init__(
         self,
-        parallel: Parallel,
+        training: TrainingState,
         optimizers: list[Optimizer],
         extra: object,
         terms: Terms,
@@ -41,23 +42,23 @@ class Share:
 
         `residuals` is whether those of error feedback can be read, and belong to the saved step.
         """
-        session, alone = parallel.session, terms.alone
+        session, alone = training.session, terms.alone
         self.rank, self.world = (0, 1) if alone else (session.peers.rank, session.peers.world)
         self._route = Route(0, 1) if alone else session.routes.sharded
-        self._parallel, self._copied, self._terms = parallel, copied, terms
-        self._params = {id(param.parameter): param for param in parallel.params}
-        self._writers = _deal(parallel.params, self.world if terms.alike else 1)
-        self._local = steps.local_ids(parallel)
+        self._training, self._copied, self._terms = training, copied, terms
+        self._params = {id(param.parameter): param for param in training.params}
+        self._writers = _deal(training.params, self.world if terms.alike else 1)
+        self._local = steps.local_ids(training)
         self._tensors: dict[str, torch.Tensor] = {}
         self._shards: list[object] = []
         self._note: dict[str, Any] = {"shared": [], "local": [], "own_state": []}
-        weights = parallel.model.state_dict(keep_vars=True)
+        weights = training.model.state_dict(keep_vars=True)
         self._add_weights(weights)
         groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
-        if residuals and parallel.runner.residuals is not None:
-            with _torch.unguarded():
-                kept = parallel.runner.residuals.by_name()
+        if residuals and training.runner.residuals is not None:
+            with _torch.no_torch_function():
+                kept = training.runner.residuals.by_name()
             self._note["residuals"] = {
                 plain(name): self._encode(name, self._whole(f"residual/{name}", each))
                 for name, each in kept.items()
@@ -67,11 +68,11 @@ class Share:
             self._note["layout"] = {
                 "modules": self._encode("modules", modules),
                 "groups": self._encode("groups", groups),
-                "optimizers": [describe(parallel, each) for each in optimizers],
+                "optimizers": [describe(training, each) for each in optimizers],
             }
         if self.rank == 0:
             self._note["extra"] = self._encode("extra", extra)
-        steps.check_no_abort(parallel)
+        steps.check_no_abort(training)
 
     def try_writing(self, save: Path) -> None:
         """Raise if this rank may not make a file in the save's folder."""
@@ -95,7 +96,7 @@ class Share:
                 raise MismatchError(f"rank {rank} has other shards of optimizer state than rank 0")
         has_local = self._terms.has_local or (self._terms.alone and bool(self._local))
         index = {
-            "ranks": self._parallel.session.ranks,
+            "ranks": self._training.session.ranks,
             "files": [note["file"] for note in notes],
             "extra": notes[0]["extra"],
             "layouts": [note["layout"] for note in notes if "layout" in note],
@@ -138,9 +139,9 @@ class Share:
 
     def _add_optimizer(self, at: int, optimizer: Optimizer) -> dict[str, Any]:
         """Returns what is not state, with any state that belongs to no parameter."""
-        saved, members = whole.own_state(self._parallel, optimizer)
-        tensors, owners = list(tensors_of(optimizer)), whole.owners(self._parallel, optimizer)
-        names = [each[0] for each in names_of(self._parallel, optimizer)]
+        saved, members = whole.own_state(self._training, optimizer)
+        tensors, owners = list(tensors_of(optimizer)), whole.owners(self._training, optimizer)
+        names = [each[0] for each in names_of(self._training, optimizer)]
         loose = {key: own for key, own in saved["state"].items() if type(key) is not int}
         for number, own in saved["state"].items():
             if number in loose:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..planning.cost.wires import Nodes, routed
 from ..planning.plan import Plan
 from ..planning.profile import Profile, wire_name
 from ..planning.search import search
 from ..planning.simulate import simulate
-from ..planning.wires import Nodes, routed
 
 
 class Choice(NamedTuple):

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from ..buffers.path import path_name
+from ..collectives.blocking import all_reduce, broadcast
 from ..training.api import parallelize, plan_of
-from ..transport.fused import all_reduce, broadcast
-from ..transport.launch import init_for_command
+from ..transport.launch.init import init_for_command
 from ..transport.peers import Peers
 
 _WIDTH, _LAYERS, _CONTEXT, _BATCH = 128, 3, 32, 8

@@ -74,7 +74,7 @@ def _run(command: Command, options: Options) -> int:
     # Importing torch makes millions of objects that never die. Collecting among them would take a
     # good part of a quick run, at the start and again at the exit.
     gc.disable()
-    from ..transport.launch import init, init_for_command
+    from ..transport.launch.init import init, init_for_command
 
     for name in command.imports:
         importlib.import_module(name)

@@ -17,12 +17,12 @@ from ..planning.builtin import (
     builtin_profile,
     network,
 )
+from ..planning.cost.wires import Nodes, routed
 from ..planning.fields import printable
 from ..planning.placement import Shard, checked, resolve, spread
 from ..planning.plan import Plan
 from ..planning.profile import Profile, without_costs
 from ..planning.search import search
-from ..planning.wires import Nodes, routed
 from . import arguments, choices, forecast, forecast_view, lanes, verdict
 
 _WIRES = {**ITEMSIZES, "int8": 1}

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._torch import unguarded
+from .._torch import no_torch_function
 from ..checkpoint import state
 from ..errors import FusedCommError, InputError
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
-from ..training.ops import check_unchanged
-from ..training.parallel import Optimizer, Parallel
+from ..training.comm.reduce import check_unchanged
+from ..training.state import Optimizer, TrainingState
 
 KEEP = "keep_sharded"
 KEYS = (*list(inspect.signature(api.parallelize).parameters)[2:], KEEP)
@@ -78,8 +78,8 @@ class Trained:
         api.parallelize(model, optimizers or None, **options)
         if optimizers:
             note_filled(model)
-        self.parallel: Parallel = api.parallel_of(model)
-        self._ids = {id(param.parameter) for param in self.parallel.params}
+        self.training: TrainingState = api.training_state(model)
+        self._ids = {id(param.parameter) for param in self.training.params}
         # A model that is compiled by regions is a copy, which knows the user's only by this name.
         both = (model, vars(model).get("_orig_mod", model))
         generators = {
@@ -93,11 +93,11 @@ class Trained:
     @property
     def freed(self) -> bool:
         """Whether some weights are only in shards just now."""
-        return any(state.freed(param.parameter) for param in self.parallel.params)
+        return any(state.freed(param.parameter) for param in self.training.params)
 
     @property
     def released(self) -> bool:
-        return self.parallel not in api.parallels()
+        return self.training not in api.training_states()
 
     def owns(self, parameter: nn.Parameter) -> bool:
         return id(parameter) in self._ids
@@ -109,40 +109,40 @@ class Trained:
         """Within it, unless the shards are kept, ranks may run the model unequally often."""
         if self.keeps_shards or not self.freed:
             return contextlib.nullcontext()
-        return scopes.gathered(self.parallel, self.parallel.params, read_only=True)
+        return scopes.gathered(self.training, self.training.params, read_only=True)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """As `whole`, but the program's hooks may edit the weights. Each rank's own part counts."""
-        freed = [p for p in self.parallel.params if state.freed(p.parameter)]
+        freed = [p for p in self.training.params if state.freed(p.parameter)]
         with self.whole():
             held = [(p, p.shard) for p in freed if not state.freed(p.parameter)]
             before = [(p, shard, shard.detach().clone()) for p, shard in held if shard is not None]
             yield
-            with unguarded(), torch.no_grad():
+            with no_torch_function(), torch.no_grad():
                 for param, shard, old in () if self.released else before:
                     check_unchanged(param, param.parameter, param.master_dtype)
-                    new = self.parallel.shards.cut(param.parameter)
+                    new = self.training.shards.cut(param.parameter)
                     shard.copy_(new.where(new != old, shard))  # An optimizer may have moved it.
 
     def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
         """The whole state dict of the model or a part. If `freed`, all ranks call it."""
-        state.begin_reading(self.parallel, "gathering the weights to save them", self.freed)
+        state.begin_reading(self.training, "gathering the weights to save them", self.freed)
         if not self.freed:
             return module.state_dict()
-        return state.whole_weights(self.parallel, module, keep)
+        return state.whole_weights(self.training, module, keep)
 
     def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
         """Whole. If it has shards, all ranks call it."""
-        sharded = optimizer in self.parallel.stepper.sharded
-        state.begin_reading(self.parallel, "gathering an optimizer's state to save it", sharded)
+        sharded = optimizer in self.training.stepper.sharded
+        state.begin_reading(self.training, "gathering an optimizer's state to save it", sharded)
         if not sharded:
             return optimizer.state_dict()
-        return state.whole_optimizer_state(self.parallel, optimizer, keep)
+        return state.whole_optimizer_state(self.training, optimizer, keep)
 
     def load_weights(self, module: nn.Module, weights: Mapping[str, Any], strict: bool) -> Any:
         """As `module.load_state_dict`, but each rank only cuts its shards."""
-        self.parallel.synchronize()
+        self.training.synchronize()
         if not self.freed:
             module.load_state_dict(weights, strict=strict)
             self.loaded()
@@ -158,30 +158,30 @@ class Trained:
                 f"the checkpoint is for another model. Missing: {missing}. Extra: {extra}. "
                 f"Misshapen: {misshapen}."
             )
-        with unguarded(), torch.no_grad():
+        with no_torch_function(), torch.no_grad():
             for name, param in cuts.items():
                 assert param.shard is not None
-                param.shard.copy_(self.parallel.shards.cut(rest.pop(name)))
+                param.shard.copy_(self.training.shards.cut(rest.pop(name)))
         module.load_state_dict(rest, strict=False)
         self.loaded()
         return [], []
 
     def loaded(self) -> None:
         """The framework has replaced the weights."""
-        state.forget_replaced(self.parallel, {})
-        note_filled(self.parallel.model)
+        state.forget_replaced(self.training, {})
+        note_filled(self.training.model)
 
     def finish(self) -> None:
         """Training is over. All ranks call it."""
         if self.released:
             return
-        if self.keeps_shards and self.parallel.has_shards:
-            return api.synchronize(self.parallel.model)
+        if self.keeps_shards and self.training.has_shards:
+            return api.synchronize(self.training.model)
         self.release(state_on_cpu=True)
 
     def release(self, state_on_cpu: bool = False) -> None:
         """A sharded optimizer's whole state may fit only in host memory."""
-        api.take_down(self.parallel, state_on_cpu)
+        api.take_down(self.training, state_on_cpu)
         for module in self._generators:
             vars(module).pop("generate", None)
 
@@ -189,17 +189,17 @@ class Trained:
         """Training has raised on this rank. The others hear why, and none is waited for."""
         if self.released:
             return
-        cause = self.parallel.session.failure
+        cause = self.training.session.failure
         if cause is not None and not isinstance(error, FusedCommError):
             error.add_note(f"fusedcomm: {cause}")  # The framework's own collective names no rank.
-        self.parallel.session.fail(error)
-        if self.parallel.has_shards:
+        self.training.session.fail(error)
+        if self.training.has_shards:
             return
         try:
             self.release()
         except FusedCommError as refusal:  # As under DDP, the error comes with a plain model.
             error.add_note(f"fusedcomm: {refusal}")
-            self.parallel.pending.undo.clear()
+            self.training.pending.undo.clear()
             self.release()
 
     def _generate(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

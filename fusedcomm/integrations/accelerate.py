@@ -14,8 +14,8 @@ from torch import nn
 
 from ..errors import FusedCommError, InputError
 from ..training import api
-from ..training.parallel import Optimizer
-from ..training.params import tensors_of
+from ..training.params.param import tensors_of
+from ..training.state import Optimizer
 from ..transport.peers import Peers
 from . import _shared
 from ._shared import Trained
@@ -80,7 +80,7 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         known = self._find(model)
-        if known is not None and model is known.parallel.model:
+        if known is not None and model is known.training.model:
             self._models += [] if model in self._models else [model]
             return model
         trainable, live = [p for p in model.parameters() if p.requires_grad], self._live()
@@ -106,14 +106,14 @@ class Accelerator(accelerate.Accelerator):
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        if any(optimizer in each.parallel.optimizers for each in self._live()):
+        if any(optimizer in each.training.optimizers for each in self._live()):
             device_placement = False
         prepared = super().prepare_optimizer(optimizer, device_placement)
         self._start()
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        if not any(each.parallel.optimizers for each in self._live()):
+        if not any(each.training.optimizers for each in self._live()):
             groups = (self._waiting, *self._members.values())
             if any(_shared.asks_for_shards(own) for each in groups for own in each.values()):
                 raise InputError(
@@ -124,13 +124,13 @@ class Accelerator(accelerate.Accelerator):
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         trained = self._find(model)
-        with contextlib.nullcontext() if trained is None else trained.parallel.passes.no_sync():
+        with contextlib.nullcontext() if trained is None else trained.training.passes.no_sync():
             yield
 
     @contextlib.contextmanager
     def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
         trained = self._find(model)
-        with contextlib.nullcontext() if trained is None else trained.parallel.passes.syncing():
+        with contextlib.nullcontext() if trained is None else trained.training.passes.syncing():
             yield
 
     @contextlib.contextmanager
@@ -148,7 +148,7 @@ class Accelerator(accelerate.Accelerator):
                     stack.callback(setattr, sampler, "even_batches", sampler.even_batches)
                     sampler.even_batches = even_batches
             if joined and not (self.even_batches if even_batches is None else even_batches):
-                stack.enter_context(api.join(joined[0].parallel.model))
+                stack.enter_context(api.join(joined[0].training.model))
             yield
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
@@ -163,7 +163,7 @@ class Accelerator(accelerate.Accelerator):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        if any(each.parallel.has_shards for each in self._live()):
+        if any(each.training.has_shards for each in self._live()):
             kwargs.setdefault("map_location", "cpu")  # Or each GPU would hold the whole state.
         hook = functools.partial(self._load_into_shards, kwargs.get("strict", True))
         with self.register_load_state_pre_hook(hook):
@@ -190,7 +190,7 @@ class Accelerator(accelerate.Accelerator):
         for trained in self._live():
             trained.finish()
             ended = (
-                trained.parallel.optimizers if trained.released and self.num_processes > 1 else []
+                trained.training.optimizers if trained.released and self.num_processes > 1 else []
             )
             for each in self._optimizers:
                 if each.optimizer in ended and type(each) is AcceleratedOptimizer:
@@ -205,10 +205,10 @@ class Accelerator(accelerate.Accelerator):
         if self._preparing:
             return
         for trained in self._live():
-            parallel = trained.parallel
-            new = (o for o in self._optimizers_of([parallel.model]) if o not in parallel.optimizers)
+            training = trained.training
+            new = (o for o in self._optimizers_of([training.model]) if o not in training.optimizers)
             if any(new) or any(
-                trained.has(model) or any(_steps(o, model) for o in parallel.stepper.sharded)
+                trained.has(model) or any(_steps(o, model) for o in training.stepper.sharded)
                 for model in self._waiting
             ):
                 self._reopen(trained)
@@ -262,7 +262,7 @@ class Accelerator(accelerate.Accelerator):
         """Within it, each optimizer's `state_dict` is whole on the ranks that `keep` it."""
         with contextlib.ExitStack() as stack:
             for trained in self._live():
-                for optimizer in trained.parallel.stepper.sharded:
+                for optimizer in trained.training.stepper.sharded:
                     whole = functools.partial(copy.copy, trained.optimizer_state(optimizer, keep))
                     stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
             yield
@@ -292,7 +292,7 @@ class _Ended(AcceleratedOptimizer):
     """
 
     def step(self, closure: Any = None) -> Any:
-        if not any(self.optimizer in each.optimizers for each in api.parallels()):
+        if not any(self.optimizer in each.optimizers for each in api.training_states()):
             raise FusedCommError(
                 "this optimizer's training has ended, by free_memory() or end_training(), and its "
                 "gradients are no longer averaged. To train on, pass the model and the optimizer "

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from ..errors import InputError
 from ..training.attach import Attached
-from ..training.parallel import Optimizer
+from ..training.state import Optimizer
 from ..units import parse_timeout
 from . import _shared
 from ._shared import Trained
@@ -127,7 +127,7 @@ class FusedCommStrategy(DDPStrategy):
         if self._restored is not None:
             trained.load_weights(module, *self._restored)
             self._restored = None
-        for name in _TOGGLES if trained.parallel.stepper.sharded else ():
+        for name in _TOGGLES if trained.training.stepper.sharded else ():
             own = functools.partial(getattr(type(module), name), module)
             vars(module)[name] = Attached(functools.partial(self._toggle, own), own)
 
@@ -146,7 +146,7 @@ class FusedCommStrategy(DDPStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         trained = self._trained
-        with contextlib.nullcontext() if trained is None else trained.parallel.passes.no_sync():
+        with contextlib.nullcontext() if trained is None else trained.training.passes.no_sync():
             yield
 
     def on_validation_start(self) -> None:
@@ -159,7 +159,7 @@ class FusedCommStrategy(DDPStrategy):
     def _toggle(self, own: Callable[..., None], optimizer: Any) -> None:
         """Lightning freezes what the optimizers' groups hold, and that must not be the shards."""
         trained = self._trained
-        params = trained.parallel.params if trained else []
+        params = trained.training.params if trained else []
         parameters = {id(param.shard): param.parameter for param in params}
         groups = [group["params"] for each in self.optimizers for group in each.param_groups]
         before = [list(each) for each in groups]
@@ -204,7 +204,7 @@ class FusedCommStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         trained = self._trained
-        if trained is not None and trained.parallel.session.failure is None:
+        if trained is not None and trained.training.session.failure is None:
             trained.finish()
         if self._trained is None:
             self._forget_toggles()

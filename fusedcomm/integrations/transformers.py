@@ -11,11 +11,11 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from .._torch import unguarded
+from .._torch import no_torch_function
 from ..errors import InputError
 from ..training import api, scopes
-from ..training.filling import fill
-from ..training.pretrained import Pretrained
+from ..training.init.filling import fill
+from ..training.init.pretrained import Pretrained
 from . import _shared
 from ._shared import Trained
 from .accelerate import Accelerator, refuse_launch
@@ -76,8 +76,8 @@ class Trainer(transformers.Trainer):
             return super().get_batch_samples(*args, **kwargs)
 
         def gather(own: torch.Tensor) -> torch.Tensor:
-            replay = trained.parallel.replay
-            return own.new_tensor(replay.meet("counting tokens", own.item(), gather=True).value)
+            queue = trained.training.queue
+            return own.new_tensor(queue.barrier("counting tokens", own.item(), gather=True).value)
 
         with _shared.answering(self.accelerator, "gather", gather):
             return super().get_batch_samples(*args, **kwargs)
@@ -101,9 +101,9 @@ class Trainer(transformers.Trainer):
                 save = functools.partial(_save_whole, self._save, whole)
                 stack.enter_context(_shared.answering(self, "_save", save))
                 # PEFT reads a new head or a prompt from the model itself, on the rank that writes.
-                adapters, parallel = set(getattr(self.model, "peft_config", ())), trained.parallel
-                if own := [p for p in parallel.params if adapters.intersection(p.name.split("."))]:
-                    stack.enter_context(scopes.gathered(parallel, own, read_only=True))
+                adapters, training = set(getattr(self.model, "peft_config", ())), trained.training
+                if own := [p for p in training.params if adapters.intersection(p.name.split("."))]:
+                    stack.enter_context(scopes.gathered(training, own, read_only=True))
             super().save_model(*args, **kwargs)
 
     @property
@@ -155,10 +155,10 @@ class Trainer(transformers.Trainer):
         if trained is None:
             load()
             return _shared.note_filled(model)
-        api.synchronize(trained.parallel.model)
+        api.synchronize(trained.training.model)
         if trained.keeps_shards and trained.freed and not hasattr(model, "peft_config"):
-            with unguarded(), torch.no_grad():
-                fill(trained.parallel, model, Pretrained(folder, model, "checkpoint"))
+            with no_torch_function(), torch.no_grad():
+                fill(trained.training, model, Pretrained(folder, model, "checkpoint"))
         else:
             with api.gathered(model) if trained.freed else contextlib.nullcontext():
                 load()

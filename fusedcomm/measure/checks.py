@@ -10,10 +10,10 @@ import torch.distributed as dist
 from .. import ragged
 from ..buffers import layout, path
 from ..buffers.copier import Copier
+from ..collectives import blocking
 from ..kernels import reference
 from ..kernels.table import FLOATS
 from ..scheduler.scheduler import Scheduler
-from ..transport import fused
 from ..transport.peers import Peers
 
 Check = Callable[[], str | None]
@@ -59,11 +59,11 @@ def collective_checks(device: torch.device) -> dict[str, Check]:
         return _compare(own, summed())
 
     def all_reduce() -> str | None:
-        fused.all_reduce(own := values(), bucket_bytes=65536)
+        blocking.all_reduce(own := values(), bucket_bytes=65536)
         return _compare(own, summed())
 
     def broadcast() -> str | None:
-        fused.broadcast(own := values(), src=world - 1)
+        blocking.broadcast(own := values(), src=world - 1)
         return _compare(own, values(world - 1))
 
     def scheduled() -> str | None:

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from .. import _torch
-from ..planning.baselines import ddp_buckets
+from ..collectives.blocking import all_reduce
+from ..collectives.buckets import default_bucket_bytes
+from ..planning.cost.baselines import ddp_buckets
 from ..planning.profile import Parameter
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.settings import default_sizes
-from ..transport.buckets import default_bucket_bytes
-from ..transport.fused import all_reduce
 from ..transport.peers import Peers
 from .together import gather, slowest
 from .turns import Timing, in_turns

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..errors import FusedCommError, InputError
+from ..transport.backends.select import gather_json
 from ..transport.peers import Peers, by_value
-from ..transport.wires import gather_json
 from ..units import format_bytes
 from .turns import Timing
 

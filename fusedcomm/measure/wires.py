@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from ..codecs.int8 import codec
+from ..collectives.blocking import all_reduce
 from ..planning.profile import Parameter
-from ..runtime.replay import Replay
+from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
-from ..training import nodes
-from ..transport import coded
-from ..transport.fused import all_reduce
+from ..training.autotune import nodes
 from ..transport.peers import Peers
 from .together import slowest
 from .turns import in_turns, speedup
@@ -26,7 +26,7 @@ def int8(
     tensors = [
         torch.randn(1, p.numel, generator=generator).to(device, getattr(torch, p.dtype))
         for p in parameters
-        if not coded.flaw("avg", getattr(torch, p.dtype))
+        if not codec.flaw("avg", getattr(torch, p.dtype))
     ]
     if not tensors:
         return None
@@ -50,9 +50,9 @@ def levels(
 ) -> dict[str, float] | None:
     """In bytes per second, what fc.parallelize would choose by. None without equal nodes."""
     session = Session(Peers.of(None), 300.0, [], what="measure the levels")
-    session.start(replay := Replay(session))
+    session.start(queue := ProgramOrderQueue(session))
     try:
-        route = nodes.find_levels(replay, device, ranks_per_node, notes.append)
+        route = nodes.find_levels(queue, device, ranks_per_node, notes.append)
         return None if route is None else nodes.measure(session, device, route, False)._asdict()
     finally:
         session.close()

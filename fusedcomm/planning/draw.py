@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from random import Random
 
-from .course import Course
+from .events import Events
 from .operation import KINDS, Operation, Part, members
 from .profile import Parameter
 from .rules import check_limit
@@ -29,7 +29,7 @@ def draw(
             drawn += _groups(parameters, kind, members(parameters, placements, kind, how), rng)
             rng.shuffle(drawn)
     if "parameters" in placements:
-        return gathers + _Sharded(Course(parameters, placements), rng, limit).draw(reductions)
+        return gathers + _Sharded(Events(parameters, placements), rng, limit).draw(reductions)
     return gathers + reductions
 
 
@@ -71,38 +71,38 @@ class _Sharded:
     order can neither deadlock nor exceed what was booked.
     """
 
-    def __init__(self, course: Course, rng: Random, limit: int | None) -> None:
-        check_limit(course, limit)
-        self.course, self.rng = course, rng
-        self.fetched = members(course.parameters, course.placements, "regather")
+    def __init__(self, events: Events, rng: Random, limit: int | None) -> None:
+        check_limit(events, limit)
+        self.events, self.rng = events, rng
+        self.fetched = members(events.parameters, events.placements, "regather")
         self.kept = self._keep(self.fetched, limit)
-        self.room = None if limit is None else [limit - used for used in course.floor(self.kept)]
+        self.room = None if limit is None else [limit - used for used in events.floor(self.kept)]
 
     def draw(self, others: list[Operation]) -> list[Operation]:
         """`others` are the reductions of the other placements."""
-        course, rng, fetched = self.course, self.rng, self.fetched
-        gathers = self._fetches("gather", fetched, course.need, 0)
+        events, rng, fetched = self.events, self.rng, self.fetched
+        gathers = self._fetches("gather", fetched, events.need, 0)
         again = [index for index in fetched if index not in self.kept]
-        backward = self._fetches("regather", again, course.reneed, course.turn)
-        trained = members(course.parameters, course.placements, "reduce_scatter", "parameters")
-        delay = rng.choice((0, _REACH, course.end))
-        for operation in _groups(course.parameters, "reduce_scatter", trained, rng) + others:
-            ready = max(course.ready[part.parameter] for part in operation.parts)
+        backward = self._fetches("regather", again, events.reneed, events.turn)
+        trained = members(events.parameters, events.placements, "reduce_scatter", "parameters")
+        delay = rng.choice((0, _REACH, events.end))
+        for operation in _groups(events.parameters, "reduce_scatter", trained, rng) + others:
+            ready = max(events.ready[part.parameter] for part in operation.parts)
             backward.append((ready + rng.randint(0, delay), operation))
         return self._mingle(self._ordered(gathers), self._ordered(backward))
 
     def _keep(self, indices: list[int], limit: int | None) -> set[int]:
         share = self.rng.choice((0.0, 0.25, 0.5))
-        spare = sum(self.course.nbytes) if limit is None else limit - max(self.course.floor())
+        spare = sum(self.events.nbytes) if limit is None else limit - max(self.events.floor())
         kept = set()
         for index in self.rng.sample(indices, len(indices)):
-            if self.rng.random() < share and self.course.nbytes[index] <= spare:
-                spare -= self.course.nbytes[index]
+            if self.rng.random() < share and self.events.nbytes[index] <= spare:
+                spare -= self.events.nbytes[index]
                 kept.add(index)
         return kept
 
     def _fetches(self, kind: str, indices: list[int], need: list[int], first: int) -> list[_Timed]:
-        rng, parameters = self.rng, self.course.parameters
+        rng, parameters = self.rng, self.events.parameters
         if self.room is None:
             return [
                 (rng.randint(first, min(need[part.parameter] for part in drawn.parts)), drawn)
@@ -139,7 +139,7 @@ class _Sharded:
 
     def _mingle(self, gathers: list[Operation], backward: list[Operation]) -> list[Operation]:
         """List the first regathers among the gathers, where the chain allows it."""
-        last = [0] * len(self.course.parameters)
+        last = [0] * len(self.events.parameters)
         for number, operation in enumerate(gathers):
             for part in operation.parts:
                 last[part.parameter] = number

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ..units import format_bytes, parse_bytes
-from .course import Course
+from .events import Events
 from .fields import PlanError, whole
 from .operation import COLLECTIVE, KINDS, REDUCTIONS, Operation, Part, describe, members
 from .placement import Placements, mode_of, spread
@@ -46,36 +46,36 @@ def check(
             _check_coverage(placements, parameters, operations, kind)
     check_chain(parameters, operations)
     if "parameters" in placements:
-        course = Course(parameters, placements)
-        check_limit(course, limit)
-        _check_walk(course, operations, limit)
+        events = Events(parameters, placements)
+        check_limit(events, limit)
+        _check_walk(events, operations, limit)
 
 
-def check_limit(course: Course, limit: int | None) -> None:
+def check_limit(events: Events, limit: int | None) -> None:
     """Refuse a limit that no plan can keep."""
-    floor = course.floor()
+    floor = events.floor()
     if limit is None or max(floor) <= limit:
         return
-    sizes = [0] * course.turn
-    for event, nbytes in zip(course.need, course.nbytes):
+    sizes = [0] * events.turn
+    for event, nbytes in zip(events.need, events.nbytes):
         sizes[event] += nbytes
     if max(sizes) > limit:
         event = sizes.index(max(sizes))
         what = "the largest layer"
-        held = [i for i, need in enumerate(course.need) if need == event]
+        held = [i for i, need in enumerate(events.need) if need == event]
     else:
         event = floor.index(max(floor))
         what = "the parameters that are in use at one time"
         held = [
             i
-            for i in range(len(course.nbytes))
-            if course.need[i] <= event < course.release[i]
-            or course.reneed[i] <= event < course.ready[i]
+            for i in range(len(events.nbytes))
+            if events.need[i] <= event < events.release[i]
+            or events.reneed[i] <= event < events.ready[i]
         ]
-    held = sorted((i for i in held if course.nbytes[i]), key=lambda i: -course.nbytes[i])
-    names = ", ".join(repr(course.parameters[i].name) for i in held[:3])
+    held = sorted((i for i in held if events.nbytes[i]), key=lambda i: -events.nbytes[i])
+    names = ", ".join(repr(events.parameters[i].name) for i in held[:3])
     more = f" and {len(held) - 3} more" if len(held) > 3 else ""
-    nbytes = sum(course.nbytes[i] for i in held)
+    nbytes = sum(events.nbytes[i] for i in held)
     raise PlanError(
         f"memory_limit_bytes={limit} is below {what} ({names}{more}): {nbytes} bytes "
         f"({format_bytes(nbytes)}). The least limit for this model is {max(floor)}"
@@ -196,13 +196,13 @@ def _twice(
     return _broken(parameters, operations, second, "coverage", detail)
 
 
-def _check_walk(course: Course, operations: Sequence[Operation], limit: int | None) -> None:
-    walk = course.walk(operations, limit)
+def _check_walk(events: Events, operations: Sequence[Operation], limit: int | None) -> None:
+    walk = events.walk(operations, limit)
     stuck = len(walk.at)
     if stuck == len(walk.order):
         return
     needed = min(range(stuck, len(walk.order)), key=walk.due.__getitem__)
-    other = _name(course.parameters, operations, walk.order[needed])
+    other = _name(events.parameters, operations, walk.order[needed])
     if limit is not None and walk.peak_bytes > limit:
         rule = "memory"
         cause = "it" if needed == stuck else f"the later {other}"
@@ -215,7 +215,7 @@ def _check_walk(course: Course, operations: Sequence[Operation], limit: int | No
             "deadlock",
             f"its gradients wait for compute that waits for the later {other}",
         )
-    raise _broken(course.parameters, operations, walk.order[stuck], rule, detail)
+    raise _broken(events.parameters, operations, walk.order[stuck], rule, detail)
 
 
 def _name(parameters: Sequence[Parameter], operations: Sequence[Operation], number: int) -> str:

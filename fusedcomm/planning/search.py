@@ -2,14 +2,15 @@
 
 from math import inf
 
-from . import ordering, rules
-from .choosing import Allowed, Chooser
+from . import rules
+from .cost.machine import Machine
 from .fields import PlanError
-from .machine import Machine
-from .moves import Order
 from .placement import Shard, mode_of
 from .plan import Plan
 from .profile import Profile, checked_profile
+from .solver import ordering
+from .solver.choosing import Allowed, Chooser
+from .solver.moves import Order
 
 
 def search(
@@ -45,7 +46,7 @@ def search(
     mode, placements, limit = rules.checked_mode(shard, memory_limit_bytes, profile.parameters)
     machine = Machine(profile, placements, overlap_forward)
     if machine.fetches:
-        rules.check_limit(machine.course, limit)
+        rules.check_limit(machine.events, limit)
         limit = ordering.default_limit(machine) if limit is None else limit
     return _plan(mode, machine, ordering.best_order(machine, limit), limit)
 

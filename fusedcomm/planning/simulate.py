@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from . import memory, rules
-from .baselines import BUCKET_CAPS_MB, ddp_buckets, fsdp2_order, in_blocks
-from .bound import least_seconds
-from .course import Course
+from . import rules
+from .cost import memory
+from .cost.baselines import BUCKET_CAPS_MB, ddp_buckets, fsdp2_order, in_blocks
+from .cost.bound import least_seconds
+from .cost.machine import Machine, Trace
+from .events import Events
 from .fields import PlanError, amount, wrong
-from .machine import Machine, Trace
 from .operation import Operation
 from .placement import Shard, spread
 from .plan import Plan
@@ -111,7 +112,7 @@ def lower_bound(
     """Seconds per step that no plan for this mode can beat."""
     parameters = checked_profile(profile).parameters
     _, placements, limit = rules.checked_mode(shard, memory_limit_bytes, parameters)
-    rules.check_limit(Course(parameters, placements), limit)
+    rules.check_limit(Events(parameters, placements), limit)
     return least_seconds(Machine(profile.at_world(world), placements, overlap_forward), limit)
 
 

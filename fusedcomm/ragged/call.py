@@ -15,9 +15,9 @@ import torch
 
 from ..errors import FusedCommError, InputError, MismatchError
 from ..transport import streams
+from ..transport.backends.uneven import HOST, Link, Note
 from ..transport.collective import Collective, Finish
 from ..transport.peers import Group, Peers, by_value
-from ..transport.uneven import HOST, Link, Note
 from . import packing
 from .forms import Form
 from .packing import Landing, Pieces, size_of
@@ -40,7 +40,7 @@ class Call:
         self._obstacles: list[str | None] = []
         self._sent: set[int] = set()  # Peers whose message went with its note.
         self._arrived: dict[int, torch.Tensor] = {}
-        self._witnessed = self._link.witness.call(name, waiting=False)
+        self._witnessed = self._link.detector.call(name, waiting=False)
 
     def __enter__(self) -> "Call":
         if streams.capturing():
@@ -70,7 +70,7 @@ class Call:
                 if isinstance(error, InputError)
                 else f"failed in {self._name}: {cause}"
             )
-            refusal += self._link.witness.whereabouts()
+            refusal += self._link.detector.whereabouts()
             self._link.swap([Note(json.dumps(refusal).encode())] * self.world)
             raise
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from ..errors import FusedCommError, InputError
+from ..transport.backends.uneven import HOST
 from ..transport.collective import Finish
 from ..transport.peers import Group
-from ..transport.uneven import HOST
 from . import forms
 from .call import Call
 from .collectives import Device, only, shard_rows

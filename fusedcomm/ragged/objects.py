@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..transport.backends.uneven import as_tensor
 from ..transport.peers import Group
-from ..transport.uneven import as_tensor
 from . import codec
 from .call import Call
 from .collectives import gather_in

@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 
 from ..errors import FusedCommError, InputError
-from ..transport import communicators, gloo_groups
+from ..transport.backends import communicators, gloo_groups
+from ..transport.backends.gloo import GlooBackend
+from ..transport.backends.nccl import NcclBackend
 from ..transport.bounded import within
-from ..transport.collective import LoopWire, Team, Wire
-from ..transport.control import Control, Message
-from ..transport.gloo import GlooWire
-from ..transport.nccl import NcclWire
+from ..transport.collective import Backend, LocalBackend, Subgroup
+from ..transport.control.detector import detector_of
+from ..transport.control.star import Control, Message
+from ..transport.control.watchdog import MARGIN_SECONDS
 from ..transport.peers import Peers, name_ranks
-from ..transport.watchdog import MARGIN_SECONDS
-from ..transport.witness import witness_of
 from .engine import WireError
-from .meeting import agree, compare, decline, meeting
+from .handshake import agree, compare, decline, meeting
 from .timeline import Timeline, Window, path_for_rank
 
 _TOPIC = "connecting"
@@ -34,11 +34,11 @@ class Connections:
         self.traced = False  # Whether any rank writes a timeline.
         self.connecting = False
         self._peers, self._timeout = peers, timeout
-        self._witness = witness_of(peers)
+        self._witness = detector_of(peers)
         self._data: Any = None
-        self._wire: GlooWire | None = None
-        self.teams: dict[Team, Wire] = {}
-        self._communicators: dict[Team, tuple[dist.ProcessGroup, torch.device]] = {}
+        self._wire: GlooBackend | None = None
+        self.teams: dict[Subgroup, Backend] = {}
+        self._communicators: dict[Subgroup, tuple[dist.ProcessGroup, torch.device]] = {}
 
     def open(
         self,
@@ -79,7 +79,7 @@ class Connections:
             verdict = self._witness.accuse(_TOPIC, overdue=False)
             raise FusedCommError(f"{verdict}. {error}" if verdict else str(error)) from error
 
-    def gloo(self) -> GlooWire:
+    def gloo(self) -> GlooBackend:
         """The first call waits for the other ranks' first."""
         if self._wire is None:
             limit, self.connecting = self._timeout + MARGIN_SECONDS, True
@@ -94,35 +94,35 @@ class Connections:
                     "the ranks could not connect over gloo; on a machine with several networks, "
                     f"name the right one in GLOO_SOCKET_IFNAME. The cause: {error}"
                 ) from error
-            self._wire, self.connecting = GlooWire(self._data), False
+            self._wire, self.connecting = GlooBackend(self._data), False
         return self._wire
 
-    def form(self, team: Team, device: torch.device) -> None:
+    def form(self, team: Subgroup, device: torch.device) -> None:
         """Give it a wire. Its ranks call this together."""
         if team in self.teams:
             return
         on_nccl = self._peers.uses_nccl(device)
         try:
             if team.size == 1:
-                self.teams[team] = LoopWire()
+                self.teams[team] = LocalBackend()
             elif on_nccl:
                 store = dist.PrefixStore(f"team {hash(team.ranks)}", self._store)
-                limit, witness = self._timeout + MARGIN_SECONDS, self._witness
+                limit, detector = self._timeout + MARGIN_SECONDS, self._witness
                 group = communicators.connect(
-                    self._peers, team, store, device, limit, lambda: witness.lost
+                    self._peers, team, store, device, limit, lambda: detector.lost
                 )
                 self._communicators[team] = group, device
-                self.teams[team] = NcclWire(group, inline=True)
+                self.teams[team] = NcclBackend(group, inline=True)
             else:
                 self.gloo()
                 gloo_groups.connect_team(self._data, team)
-                self.teams[team] = GlooWire(self._data, team)
+                self.teams[team] = GlooBackend(self._data, team)
         except (RuntimeError, TimeoutError) as error:
             ranks = name_ranks(self._peers.global_ranks()[each] for each in team.ranks)
             backend = "NCCL" if on_nccl else "gloo"
             raise WireError(f"{ranks} could not connect over {backend}: {error}") from error
 
-    def disband(self, team: Team, failed: bool = False) -> None:
+    def disband(self, team: Subgroup, failed: bool = False) -> None:
         self.teams.pop(team, None)
         if team in self._communicators:
             communicators.close(*self._communicators.pop(team), failed)

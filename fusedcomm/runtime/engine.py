@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from ..transport import streams
-from ..transport.collective import Collective, Finish, Wire
+from ..transport.collective import Backend, Collective, Finish
+from ..transport.control.detector import is_out_of_memory
 from ..transport.streams import Event
-from ..transport.witness import is_out_of_memory
 from .timeline import Timeline, profiled
 
 # Memory of transfers that a GPU may still be running after a failure. It is never reused.
@@ -61,7 +61,7 @@ class _Lane:
     of that stream can reuse it. gloo unpacks on another thread, and so on a second stream.
     """
 
-    wire: Wire
+    wire: Backend
     packing: streams.SideStream
     unpacking: streams.SideStream
 
@@ -81,7 +81,7 @@ class Engine:
 
     def __init__(
         self,
-        wire_for: Callable[[torch.device], Wire],
+        backend_for: Callable[[torch.device], Backend],
         timeline: Timeline | None,
         on_launch: Callable[[str], None],
         on_finished: Callable[[Transfer], None],
@@ -92,7 +92,7 @@ class Engine:
         self.completed = self.completed_bytes = 0  # and these by the completion thread.
         self.peak_bytes = 0
         self.awaited = threading.Event()  # Set while the host waits for a GPU: polls come sooner.
-        self._wire_for = wire_for
+        self._wire_for = backend_for
         self._timeline = timeline
         self._on_launch = on_launch
         self._on_finished = on_finished
@@ -120,7 +120,7 @@ class Engine:
     def devices(self) -> list[torch.device]:
         return list(self._lanes)
 
-    def wire(self, device: torch.device) -> Wire:
+    def wire(self, device: torch.device) -> Backend:
         return self._lane(device).wire
 
     def stalled(self, since: float) -> str | None:

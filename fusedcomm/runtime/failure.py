@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import DeadlineError, FusedCommError, MismatchError
-from ..transport.control import Message
-from ..transport.witness import Witness, describe
+from ..transport.control.detector import FailureDetector, describe
+from ..transport.control.star import Message
 from .engine import WireError
 
 _KINDS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
@@ -36,26 +36,26 @@ class Failure(NamedTuple):
         return cls(_KINDS.get(message["type"], FusedCommError)(message["fail"]), message["verdict"])
 
 
-def explain(error: BaseException, witness: Witness, topic: str) -> Failure:
+def explain(error: BaseException, detector: FailureDetector, topic: str) -> Failure:
     """If the fault may be another rank's, this calls the roll."""
-    text, verdict, rank = str(error), None, witness.rank
+    text, verdict, rank = str(error), None, detector.rank
     kind = type(error) if isinstance(error, FusedCommError) else FusedCommError
     if isinstance(error, (WireError, DeadlineError)):
         overdue = isinstance(error, DeadlineError)
         kind = DeadlineError if overdue else FusedCommError
-        if verdict := witness.accuse(topic, overdue, getattr(error, "ranks", ())):
+        if verdict := detector.accuse(topic, overdue, getattr(error, "ranks", ())):
             text = verdict if isinstance(error, HungUp) else f"{verdict}. Rank {rank} saw: {text}"
         elif not overdue and not isinstance(error, HungUp):
-            where = witness.whereabouts()
+            where = detector.whereabouts()
             text = f"rank {rank} has stopped{where}, though no other rank is lost: {text}"
     elif not isinstance(error, FusedCommError):
-        text = verdict = f"rank {rank} raised {describe(error)}{witness.whereabouts()}"
+        text = verdict = f"rank {rank} raised {describe(error)}{detector.whereabouts()}"
     elif re.match(rf"rank {rank}\b", text):
-        text = verdict = text.removesuffix(witness.whereabouts()) + witness.whereabouts()
-    elif witness.alone or isinstance(error, MismatchError) or text.startswith("rank "):
-        return Failure(error, witness.verdict if text == witness.verdict else None)
+        text = verdict = text.removesuffix(detector.whereabouts()) + detector.whereabouts()
+    elif detector.alone or isinstance(error, MismatchError) or text.startswith("rank "):
+        return Failure(error, detector.verdict if text == detector.verdict else None)
     else:
-        text = verdict = f"rank {rank} failed: {text}{witness.whereabouts()}"
+        text = verdict = f"rank {rank} failed: {text}{detector.whereabouts()}"
     failure = kind(text)
     wrapped = isinstance(error, (FusedCommError, WireError))
     failure.__cause__ = error.__cause__ if wrapped else error

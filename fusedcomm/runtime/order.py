@@ -1,6 +1,6 @@
 """What a session asks of the agreed and the planned order."""
 
-from ..transport.control import Message
+from ..transport.control.star import Message
 from .engine import Transfer
 
 

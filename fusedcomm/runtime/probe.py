@@ -11,7 +11,7 @@ from ..transport import streams
 from ..transport.collective import Collective, Kind
 from ..transport.routes import Route
 from .session import Session
-from .ticket import Bare
+from .work import FlatWork
 
 # "codes" is the traffic of an all-reduce of so many bytes of fp32 on the int8 wire.
 Pattern: TypeAlias = Kind | Literal["codes"]
@@ -96,10 +96,10 @@ def _pattern(kind: Pattern, route: Route, device: torch.device, nbytes: int) -> 
     return across if route.inner is None else route.within(rows, lambda: across)
 
 
-def _launch(session: Session, collective: Collective) -> Bare:
-    ticket = Bare(session, collective, _LABEL)
-    session.launch(ticket)
-    return ticket
+def _launch(session: Session, collective: Collective) -> FlatWork:
+    work = FlatWork(session, collective, _LABEL)
+    session.launch(work)
+    return work
 
 
 def _time(session: Session, lead: Collective, timed: list[Collective]) -> float:

@@ -22,13 +22,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import DeadlineError, FusedCommError
-from ..transport import claims, communicators, watchdog
-from ..transport.collective import Team, Wire
-from ..transport.control import Message
+from ..transport.backends import claims, communicators
+from ..transport.backends.select import backend_for
+from ..transport.collective import Backend, Subgroup
+from ..transport.control import watchdog
+from ..transport.control.detector import describe, detector_of, uncaught
+from ..transport.control.star import Message
 from ..transport.peers import Peers, name_ranks
-from ..transport.routes import Route, Routes, Staged
-from ..transport.wires import wire_for
-from ..transport.witness import describe, uncaught, witness_of
+from ..transport.routes import Route, Routes, StagedBackend
 from .connections import Connections
 from .engine import Engine, Transfer, WireError
 from .failure import Failure, HungUp, Overdue, explain
@@ -75,7 +76,7 @@ class Session:
         self.step = 0  # The one under way.
         self.meter = Meter()
         self.routes = Routes(*[Route(peers.rank, peers.world)] * 2)
-        self.witness = witness_of(peers)
+        self.detector = detector_of(peers)
         self._reported = False
         self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
         self._explaining = False
@@ -103,7 +104,9 @@ class Session:
     def start(self, order: Order) -> None:
         self.order = order
         self.engine = Engine(
-            lambda device: Staged(wire_for(self.peers, device, self._gloo, order), self._team),
+            lambda device: StagedBackend(
+                backend_for(self.peers, device, self._gloo, order), self._team
+            ),
             self.timeline,
             self.reach,
             self._finished,
@@ -112,13 +115,13 @@ class Session:
         )
         self._thread = threading.Thread(target=self._run, name="fusedcomm-schedule", daemon=True)
         _live.add(self)
-        self.witness.probes[self.topic] = self._standing
+        self.detector.probes[self.topic] = self._standing
         # Registered last, it runs first: before fc.init's hook takes the process group down.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         self._thread.start()
 
-    def form_teams(self, device: torch.device, *teams: Team) -> None:
+    def form_subgroups(self, device: torch.device, *teams: Subgroup) -> None:
         """Before a collective among one of them. All ranks call it, each with its own."""
         try:
             for team in teams:
@@ -127,13 +130,13 @@ class Session:
             self.fail(error)
             self.raise_if_stopped()
 
-    def disband(self, team: Team) -> None:
+    def disband(self, team: Subgroup) -> None:
         """Free it for good. Its ranks call this with none of its collectives in flight."""
         self._connections.disband(team)
 
     def reach(self, operation: str | None = None) -> None:
         """Sessions of one group share a witness, and each has its own count of steps."""
-        self.witness.reach(operation, self.step)
+        self.detector.reach(operation, self.step)
 
     def end_step(self, device: torch.device | None = None) -> None:
         """With a `device`, steps are timed on its current stream."""
@@ -225,7 +228,7 @@ class Session:
             others = isinstance(error, (WireError, DeadlineError))  # It may be another rank's.
             if isinstance(error, WireError):
                 self._broken.wait(_REASON_SECONDS)
-            outcome = (others and self._reason) or explain(error, self.witness, self.topic)
+            outcome = (others and self._reason) or explain(error, self.detector, self.topic)
             outcome = (others and self._reason) or outcome
         finally:
             self._settle(outcome)
@@ -278,8 +281,10 @@ class Session:
 
     def _excuse(self, reason: str) -> str:
         """If another rank's fault has made this one give up, the others are told of that."""
-        witness = self.witness
-        return witness.verdict or f"rank {witness.rank} cancelled: {reason}{witness.whereabouts()}"
+        detector = self.detector
+        return (
+            detector.verdict or f"rank {detector.rank} cancelled: {reason}{detector.whereabouts()}"
+        )
 
     def _await_end(self, patience: float | None, reason: str) -> None:
         progress, since = self.engine.completed, time.monotonic()
@@ -296,7 +301,7 @@ class Session:
         with self.changed:
             if self.failure is None and not self._over:
                 if outcome.verdict is not None:
-                    self.witness.conclude(outcome.verdict)
+                    self.detector.conclude(outcome.verdict)
                 self._outcome, self.failure = outcome, outcome.error
             self._explaining = False
             self.changed.notify_all()
@@ -308,12 +313,12 @@ class Session:
         waiting = (waiting or self._connections.connecting) if held_up is None else held_up
         return waiting, self.engine.launched + meetings
 
-    def _team(self, team: Team) -> Wire:
+    def _team(self, team: Subgroup) -> Backend:
         if (wire := self._connections.teams.get(team)) is None:
             raise WireError("its connections are closed")
         return wire
 
-    def _gloo(self) -> Wire:
+    def _gloo(self) -> Backend:
         try:
             return self._connections.gloo()
         except WireError as error:
@@ -407,7 +412,7 @@ class Session:
         self._ending, self._final_count = None, message["count"]
         self.stopped = FusedCommError(self._why_ending(message))
         if message.get("cancel"):
-            self.witness.conclude(message["cancel"])
+            self.detector.conclude(message["cancel"])
         self.order.abandon()
 
     def _why_ending(self, message: Message) -> str:
@@ -426,7 +431,7 @@ class Session:
         if self.stopped is None and self.cancelled:
             self._say_once("cancel", self.cancelled)
         if self.stopped is None and self.closing and self.order.drained() and engine.idle:
-            notice = {"cancel": self.parting, "where": self.witness.whereabouts()}
+            notice = {"cancel": self.parting, "where": self.detector.whereabouts()}
             self._say_once("leave", {"count": engine.launched, **notice})
         if self.stopped is not None:
             if engine.launched > self._final_count:  # The rank that left will never answer these.
@@ -479,7 +484,7 @@ class Session:
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.
             self.log(failure)
-        del self.witness.probes[self.topic]
+        del self.detector.probes[self.topic]
         _live.discard(self)
 
 

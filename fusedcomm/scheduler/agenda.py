@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..buffers import layout
-from ..transport import lines
+from ..transport import alignment
 from .settings import Sizes
 from .spec import Spec, parse_spec
 
@@ -57,7 +57,7 @@ def cut(
         elif numel <= most or spec.immediate:
             bounds = [0, numel]
         else:
-            bounds = lines.even_bounds(numel, most, itemsize, spec.device_type)
+            bounds = alignment.even_bounds(numel, most, itemsize, spec.device_type)
         kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype, spec.coded
         # One large tensor needs no copy if it travels by itself.
         large = len(run.bounds) == 2 and 2 * numel * width >= max(sizes.fusion_bytes, _LARGE_BYTES)

@@ -21,8 +21,9 @@ from ..runtime import probe
 from ..runtime.engine import Transfer
 from ..runtime.order import Order
 from ..runtime.session import Session
-from ..transport import claims, streams
-from ..transport.control import Message
+from ..transport import streams
+from ..transport.backends import claims
+from ..transport.control.star import Message
 from .batch import Batch, Part
 from .handle import Book, Job
 from .leader import Leader

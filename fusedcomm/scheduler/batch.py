@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..buffers import images, layout
-from ..buffers.coder import Coder
+from ..buffers import layout
 from ..buffers.copier import Copier
 from ..buffers.staging import Staging
+from ..codecs.int8 import blocks, codec
+from ..codecs.int8.quantizer import Quantizer
 from ..errors import FusedCommError
 from ..runtime.engine import Transfer
-from ..transport import coded, lines, streams
+from ..transport import alignment, streams
 from ..transport.collective import Collective, scales
 from ..transport.peers import Peers
 from ..transport.routes import Route
@@ -98,8 +99,8 @@ class Batch(Transfer):
         route, device = Route(self._peers.rank, self._peers.world), self.device
         shapes = tuple([tensor.shape for tensor in shards])
         if not self._spec.sharded:
-            coder = coded.dealing(shapes, spans, self._dtype, device, route.world)
-            reduction = coded.Reduction(shards, coder, route, self._spec.op)
+            coder = codec.dealing(shapes, spans, self._dtype, device, route.world)
+            reduction = codec.Reduction(shards, coder, route, self._spec.op)
             self._drain = reduction.drain
             return reduction.collective
         whole_shapes = tuple([tensor.shape for tensor in wholes])
@@ -108,7 +109,7 @@ class Batch(Transfer):
         coder.encode(wholes, rows, 1 / route.world if self._spec.op == "avg" else 1.0)
         sums = torch.empty(copier.layout.numel, dtype=torch.float32, device=device)
         self._drain = functools.partial(copier.unpack, shards, sums)
-        return coded.add_up(route, coder.image.row, rows, None, sums)
+        return codec.add_up(route, coder.image.row, rows, None, sums)
 
     def _collect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], tuple[layout.Span, ...]]:
         shards: list[torch.Tensor] = []
@@ -140,7 +141,7 @@ def _staged(
     shapes = tuple([tensor.shape for tensor in tensors])
     device = tensors[0].device
     copier = _copier(shapes, spans, dtype, device, world, padded)
-    copied = copied or lines.cut_askew(copier.layout, dtype, device)
+    copied = copied or alignment.cut_askew(copier.layout, dtype, device)
     return Staging(tensors, copier, dtype, device, copied)
 
 
@@ -155,7 +156,7 @@ def _copier(
 ) -> Copier:
     part = layout.in_order(spans, layout.alignment(dtype.itemsize))
     if padded:
-        part = lines.filled(part, dtype)
+        part = alignment.filled(part, dtype)
     if world > 1:
         part = layout.rank_major(part, [shape.numel() for shape in shapes], world)
     return Copier(part, shapes, [dtype] * len(shapes), dtype, device)
@@ -169,10 +170,10 @@ def _scattering(
     dtype: torch.dtype,
     device: torch.device,
     world: int,
-) -> tuple[Coder, Copier]:
+) -> tuple[Quantizer, Copier]:
     """The ranks agree only on the sizes of a reduce-scatter, so its tensors count as 1-D."""
     numels = [shape.numel() for shape in wholes]
-    one = images.dealt(spans, [images.is_exact([numel], world) for numel in numels], 1)
-    image = images.Image(layout.rank_major(one.layout, numels, world), one.row, world)
+    one = blocks.dealt(spans, [blocks.is_exact([numel], world) for numel in numels], 1)
+    image = blocks.QuantizedLayout(layout.rank_major(one.layout, numels, world), one.row, world)
     copier = Copier(one.layout, shards, [dtype] * len(shards), torch.float32, device)
-    return Coder(image, wholes, dtype, device), copier
+    return Quantizer(image, wholes, dtype, device), copier

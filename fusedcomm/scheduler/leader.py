@@ -6,7 +6,7 @@ from typing import Any
 
 from ..runtime.failure import Overdue
 from ..runtime.session import Session
-from ..transport.control import Message
+from ..transport.control.star import Message
 from ..transport.peers import first_difference, name_ranks
 from .agenda import Agenda, Load, Waiting, is_small
 from .pace import Pace

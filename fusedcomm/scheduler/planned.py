@@ -6,7 +6,7 @@ import time
 from ..buffers.layout import shard_numel
 from ..errors import DeadlineError, FusedCommError, InputError
 from ..planning.plan import Operation, Plan
-from ..runtime.replay import Replay
+from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
 from .batch import Batch, Part
 from .handle import Book, Job
@@ -14,7 +14,7 @@ from .handle import Book, Job
 _COLLECTIVES = {"gather": "all_gather", "regather": "all_gather"}
 
 
-class PlannedOrder(Replay):
+class PlannedOrder(ProgramOrderQueue):
     """An operation goes when its parameters are submitted and the one before has gone.
 
     After the last, the plan starts again.

@@ -12,18 +12,19 @@ import torch
 
 from ..buffers import checks
 from ..buffers.checks import Tensors
-from ..buffers.coder import precompile_codes
 from ..buffers.copier import precompile
+from ..codecs.int8 import codec
+from ..codecs.int8.quantizer import precompile_codes
 from ..errors import InputError
 from ..planning.plan import Plan
-from ..runtime.meeting import decline
+from ..runtime.handshake import decline
 from ..runtime.session import Session
 from ..runtime.timeline import Window, profiled
 from ..runtime.variables import parse_path, parse_plan, setting
-from ..transport import coded, streams
+from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
+from ..transport.control.detector import describe
 from ..transport.peers import Group, Peers
-from ..transport.witness import describe
 from .agreed import AgreedOrder
 from .arguments import check_pairs, read_priority, read_weights
 from .handle import Book, Callback, Handle, Job
@@ -250,9 +251,9 @@ class Scheduler:
             op = op_name(op)
             root = 0 if src is None else self._peers.from_global(src, "src")
             tensors, rows = self._check(kind, local, whole, op)
-            if narrow := wire_dtype is not None and coded.is_wanted(wire_dtype):
+            if narrow := wire_dtype is not None and codec.is_wanted(wire_dtype):
                 for index, tensor in enumerate(tensors):
-                    if problem := coded.flaw(op, tensor.dtype):
+                    if problem := codec.flaw(op, tensor.dtype):
                         raise InputError(f"tensor {index}: {problem}")
             if type(priority) is not int:
                 priority = read_priority(priority)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..collectives.blocking import describe_tensor
 from ..transport.collective import Kind
-from ..transport.fused import describe_tensor
 
 _SPECS_KEPT = 4096
 

@@ -1,1 +1,1 @@
-"""fc.parallelize: replicated and sharded training, as plans that the scheduler replays."""
+"""fc.parallelize: its API, its checks, and `TrainingState`, the one object that others talk to."""

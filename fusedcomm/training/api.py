@@ -15,27 +15,32 @@ from ..errors import InputError
 from ..planning.placement import PLACEMENTS, mode_of, nearest
 from ..planning.plan import Plan
 from ..planning.profile import Profile
-from ..runtime.meeting import decline
-from ..runtime.replay import Replay
+from ..runtime.handshake import decline
+from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
-from ..runtime.ticket import Ticket
 from ..runtime.timeline import Window
 from ..runtime.variables import parse_path, parse_plan, setting
+from ..runtime.work import Work
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
-from . import checks, elementwise, nodes, precision, scopes
+from . import checks, scopes
+from .autotune import nodes
 from .clipping import clip
+from .hooks import precision
+from .init.pretrained import Pretrained
+from .optim import rules
 from .options import Options
-from .parallel import Optimizer, Parallel
-from .params import collect
-from .pretrained import Pretrained
+from .params.param import collect
+from .state import Optimizer, TrainingState
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizers)
 
 _WHAT = "call fc.parallelize"
-_parallels: "weakref.WeakValueDictionary[int, Parallel]" = weakref.WeakValueDictionary()  # By id.
+_parallels: "weakref.WeakValueDictionary[int, TrainingState]" = (
+    weakref.WeakValueDictionary()
+)  # By id.
 
 
 def parallelize(
@@ -122,9 +127,9 @@ def parallelize(
         path = setting("timeline", timeline, parse_path)
         window = Window.read(timeline_steps, timeline_bytes)
         given = None if plan is None else parse_plan(plan, "plan")
-        optimizers, others = as_optimizers(optimizer), parallels()
+        optimizers, others = as_optimizers(optimizer), training_states()
         checks.check_free(model, others)
-        elementwise.declare(optimizers, declare, [o for each in others for o in each.optimizers])
+        rules.declare(optimizers, declare, [o for each in others for o in each.optimizers])
         stored = isinstance(init, (str, os.PathLike))
         if not (stored or init is None or callable(init)):
             raise InputError(f"init: expected a folder or a function, got {init!r}")
@@ -169,19 +174,19 @@ def parallelize(
     shared |= {"the tensors of init": source.digest} if isinstance(source, Pretrained) else {}
     terms = [(name, str(value)) for name, value in shared.items()]
     terms += checks.describe(model, params, is_local, options.broadcast_buffers)
-    terms += elementwise.describe(optimizers)
+    terms += rules.describe(optimizers)
     terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT, window)
-    replay = Replay(session)
-    session.start(replay)
+    queue = ProgramOrderQueue(session)
+    session.start(queue)
     try:
-        parallel = Parallel(model, optimizers, params, is_local, options, replay)
-        parallel.start(allowed)
+        training = TrainingState(model, optimizers, params, is_local, options, queue)
+        training.start(allowed)
     except BaseException as error:
         session.fail(error)
         session.close(cancel="fc.parallelize failed")
         raise
-    _parallels[id(model)] = parallel
+    _parallels[id(model)] = training
     return model, optimizer
 
 
@@ -191,7 +196,7 @@ def release(model: nn.Module) -> None:
     They may then be changed, and parallelized anew. After a rank was lost, a model without shards
     is released on each survivor by itself.
     """
-    take_down(parallel_of(model))
+    take_down(training_state(model))
 
 
 @contextmanager
@@ -204,9 +209,9 @@ def gathered(module: nn.Module) -> Iterator[None]:
         raise InputError(f"module: expected an nn.Module, got {type(module).__name__}")
     wanted, inside = set(map(id, module.parameters())), False
     with ExitStack() as stack:
-        for parallel in parallels():
-            if params := [param for param in parallel.params if id(param.parameter) in wanted]:
-                stack.enter_context(scopes.gathered(parallel, params))
+        for training in training_states():
+            if params := [param for param in training.params if id(param.parameter) in wanted]:
+                stack.enter_context(scopes.gathered(training, params))
                 inside = True
         if wanted and not inside:
             raise InputError(
@@ -222,14 +227,14 @@ def join(model: nn.Module) -> AbstractContextManager[None]:
     Such a rank counts as zero in each average. At the end all take the weights, buffers and
     optimizer state of the last one to run out.
     """
-    return scopes.join(parallel_of(model))
+    return scopes.join(training_state(model))
 
 
 def synchronize(model: nn.Module) -> None:
     """Finish every pending transfer and step. It starts no collective, so one rank may call it."""
-    parallel = parallel_of(model)
-    parallel.synchronize()
-    if isinstance(last := parallel.replay.last, Ticket):
+    training = training_state(model)
+    training.synchronize()
+    if isinstance(last := training.queue.last, Work):
         last.wait()  # On NCCL this leaves the current stream behind it; the host goes on.
 
 
@@ -237,36 +242,36 @@ def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
     """Clip the gradients by their norm over all ranks, in any mode, and return that norm."""
-    return clip(parallel_of(model), float(max_norm), float(norm_type), error_if_nonfinite)
+    return clip(training_state(model), float(max_norm), float(norm_type), error_if_nonfinite)
 
 
 def plan_of(model: nn.Module) -> Plan | None:
     """The plan that the model follows, or None while its first steps are being observed."""
-    return parallel_of(model).tuner.plan
+    return training_state(model).tuner.plan
 
 
 def profile_of(model: nn.Module) -> Profile | None:
     """What the first steps measured. None until they are over, or if a plan was given."""
-    return parallel_of(model).tuner.profile
+    return training_state(model).tuner.profile
 
 
-def parallel_of(model: nn.Module) -> Parallel:
+def training_state(model: nn.Module) -> TrainingState:
     if isinstance(model, nn.Module):
         for candidate in (model, _torch.uncompiled(model)):
-            if (parallel := _parallels.get(id(candidate))) is not None:
-                return parallel
+            if (training := _parallels.get(id(candidate))) is not None:
+                return training
     raise InputError(
         f"expected a model from fc.parallelize, got a {type(model).__name__} that is not"
     )
 
 
-def parallels() -> list[Parallel]:
+def training_states() -> list[TrainingState]:
     return list(_parallels.values())
 
 
-def take_down(parallel: Parallel, state_on_cpu: bool = False) -> None:
-    scopes.release(parallel, state_on_cpu)
-    del _parallels[id(parallel.model)]
+def take_down(training: TrainingState, state_on_cpu: bool = False) -> None:
+    scopes.release(training, state_on_cpu)
+    del _parallels[id(training.model)]
 
 
 def as_optimizers(given: Optimizers) -> list[Optimizer]:

@@ -7,22 +7,23 @@ import torch
 from torch import nn
 
 from ..buffers.overlap import overlapping_pairs
+from ..collectives.blocking import describe_tensor
 from ..errors import InputError
 from ..planning.plan import Plan
-from ..transport.fused import describe_tensor
 from ..units import format_bytes
-from . import deferred, elementwise, owners, profiling
+from .autotune import profiling
+from .optim import owners, partial_step, rules
 from .options import Options
-from .parallel import Parallel
-from .params import Param, tensors_of
-from .runner import check_limit
-from .shards import check_apart
+from .params.param import Param, tensors_of
+from .params.shards import check_apart
+from .schedule.reductions import check_limit
+from .state import TrainingState
 
 Optimizer = torch.optim.Optimizer
 _SHARDED = ("optimizer", "parameters")
 
 
-def check_free(model: nn.Module, others: Iterable[Parallel]) -> None:
+def check_free(model: nn.Module, others: Iterable[TrainingState]) -> None:
     taken = {id(param.parameter) for other in others for param in other.params}
     for name, parameter in model.named_parameters():
         if id(parameter) in taken:
@@ -41,7 +42,7 @@ def place_leanly(
     whole_only = set() if optimizers else {id(param.parameter) for param in params}
     for optimizer in optimizers:
         try:
-            elementwise.check(optimizer, {id(param.parameter) for param in params})
+            rules.check(optimizer, {id(param.parameter) for param in params})
         except InputError:
             whole_only |= set(map(id, tensors_of(optimizer)))
     real = [param for param in params if not param.parameter.is_meta]
@@ -61,7 +62,10 @@ def place_leanly(
 
 
 def check_placed(
-    params: list[Param], optimizers: list[Optimizer], options: Options, others: Iterable[Parallel]
+    params: list[Param],
+    optimizers: list[Optimizer],
+    options: Options,
+    others: Iterable[TrainingState],
 ) -> None:
     placements = {param.placement for param in params}
     for name in ("memory_limit_bytes", "init")[: 1 + callable(options.init)]:
@@ -83,14 +87,14 @@ def check_placed(
         _check_plan(options.plan, params, options)
     if options.overlap_forward or not placements.isdisjoint(_SHARDED):
         for optimizer in optimizers:
-            elementwise.check_parts(optimizer, {id(param.parameter) for param in params})
+            rules.check_parts(optimizer, {id(param.parameter) for param in params})
     if placements.isdisjoint(_SHARDED):
         return
     if not optimizers:
         raise InputError(f"optimizer: expected one with shard={options.shard!r}, got none")
     placed = {id(param.parameter) for param in params if param.placement in _SHARDED}
     for optimizer in optimizers if options.shard != "auto" else ():
-        elementwise.check(optimizer, placed)
+        rules.check(optimizer, placed)
     sharded = {p: None for p in params if p.placement in _SHARDED[0 if p.trainable else 1 :]}
     check_apart(list(sharded), [param for param in params if param not in sharded])
     freed = (param for param in params if param.placement == "parameters")
@@ -113,10 +117,10 @@ def check_budget(
         return options
     coded = [p for p in params if p.trainable and p.placement != "local"]
     reserved = sum(4 * param.numel for param in coded) if options.error_feedback else 0
-    for optimizer in filter(elementwise.owned.get, optimizers):
+    for optimizer in filter(rules.owned.get, optimizers):
         held = set(map(id, tensors_of(optimizer)))
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
-        in_rounds = deferred.why_undivided(optimizer, optimizer.step) is None
+        in_rounds = partial_step.why_undivided(optimizer, optimizer.step) is None
         reserved += owners.extra_bytes(owned, world, in_rounds)
     least = profiling.least_budget_unobserved(params, optimizers, world, options, allowed)
     least += reserved

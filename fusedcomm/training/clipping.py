@@ -2,31 +2,31 @@
 
 import torch
 
-from .._torch import unguarded
+from .._torch import no_torch_function
 from ..errors import FusedCommError
-from .grad_calls import Norm
-from .gradients import own_norms
-from .parallel import Parallel
+from .grads.calls import Norm
+from .grads.proxy import own_norms
+from .state import TrainingState
 
 
 @torch.no_grad()
 def clip(
-    parallel: Parallel, max_norm: float, order: float, error_if_nonfinite: bool
+    training: TrainingState, max_norm: float, order: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
     """Replicated gradients count once. Shards and local ones count on every rank."""
-    scattered = parallel.stepper.scattered
+    scattered = training.stepper.scattered
     spread = scattered.spread.entries
     apart = {
-        id(p.parameter) for p in parallel.params if p.shard is not None or p.placement == "local"
+        id(p.parameter) for p in training.params if p.shard is not None or p.placement == "local"
     }
-    parameters = list(parallel.model.parameters())
+    parameters = list(training.model.parameters())
     alike = [g for each in parameters if id(each) not in apart and (g := each.grad) is not None]
     if not spread:
         norm = torch.nn.utils.get_total_norm(alike, order)
     else:
         if order <= 0:
             raise FusedCommError(f"norm_type: expected a positive number with shards, got {order}")
-        with unguarded():
+        with no_torch_function():
             norms = own_norms(Norm(alike, order, None)) if alike else []
             scattered.follow_shards()
             label = f"the norm of fc.clip_grad_norm_ to {max_norm} in the {order:g}-norm"
@@ -34,7 +34,7 @@ def clip(
             tabled = scattered.spread.table.read(spread, order)
         norm = torch.linalg.vector_norm(torch.cat([tabled, *map(torch.atleast_1d, norms)]), order)
         wide = any(
-            param.master_dtype in (torch.float64, torch.complex128) for param in parallel.params
+            param.master_dtype in (torch.float64, torch.complex128) for param in training.params
         )
         norm = norm if wide else norm.float()
     if error_if_nonfinite and not norm.isfinite():

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..buffers import layout
-from ..buffers.coder import precompile_codes
+from ..codecs.int8 import codec
+from ..codecs.int8.quantizer import precompile_codes
 from ..errors import FusedCommError, InputError
-from ..runtime.meeting import decline
-from ..runtime.replay import Replay
+from ..runtime.handshake import decline
+from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
-from ..runtime.ticket import Ticket
 from ..runtime.variables import setting
-from ..transport import coded
+from ..runtime.work import Work
 from ..transport.collective import Collective
 from ..transport.peers import Peers
 from ..units import parse_timeout
@@ -48,7 +48,7 @@ def register_ddp_hook(
         seconds = setting("timeout", timeout, parse_timeout)
         trained = {name: p for name, p in ddp_model.module.named_parameters() if p.requires_grad}
         for name, parameter in trained.items():
-            if problem := coded.flaw("avg", parameter.dtype):
+            if problem := codec.flaw("avg", parameter.dtype):
                 raise InputError(f"parameter {name!r}: {problem}")
         for name, module in ddp_model.module.named_modules():
             if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse:
@@ -68,7 +68,7 @@ def register_ddp_hook(
     weakref.finalize(ddp_model, session.request_close).atexit = False
 
 
-class _Buckets(Replay):
+class _Buckets(ProgramOrderQueue):
     """DDP waits for futures, which have no deadline. So a session that stops ends them."""
 
     def __init__(self, session: Session) -> None:
@@ -85,7 +85,7 @@ class _Buckets(Replay):
                 future.set_exception(error)
 
 
-class _Average(Ticket):
+class _Average(Work):
     def __init__(self, order: _Buckets, bucket: dist.GradBucket) -> None:
         self._order, self._flat = order, bucket.buffer()
         self._tensors = bucket.gradients()
@@ -95,8 +95,8 @@ class _Average(Ticket):
     def pack(self) -> Collective:
         route, shapes = self._session.routes.replicated, tuple(t.shape for t in self._tensors)
         spans = tuple(layout.whole(shape.numel() for shape in shapes))
-        coder = coded.dealing(shapes, spans, self._flat.dtype, self.device, route.world)
-        self._reduction = coded.Reduction(self._tensors, coder, route, "avg")
+        coder = codec.dealing(shapes, spans, self._flat.dtype, self.device, route.world)
+        self._reduction = codec.Reduction(self._tensors, coder, route, "avg")
         return self._reduction.collective
 
     def unpack(self) -> None:

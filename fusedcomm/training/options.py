@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..planning.plan import Plan
-from .pretrained import Pretrained
+from .init.pretrained import Pretrained
 
 
 class Options(NamedTuple):

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..runtime.meter import WINDOW
 from ..transport.collective import Collective
-from .api import parallel_of
+from .api import training_state
 
 _HOST_BYTES = 64
 _SLOW = 1.1  # Of the other ranks' median compute.
@@ -57,11 +57,11 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """Each rank's compute and waiting in the latest steps. All ranks call it, and get the same."""
-    parallel = parallel_of(model)
-    replay, session = parallel.replay, parallel.session
-    parallel.runner.joining.refuse("fc.report")
+    training = training_state(model)
+    queue, session = training.queue, training.session
+    training.runner.joining.refuse("fc.report")
     session.meter.skip()
-    replay.meet("fc.report")
+    queue.barrier("fc.report")
     # A row for each of the latest steps, by its number: whether it was timed, and its two times.
     own = torch.zeros(WINDOW, 3, dtype=torch.float64, device="cpu")
     for step, seconds, waiting in session.meter.read(session.timeout):
@@ -69,8 +69,8 @@ def report(model: nn.Module) -> Report:
             own[age] = own.new_tensor([1, seconds, waiting])
     host = bytearray(socket.gethostname().encode()[:_HOST_BYTES].ljust(_HOST_BYTES))
     sent = torch.cat([torch.frombuffer(host, dtype=torch.uint8), own.view(-1).view(torch.uint8)])
-    rows = torch.empty(session.peers.world, len(sent), dtype=torch.uint8, device=parallel.device)
-    replay.start(Collective("all_gather", sent.to(parallel.device), rows), "fc.report")()
+    rows = torch.empty(session.peers.world, len(sent), dtype=torch.uint8, device=training.device)
+    queue.start(Collective("all_gather", sent.to(training.device), rows), "fc.report")()
     rows = rows.cpu()
     hosts = [row[:_HOST_BYTES].numpy().tobytes().decode(errors="replace").strip() for row in rows]
     table = rows[:, _HOST_BYTES:].contiguous().view(torch.float64).view(len(rows), WINDOW, 3)

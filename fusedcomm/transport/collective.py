@@ -27,7 +27,7 @@ _APPLY: dict[str, Callable[..., object]] = {
 NATIVE = (*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64)
 
 
-class Team(NamedTuple):
+class Subgroup(NamedTuple):
     """Some of a group's ranks, and which of them this one is."""
 
     ranks: tuple[int, ...]
@@ -48,7 +48,7 @@ class Collective(NamedTuple):
     An all-to-all sends the parts of `local` and fills those of `rows`, which is then 1-D. `splits`
     has the elements that go to each rank, and those that come from each.
 
-    `among` and `sequel` need a wire that is `routes.Staged`. The sequel is called when this
+    `among` and `sequel` need a wire that is `routes.StagedBackend`. The sequel is called when this
     collective has finished, and may return the next.
     """
 
@@ -59,7 +59,7 @@ class Collective(NamedTuple):
     root: int = 0
     mark: int = 0
     splits: tuple[Sequence[int], Sequence[int]] = (), ()
-    among: Team | None = None
+    among: Subgroup | None = None
     sequel: Sequel | None = None
     turn: tuple[int, int] | None = None
 
@@ -83,7 +83,7 @@ class Collective(NamedTuple):
         return self._replace(local=self.local.view(dtype), rows=viewed, op=op)
 
 
-class Wire(Protocol):
+class Backend(Protocol):
     """Carries collectives. Every rank starts the same ones, and finishes them, in one order."""
 
     on_stream: bool
@@ -92,7 +92,7 @@ class Wire(Protocol):
     def start(self, collective: Collective) -> Finish: ...
 
 
-class LoopWire:
+class LocalBackend:
     """The wire of a world of one."""
 
     on_stream = True

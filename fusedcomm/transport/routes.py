@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from .collective import Collective, Finish, Sequel, Team, Wire
+from .collective import Backend, Collective, Finish, Sequel, Subgroup
 
 Tensor = torch.Tensor
 
@@ -28,9 +28,9 @@ Tensor = torch.Tensor
 class Route:
     """Straight among all ranks. Each method returns the first stage; `then` follows the last."""
 
-    inner: Team | None = None
-    outer: Team | None = None
-    among: Team | None = None  # The ranks that have one whole between them, if not all.
+    inner: Subgroup | None = None
+    outer: Subgroup | None = None
+    among: Subgroup | None = None  # The ranks that have one whole between them, if not all.
     copies = 1  # How many ranks have each shard,
     counts = True  # and whether this is the first of them.
 
@@ -74,12 +74,12 @@ class Route:
 class TwoLevels(Route):
     """See Note [Levels]. A buffer for `all_reduce` must divide by the number of ranks."""
 
-    inner: Team
-    outer: Team
+    inner: Subgroup
+    outer: Subgroup
 
     def __init__(self, rank: int, table: Sequence[Sequence[int]]) -> None:
         super().__init__(rank, sum(map(len, table)))
-        self.inner, self.outer = teams_of(rank, table)
+        self.inner, self.outer = subgroups_of(rank, table)
         self.order = [each for column in zip(*table) for each in column]
         self.place = self.order.index(rank)
 
@@ -107,12 +107,12 @@ class TwoLevels(Route):
 class Replicas(Route):
     """Each inner team has all the shards, and each outer team the copies of one."""
 
-    inner: Team
-    outer: Team
+    inner: Subgroup
+    outer: Subgroup
 
     def __init__(self, rank: int, world: int, shards: int) -> None:
         super().__init__(rank, world)
-        self.inner, self.outer = teams_of(rank, consecutive(world, shards))
+        self.inner, self.outer = subgroups_of(rank, consecutive(world, shards))
         self.among, self.copies, self.counts = self.inner, self.outer.size, not self.outer.own
         self.shard = self.place = self.inner.own
         self.shards, self.order = shards, range(shards)
@@ -142,20 +142,22 @@ def grouped(nodes: Sequence[Hashable]) -> list[list[int]]:
     return list(table.values())
 
 
-def teams_of(rank: int, table: Sequence[Sequence[int]]) -> tuple[Team, Team]:
+def subgroups_of(rank: int, table: Sequence[Sequence[int]]) -> tuple[Subgroup, Subgroup]:
     line = next(each for each in table if rank in each)
     column = [each[line.index(rank)] for each in table]
-    return Team(tuple(line), line.index(rank)), Team(tuple(column), column.index(rank))
+    return Subgroup(tuple(line), line.index(rank)), Subgroup(tuple(column), column.index(rank))
 
 
-class Staged:
+class StagedBackend:
     """A wire that also carries collectives which have a sequel, or are among a team.
 
     A later stage starts when the one before it finishes, perhaps on another thread. So it is paired
     with the other ranks' by the `turn` that the first stage drew.
     """
 
-    def __init__(self, whole: Wire, of_team: Callable[[Team], Wire] | None = None) -> None:
+    def __init__(
+        self, whole: Backend, of_team: Callable[[Subgroup], Backend] | None = None
+    ) -> None:
         self.on_stream = whole.on_stream
         self._whole, self._of_team = whole, of_team
         self._turns = itertools.count()

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.checkpoint import background, parts
+from fusedcomm.checkpoint import background
+from fusedcomm.checkpoint.storage import parts
 from tests.checkpoint.jobs import Job, assert_holds, assert_tidy, refusal
 from tests.support import ranks
 from tests.training.harness import MODES

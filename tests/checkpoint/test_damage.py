@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.checkpoint import parts
+from fusedcomm.checkpoint.storage import parts
 from tests.checkpoint.jobs import Job, on_first, refusal
 from tests.support import ranks
 

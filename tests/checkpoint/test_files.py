@@ -13,8 +13,8 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm import jsonfile
-from fusedcomm.checkpoint import parts, pointer
-from fusedcomm.training.pretrained import INDEX, SINGLE, Pretrained
+from fusedcomm.checkpoint.storage import parts, pointer
+from fusedcomm.training.init.pretrained import INDEX, SINGLE, Pretrained
 from tests.checkpoint.jobs import refusal
 from tests.training.harness import quick_plans
 

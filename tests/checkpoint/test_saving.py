@@ -18,7 +18,8 @@ import safetensors
 import torch
 
 import fusedcomm as fc
-from fusedcomm.checkpoint import background, parts
+from fusedcomm.checkpoint import background
+from fusedcomm.checkpoint.storage import parts
 from tests.checkpoint.jobs import Job, assert_holds, assert_tidy, on_first, refusal
 from tests.support import ranks
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import fusedcomm as fc
-from fusedcomm.checkpoint import waiting
-from fusedcomm.training.api import parallel_of
+from fusedcomm.runtime import slow_io
+from fusedcomm.training.api import training_state
 from tests.checkpoint import reference
 from tests.checkpoint.jobs import await_file
 from tests.support import ranks
@@ -42,7 +42,7 @@ class Loop:
         with quick_plans(None if clips else 1):
             fc.parallelize(self.model, self.optimizer, **{"timeout": 60, **MODES[mode], **options})
             self.train(STEPS)
-        self.parallel = parallel_of(self.model)
+        self.parallel = training_state(self.model)
         fc.synchronize(self.model)
         fc.barrier()
 
@@ -221,7 +221,7 @@ def _another_job(folder):
 
 @pytest.mark.parametrize("why", ["hold a part", "cut short", "another job"])
 def test_a_survivor_that_would_do_harm_is_refused(why, tmp_path):
-    other = waiting.start(lambda: why == "another job" and _another_job(tmp_path))
+    other = slow_io.start(lambda: why == "another job" and _another_job(tmp_path))
     ranks.run(2, _refused, tmp_path, why, lost=[1])
     other.result(60)
     expected = STEPS, reference.states(2, STEPS, False)[STEPS]

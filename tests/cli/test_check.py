@@ -13,9 +13,9 @@ import torch
 
 from fusedcomm.buffers import path
 from fusedcomm.buffers.copier import Copier
+from fusedcomm.collectives import blocking
 from fusedcomm.measure import checks, environment, network
-from fusedcomm.training.ops import Reduce
-from fusedcomm.transport import fused
+from fusedcomm.training.comm.reduce import Reduce
 from tests.cli.running import run
 from tests.support import ranks
 
@@ -67,7 +67,7 @@ def test_a_mode_that_does_not_give_the_weights_of_ddp_is_named():
 
 
 def _break_broadcast(rank):
-    fused.broadcast = mock.Mock(side_effect=RuntimeError("connection closed"))
+    blocking.broadcast = mock.Mock(side_effect=RuntimeError("connection closed"))
 
 
 def test_a_collective_that_raises_still_leaves_a_report():

@@ -9,8 +9,8 @@ import torch
 
 import fusedcomm as fc
 from fusedcomm import _torch
-from fusedcomm.planning import baselines
-from fusedcomm.training import profiling
+from fusedcomm.planning.cost import baselines
+from fusedcomm.training.autotune import profiling
 from tests.support.gpus import full_except, on_gpus
 from tests.training import compiling
 from tests.training.compiling import Way, same_as_ddp

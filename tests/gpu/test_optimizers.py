@@ -2,11 +2,11 @@
 
 import pytest
 
+from tests.codecs.test_residuals import spikes
 from tests.support.gpus import on_gpus
+from tests.training.grads.test_local import ALIKE, BY_ID, as_one_process
 from tests.training.harness import MODES, assert_same, outcome
-from tests.training.test_foreign_optimizers import schedule_free
-from tests.training.test_local import ALIKE, BY_ID, as_one_process
-from tests.training.test_residuals import spikes
+from tests.training.optim.test_foreign_optimizers import schedule_free
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,9 @@
 import pytest
 
 from tests.support.gpus import ARRANGEMENTS, full_except, on_gpus
-from tests.training import generator, test_owners, test_param_dtype
+from tests.training import generator
+from tests.training.optim import test_owners
+from tests.training.params import test_param_dtype
 
 pytestmark = pytest.mark.gpu
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from tests.codecs.test_int8_collectives import every_call, hook_beside_plain_ddp
+from tests.codecs.test_int8_training import FEEDBACK
 from tests.support.gpus import full_except, on_gpus, run_placed
 from tests.training import wires
-from tests.training.test_int8 import FEEDBACK
-from tests.training.test_levels import CLIPPED, GROUPS, NODES
-from tests.transport.test_int8 import every_call, hook_beside_plain_ddp
+from tests.training.autotune.test_levels import CLIPPED, GROUPS, NODES
 
 pytestmark = pytest.mark.gpu
 MODES = ["replicated, overlap", "optimizer, overlap", "parameters"]

@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from fusedcomm.training.api import parallel_of
-from fusedcomm.training.params import ARRIVING, REDUCING
+from fusedcomm.training.api import training_state
+from fusedcomm.training.params.param import ARRIVING, REDUCING
 from tests.support.data import assert_finite
 from tests.support.ranks import launch_variables
 from tests.training.harness import short_searches
@@ -69,7 +69,7 @@ def assert_plain(model):
 
 def is_overlapping(model):
     """Between two steps: whether work has been left for the next forward pass."""
-    return any(param.state in (REDUCING, ARRIVING) for param in parallel_of(model).params)
+    return any(param.state in (REDUCING, ARRIVING) for param in training_state(model).params)
 
 
 @contextlib.contextmanager

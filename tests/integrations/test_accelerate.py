@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from tests.integrations.common import (
     MODES,
     SHARDED,
@@ -294,7 +294,7 @@ def _several_models(rank, world):
         accelerator.prepare(mlp(0).requires_grad_(False).to("meta"))
     patient = accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2))
     model = make({}, kwargs_handlers=[patient]).prepare(mlp(0))
-    assert parallel_of(model).session.timeout == 7200
+    assert training_state(model).session.timeout == 7200
     hook = accelerate.DistributedDataParallelKwargs(
         comm_hook=accelerate.DDPCommunicationHookType.BF16
     )

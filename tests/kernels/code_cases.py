@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from fusedcomm.buffers import images, layout
-from fusedcomm.buffers.coder import Coder, recode
+from fusedcomm.buffers import layout
+from fusedcomm.codecs.int8 import blocks
+from fusedcomm.codecs.int8.quantizer import Quantizer, recode
 from fusedcomm.kernels import reference
 from fusedcomm.kernels.codes import BLOCK, DTYPES, Row
 from tests.kernels.cases import F32, KINDS, Arena, assert_same, short, snapshot
@@ -36,9 +37,9 @@ def drawn(arena, shapes):
         size = layout.shard_numel(math.prod(shape), shards)
         cuts = sorted(pick.sample(range(size + 1), 2))
         spans.append((index, *(cuts if pick.random() < 0.3 else (0, size))))
-    part = images.dealt(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
+    part = blocks.dealt(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
     whole = layout.rank_major(part.layout, list(map(math.prod, shapes)), shards)
-    return images.Image(whole, part.row, rows)
+    return blocks.QuantizedLayout(whole, part.row, rows)
 
 
 def buffer_for(arena, image):
@@ -53,7 +54,7 @@ class CodeCases:
             pick = arena.random
             shapes = [torch.Size(shape) for shape in pick.sample(SHAPES, 4)]
             image, scale = drawn(arena, shapes), pick.choice([1.0, 1 / 3])
-            coder, buffer = Coder(image, shapes, dtype, device), buffer_for(arena, image)
+            coder, buffer = Quantizer(image, shapes, dtype, device), buffer_for(arena, image)
             sources, targets = (
                 [
                     None
@@ -95,7 +96,7 @@ class CodeCases:
             lost[:, coded:] = image_of(image, kept)[:, coded:]
             reference.unpack(image.layout.segments, wanted, lost.view(-1))
             buffer = buffer_for(arena, image)
-            Coder(image, shapes, F32, device).encode(tensors, buffer, 0.5, kept)
+            Quantizer(image, shapes, F32, device).encode(tensors, buffer, 0.5, kept)
             assert_same_codes(image.row, buffer, reference.encode(image.row, total, 0.5))
             for got, right in zip(kept, wanted):
                 if got is not None:
@@ -130,8 +131,8 @@ class CodeCases:
         values[6, :2] = torch.tensor([largest, -largest])
         values[7] *= 1e-29
         tensor = values.to(device, copy=True)
-        image = images.dealt([(0, 0, values.numel())], [False], 1)
-        coder, buffer = Coder(image, [values.shape], F32, device), image.empty(device)
+        image = blocks.dealt([(0, 0, values.numel())], [False], 1)
+        coder, buffer = Quantizer(image, [values.shape], F32, device), image.empty(device)
         coder.encode([tensor], buffer)
         coder.decode([tensor], buffer)
         back = tensor.cpu()

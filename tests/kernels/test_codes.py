@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
-from fusedcomm.buffers import aten_codes, images, layout
-from fusedcomm.buffers.coder import Coder, precompile_codes, recode
+from fusedcomm.buffers import layout
+from fusedcomm.codecs.int8 import aten, blocks
+from fusedcomm.codecs.int8.quantizer import Quantizer, precompile_codes, recode
 from fusedcomm.kernels.codes import BLOCK, TILE
 from tests.kernels.cases import BF16, F16, F32, KINDS, Arena, short
 from tests.kernels.code_cases import CodeCases
@@ -24,8 +25,8 @@ MOST_REGISTERS = 128  # Two programs to a multiprocessor.
 class TestInterpreter(CodeCases):
     @pytest.fixture
     def device(self, monkeypatch):
-        monkeypatch.delattr(aten_codes, "AtenCoder")
-        monkeypatch.delattr(aten_codes, "recode")
+        monkeypatch.delattr(aten, "AtenQuantizer")
+        monkeypatch.delattr(aten, "recode")
         with codes_interpreted():
             yield CPU
 
@@ -37,7 +38,7 @@ class TestInterpreter(CodeCases):
 class TestAten(CodeCases):
     @pytest.fixture(params=[3, 512])
     def device(self, request, monkeypatch):
-        monkeypatch.setattr(aten_codes, "_CPU_BLOCKS", request.param)
+        monkeypatch.setattr(aten, "_CPU_BLOCKS", request.param)
         return CPU
 
     @pytest.fixture
@@ -48,8 +49,8 @@ class TestAten(CodeCases):
 def coder_of(tensors, rows=2):
     shapes = [tensor.shape for tensor in tensors]
     spans = layout.whole(shape.numel() for shape in shapes)
-    image = images.dealt(spans, list(map(images.is_exact, shapes)), rows)
-    return Coder(image, shapes, tensors[0].dtype, CPU), image.empty(CPU)
+    image = blocks.dealt(spans, list(map(blocks.is_exact, shapes)), rows)
+    return Quantizer(image, shapes, tensors[0].dtype, CPU), image.empty(CPU)
 
 
 def test_any_tensors_take_one_launch_of_each_kind_and_no_compiling():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from random import Random
 
-from fusedcomm.planning.course import Course
+from fusedcomm.planning.events import Events
 from fusedcomm.planning.placement import PLACEMENTS, spread
 from fusedcomm.planning.plan import Operation, Part, Plan
 from fusedcomm.planning.profile import Link, Parameter, Profile
@@ -103,6 +103,6 @@ def limit_for(profile, shard, share):
     placements = spread(shard, profile.parameters)
     if "parameters" not in placements:
         return None
-    course = Course(profile.parameters, placements)
-    least = max(course.floor())
-    return int(least + share * (sum(course.nbytes) - least))
+    events = Events(profile.parameters, placements)
+    least = max(events.floor())
+    return int(least + share * (sum(events.nbytes) - least))

@@ -7,13 +7,15 @@ from contextlib import suppress
 from itertools import combinations, pairwise, product
 from math import inf
 
-from fusedcomm.planning import memory, moves, rules, sharded
-from fusedcomm.planning.baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
+from fusedcomm.planning import rules
+from fusedcomm.planning.cost import memory
+from fusedcomm.planning.cost.baselines import BUCKET_CAPS_MB, ddp_buckets, per_layer
+from fusedcomm.planning.cost.machine import Machine
 from fusedcomm.planning.draw import draw
-from fusedcomm.planning.machine import Machine
 from fusedcomm.planning.operation import KINDS, REDUCTIONS
-from fusedcomm.planning.ordering import largest_bytes
 from fusedcomm.planning.plan import Operation, Part, PlanError
+from fusedcomm.planning.solver import moves, sharded
+from fusedcomm.planning.solver.ordering import largest_bytes
 
 
 def played(machine, order, limit=None):
@@ -89,8 +91,8 @@ def frontier(profile, overlap):
         machine = Machine(profile, placements, overlap)
         limits = [None]
         if machine.fetches:
-            sizes = product(*({0, nbytes} for nbytes in machine.course.nbytes))
-            limits = {sum(some) for some in sizes if sum(some) >= max(machine.course.floor())}
+            sizes = product(*({0, nbytes} for nbytes in machine.events.nbytes))
+            limits = {sum(some) for some in sizes if sum(some) >= max(machine.events.floor())}
         for whole in _plans(machine):
             order = moves.bounded(machine, whole, largest_bytes(machine))
             for limit in limits:
@@ -131,7 +133,7 @@ def _plans(machine):
 
 def _forward(machine, gathers, again, limit):
     """With the regathers one by one as they are needed, which is legal if anything is."""
-    order = sorted(again, key=machine.course.reneed.__getitem__)
+    order = sorted(again, key=machine.events.reneed.__getitem__)
     parts = [Part(index, 0, machine.parameters[index].numel) for index in order]
     return played(machine, gathers + [Operation("regather", (part,)) for part in parts], limit)
 

@@ -7,7 +7,7 @@ from fusedcomm.planning.search import search
 from fusedcomm.planning.simulate import simulate
 from tests.planning.profiles import chain, changed, written
 
-FETCHED = "g:a g:b g:c s:c r:b s:b r:a s:a"
+UNSHARDED = "g:a g:b g:c s:c r:b s:b r:a s:a"
 
 
 # Three parameters of 1,000 bytes on four ranks. Each sum starts with what lasts.
@@ -26,7 +26,7 @@ FETCHED = "g:a g:b g:c s:c r:b s:b r:a s:a"
         # At the gather: its staging buffer, and sharded gradients.
         ("g:abc s:c s:b s:a", "optimizer", None, {"wire_itemsize": 2}, 5250 + 3000 + 750),
         # With a's gradient complete: its weight, two staging buffers, and two sharded gradients.
-        (FETCHED, "parameters", 1000, {}, 2250 + 1000 + 1000 + 2000 + 500),
+        (UNSHARDED, "parameters", 1000, {}, 2250 + 1000 + 1000 + 2000 + 500),
         # At b's pack: its gradient, two staging buffers, and two sharded gradients.
         ("g:b g:c s:c s:b x:a", ["none", "optimizer", "parameters"], None, {}, 6500 + 3500),
     ],

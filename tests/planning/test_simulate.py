@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from fusedcomm.planning.baselines import ddp_buckets
 from fusedcomm.planning.builtin import builtin_profile, network
+from fusedcomm.planning.cost.baselines import ddp_buckets
 from fusedcomm.planning.plan import Plan, PlanError
 from fusedcomm.planning.profile import Link
 from fusedcomm.planning.search import search

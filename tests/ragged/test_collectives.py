@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fusedcomm as fc
 from fusedcomm.ragged import call
-from fusedcomm.transport import uneven
+from fusedcomm.transport.backends import uneven
 from tests.ragged.cases import DTYPES, check_all
 from tests.support import ranks
 from tests.support.streams import simulated

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.transport import claims, uneven
+from fusedcomm.transport.backends import claims, uneven
 from tests.support import ranks
 from tests.support.streams import maybe_simulated, simulated
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.transport.gloo import GlooWire
+from fusedcomm.transport.backends.gloo import GlooBackend
 from tests.support import ranks
 from tests.support.stress import stress
 
@@ -47,8 +47,8 @@ def test_groups_that_overlap():
 
 
 def _log_launches():
-    launches, start = [], GlooWire.start
-    GlooWire.start = lambda wire, each: (launches.append(each), start(wire, each))[1]
+    launches, start = [], GlooBackend.start
+    GlooBackend.start = lambda wire, each: (launches.append(each), start(wire, each))[1]
     return launches
 
 

@@ -7,8 +7,8 @@ import torch
 
 import fusedcomm as fc
 from fusedcomm.planning.profile import Link, Parameter
-from fusedcomm.runtime import replay
-from fusedcomm.runtime.ticket import Bare
+from fusedcomm.runtime import program_order
+from fusedcomm.runtime.work import FlatWork
 from fusedcomm.transport.collective import Collective
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks
@@ -115,12 +115,12 @@ def _gloo_ahead_of_nccl(rank, world):
     with (
         simulated(rank) as gpu,
         mock.patch.object(Peers, "uses_nccl", lambda _, where: where == device),
-        mock.patch.object(replay, "_CREDIT_BYTES", 0),
+        mock.patch.object(program_order, "_CREDIT_BYTES", 0),
         fc.Scheduler(plan=fc.Plan.random(PROFILE, 0), timeout=60) as s,
     ):
         time.sleep(0.5 * rank)  # So no credit returns to rank 0 in the meantime.
         for where in (host, host, host, device):
-            ticket = Bare(s._session, Collective("all_reduce", torch.ones(3)), "a test")
+            ticket = FlatWork(s._session, Collective("all_reduce", torch.ones(3)), "a test")
             ticket.device = where
             s._order.put(ticket)
         assert len(gpu.launches) == 1

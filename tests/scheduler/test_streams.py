@@ -9,7 +9,7 @@ import torch
 
 import fusedcomm as fc
 from fusedcomm.runtime import engine, probe
-from fusedcomm.runtime.replay import Replay
+from fusedcomm.runtime.program_order import ProgramOrderQueue
 from fusedcomm.runtime.session import Session
 from fusedcomm.scheduler import handle
 from fusedcomm.transport import streams
@@ -145,11 +145,11 @@ def test_credit_returns_only_when_the_device_has_finished():
 def _latency(rank, world):
     with (
         simulated(rank, delay=0.02),
-        mock.patch.object(Replay, "poll_seconds", 0.4),
+        mock.patch.object(ProgramOrderQueue, "poll_seconds", 0.4),
         mock.patch.multiple(probe, _FIRST_BYTES=64, _MOST_CPU_BYTES=64),
     ):
         session = Session(Peers.of(None), 60, [])
-        session.start(Replay(session))
+        session.start(ProgramOrderQueue(session))
         speed = probe.measure(session, torch.device("cpu"))
         session.close()
     return speed.latency

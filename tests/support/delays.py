@@ -11,9 +11,9 @@ import torch
 
 from fusedcomm.buffers.copier import Copier
 from fusedcomm.transport import streams
-from fusedcomm.transport.collective import LoopWire
-from fusedcomm.transport.gloo import GlooWire
-from fusedcomm.transport.nccl import NcclWire
+from fusedcomm.transport.backends.gloo import GlooBackend
+from fusedcomm.transport.backends.nccl import NcclBackend
+from fusedcomm.transport.collective import LocalBackend
 from tests.support.streams import Gpu
 
 HAND_OFFS = ("pack", "unpack", "start", "finish", "record", "wait", "step")
@@ -81,7 +81,7 @@ def delayed(seed, device="cpu", longest=0.003):
     """
     delays = _Delays(seed, torch.device(device), longest)
     targets = [(Copier, "pack", "pack"), (Copier, "unpack", "unpack"), (streams, "wait", "wait")]
-    targets += [(wire, "start", "start") for wire in (NcclWire, GlooWire, LoopWire)]
+    targets += [(wire, "start", "start") for wire in (NcclBackend, GlooBackend, LocalBackend)]
     for name in _OPTIMIZERS:
         targets.append((importlib.import_module(f"torch.optim.{name}"), name.lstrip("_"), "step"))
     with contextlib.ExitStack() as patches:

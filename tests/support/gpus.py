@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fusedcomm.transport.gloo_groups import _polite_threads
+from fusedcomm.transport.backends.gloo_groups import _polite_threads
 from tests.support import ranks
 
 ARRANGEMENTS = ["nccl", "gloo on one GPU", "nccl on one GPU"]

@@ -23,13 +23,13 @@ def load(*names):
 
 def _modules_of(*packages):
     for package in map(importlib.import_module, packages):
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             yield module.name
 
 
 # With it, torch.cuda.is_available() leaves CUDA usable in a forked process.
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_OURS = "buffers checkpoint cli measure planning runtime scheduler training transport"
+_OURS = "buffers checkpoint cli codecs collectives measure planning runtime scheduler training transport"
 
 load(
     "pytest",

@@ -26,7 +26,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fusedcomm.transport.gloo_groups import _polite_threads
+from fusedcomm.transport.backends.gloo_groups import _polite_threads
 from tests.support import cores
 
 ROOT = Path(__file__).parents[2]

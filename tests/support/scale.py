@@ -18,10 +18,10 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.runtime.replay import Replay
+from fusedcomm.runtime.program_order import ProgramOrderQueue
 from fusedcomm.runtime.session import Session
-from fusedcomm.transport import control, rendezvous, witness
-from fusedcomm.transport.gloo_groups import _polite_threads
+from fusedcomm.transport.backends.gloo_groups import _polite_threads
+from fusedcomm.transport.control import detector, rendezvous, star
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 
@@ -159,8 +159,8 @@ def on_threads(world):
     def live(rank):
         Board.here.rank = rank
         session = Session(NcclPeers(groups[rank], rank, world), 600.0, terms)
-        session.start(replay := Replay(session))
-        assert replay.meet("the start", rank).value == world - 1
+        session.start(replay := ProgramOrderQueue(session))
+        assert replay.barrier("the start", rank).value == world - 1
         return session
 
     def prefixed(prefix, store):
@@ -169,11 +169,11 @@ def on_threads(world):
     with (
         ThreadPoolExecutor(1) as post,
         mock.patch.multiple(Board, everyone=[], post=post.submit, create=True),
-        mock.patch.object(control, "Switchboard", Board),
-        mock.patch.object(witness, "Switchboard", Board),
+        mock.patch.object(star, "MessageBus", Board),
+        mock.patch.object(detector, "MessageBus", Board),
         # This store cannot freeze, so a call to it needs no thread of its own.
         mock.patch.object(rendezvous, "within", lambda seconds, call: call()),
-        mock.patch.object(witness, "within", lambda seconds, call: call()),
+        mock.patch.object(detector, "within", lambda seconds, call: call()),
         mock.patch.object(rendezvous, "dist", types.SimpleNamespace(PrefixStore=prefixed)),
         ThreadPoolExecutor(world) as pool,
     ):

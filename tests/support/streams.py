@@ -26,8 +26,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusedcomm import _torch
-from fusedcomm.transport import nccl, streams
-from fusedcomm.transport.gloo import FILLS_ROWS, GlooWire
+from fusedcomm.transport import streams
+from fusedcomm.transport.backends import nccl
+from fusedcomm.transport.backends.gloo import FILLS_ROWS, GlooBackend
 from fusedcomm.transport.peers import Peers
 
 NCCL_DTYPES = {
@@ -300,7 +301,7 @@ def _bytes_of(tensor, ticks):
 
 def _by_way_of_the_host(gpu):
     """gloo works on copies in host memory, and each copy to or from the device blocks."""
-    on_host = GlooWire._on_host
+    on_host = GlooBackend._on_host
 
     def staged(wire, collective):
         tensors = _tensors(collective[1:3])
@@ -419,7 +420,7 @@ def simulated(seed=0, delay=0.002, use_nccl=True, strict=True):
         mock.patch.object(Peers, "uses_nccl", uses_nccl),
         mock.patch.object(_torch, "subgroup", _gloo_in_its_place),
         mock.patch.object(nccl, "dist", _fake_dist(gpu)),
-        mock.patch.object(GlooWire, "_on_host", _by_way_of_the_host(gpu)),
+        mock.patch.object(GlooBackend, "_on_host", _by_way_of_the_host(gpu)),
         gpu.device(None),
         gpu.stream(gpu.default),
     ):

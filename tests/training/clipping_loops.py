@@ -8,8 +8,8 @@ import torch
 from torch import nn, optim
 
 import fusedcomm as fc
-from fusedcomm.training.api import parallel_of
-from fusedcomm.training.params import ARRIVING, FREED, REDUCING
+from fusedcomm.training.api import training_state
+from fusedcomm.training.params.param import ARRIVING, REDUCING, SHARDED
 from tests.training.harness import MODES, REPLICATED, Net
 from tests.training.loops import OVERLAP, Loop
 
@@ -34,8 +34,8 @@ def overlaps(run):
     """Right after a step: whether all of it is still to come, in a mode that overlaps."""
     if not (run.options or {}).get("overlap_forward"):
         return True
-    params = [p for p in parallel_of(run.model).params if p.trainable]
-    pending = {"none": REDUCING, "optimizer": ARRIVING, "parameters": FREED}
+    params = [p for p in training_state(run.model).params if p.trainable]
+    pending = {"none": REDUCING, "optimizer": ARRIVING, "parameters": SHARDED}
     return all(p.state is pending[p.placement] for p in params)
 
 
@@ -148,7 +148,7 @@ def with_unused_parameters(run):
         run.see([p.grad is None for p in ps])
         run.see(nn.utils.clip_grad_norm_(ps, 0.1))
         if step >= STEADY and run.options == MODES[OVERLAP]:
-            assert all(p.state is REDUCING for p in parallel_of(run.model).params)
+            assert all(p.state is REDUCING for p in training_state(run.model).params)
 
     _train(run, between, make=_Branches, keeps=())
 
@@ -224,7 +224,7 @@ def and_written_past_the_version_counter(run):
             ps[0].grad.view(-1).data.mul_(5)
         run.see(nn.utils.clip_grad_norm_(ps, 0.1))
         if step == 6 and run.options:
-            parallel_of(run.model).notices.overlap_forward = False  # Whether it warns is timing.
+            training_state(run.model).notices.overlap_forward = False  # Whether it warns is timing.
 
     _train(run, between, keeps=())
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from tests.training.harness import MODES, assert_same, outcome
 
 WIDTH, STEPS = 8, 8
@@ -119,7 +119,7 @@ def train(way, run):
             with torch.no_grad():
                 run.see(model(run.batch(99)))
     if ours and run.options.get("overlap_forward") and run.options.get("shard") != "auto":
-        parallel = parallel_of(run.model)
+        parallel = training_state(run.model)
         assert any(p.hidden is not None for p in parallel.params), "nothing is left pending"
 
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from fusedcomm.planning import ordering
+from fusedcomm.planning.solver import ordering
 from fusedcomm.runtime import probe
-from fusedcomm.training import profiling
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
+from fusedcomm.training.autotune import profiling
 from tests.support.data import assert_finite
 from tests.support.streams import maybe_simulated
 
@@ -100,7 +100,7 @@ class Run:
     def close(self):
         if self.options is not None:
             fc.barrier()
-            parallel_of(self.model).session.close()
+            training_state(self.model).session.close()
 
 
 class _ShortSearch(ordering._Search):

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.runtime import ticket
-from fusedcomm.training import gradients, ops
-from fusedcomm.training.api import parallel_of
+from fusedcomm.runtime import work
+from fusedcomm.training.api import training_state
+from fusedcomm.training.comm import reduce
+from fusedcomm.training.grads import proxy
 from fusedcomm.transport import streams
 from tests.support import ranks
 from tests.support.streams import simulated
@@ -72,7 +73,7 @@ def _observed(rank, world, shard, folder):
     profile.save(folder / f"{rank}.json")
     plan.check(fc.Profile.load(folder / f"{rank}.json"))
 
-    session = parallel_of(model).session
+    session = training_state(model).session
     fc.barrier()  # Rank 0 has sent its last answer.
     sent = session.messages_sent
     run.train(model, optimizer)
@@ -97,7 +98,7 @@ def _overlap(rank, world, shard):
     with quick_plans():
         model, optimizer = run.build()
     run.train(model, optimizer, steps=range(5))
-    engine = parallel_of(model).session.engine
+    engine = training_state(model).session.engine
     fc.synchronize(model)
     before = model.out.weight.detach().clone()
     optimizer.zero_grad()
@@ -133,11 +134,11 @@ def _narrow(rank, world, shard):
             model, optimizer = run.build(
                 lambda: nn.Linear(100, 100), lambda ps: torch.optim.SGD(ps, 0.5)
             )
-        engine = parallel_of(model).session.engine
+        engine = training_state(model).session.engine
         run.train(model, optimizer, 4, 100)
         loss = model(run.batch(0, 4, 100)).sum()
         before = engine.launched_bytes
-        with mock.patch.object(ops, "Reducing", wraps=ops.Reducing) as made:
+        with mock.patch.object(reduce, "Reducing", wraps=reduce.Reducing) as made:
             loss.backward()
         assert {call.args[1].local.dtype for call in made.mock_calls} == {
             wire_dtype or torch.float32
@@ -161,7 +162,7 @@ def _norm_from_the_table(rank, world, mode):
     for step in range(6):
         optimizer.zero_grad()
         model(run.batch(step)).sum().backward()
-        with mock.patch.object(gradients, "_wholes", wraps=gradients._wholes) as spy:
+        with mock.patch.object(proxy, "_wholes", wraps=proxy._wholes) as spy:
             assert fc.clip_grad_norm_(model, 1.0) > 0
         optimizer.step()
     assert not spy.called
@@ -179,7 +180,7 @@ def _side_streams(rank, world, mode, mutate):
         model, optimizer = run.build()
         side = gpu.Stream()
         if mutate:
-            mock.patch.object(ticket, "streams", without).start()
+            mock.patch.object(work, "streams", without).start()
         for step in range(8):
             run.train(model, optimizer, steps=[step])
             side.wait_stream(gpu.default)

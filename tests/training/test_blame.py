@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.runtime.ticket import Bare
-from fusedcomm.training.api import parallel_of
-from fusedcomm.transport.gloo_groups import _polite_threads
+from fusedcomm.runtime.work import FlatWork
+from fusedcomm.training.api import training_state
+from fusedcomm.transport.backends.gloo_groups import _polite_threads
 from tests.support import ranks
 from tests.training.harness import MODES, Run, quick_plans
 
@@ -36,7 +36,10 @@ def prepare(rank, world, use, device="cpu", timeout=TIMEOUT):
             run.batch = lambda *_: batch  # An upload would block the host behind a lost collective.
             run.train(model, optimizer, steps=range(STEPS))
         fc.synchronize(model)
-        session, step = parallel_of(model).session, lambda: run.train(model, optimizer, steps=[0])
+        session, step = (
+            training_state(model).session,
+            lambda: run.train(model, optimizer, steps=[0]),
+        )
     elif use == "scheduler":
         s = fc.Scheduler(timeout=60)
         session, step = s._session, lambda: s.all_reduce(tensor, name="loss").wait()
@@ -103,7 +106,7 @@ def _raise(step):
 
 def _run_out_of_memory(step):
     error = torch.OutOfMemoryError("no room for 2 GiB")
-    with mock.patch.object(Bare, "pack", side_effect=error), pytest.raises(fc.FusedCommError):
+    with mock.patch.object(FlatWork, "pack", side_effect=error), pytest.raises(fc.FusedCommError):
         step()
     time.sleep(100)
 

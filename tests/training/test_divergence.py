@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedcomm as fc
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 from tests.training.harness import MODES, STEPS, Net, Run, assert_same, outcome, quick_plans
 from tests.training.loops import Lion
-from tests.training.test_placements import EVERY, same_as_ddp
+from tests.training.params.test_placements import EVERY, same_as_ddp
 
 OVERLAPPING = ["replicated, overlap", "optimizer, overlap"]
 
@@ -447,7 +447,7 @@ def test_an_optimizer_that_only_looks_elementwise_gets_no_flat_shards(update):
             fc.parallelize(model, optimizer, "optimizer")
     else:
         fc.parallelize(model, optimizer, "optimizer")
-        assert parallel_of(model).stepper.sharded[optimizer].owners
+        assert training_state(model).stepper.sharded[optimizer].owners
 
 
 def test_one_that_knows_parameters_by_identity_is_refused_and_a_later_group_is_tried():

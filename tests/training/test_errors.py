@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedcomm as fc
 from fusedcomm.planning.plan import Operation, Part
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from fusedcomm.transport.peers import Peers
 from tests.support import ranks
 from tests.training.harness import MODES, Net, Run, quick_plans
@@ -103,7 +103,7 @@ def _runs_out(rank, world, mode, closes):
             run.train(model, optimizer)
     elif closes:
         with contextlib.suppress(fc.FusedCommError):  # It may hear of rank 0's failure.
-            parallel_of(model).session.close()
+            training_state(model).session.close()
     dist.barrier()
 
 
@@ -131,7 +131,7 @@ def _surprise(rank, world, mode):
     alone = [Part(index, 0, entry.numel) for index, entry in enumerate(plan.parameters)][::-1]
     kinds = ["all_reduce"] if plan.shard == "none" else ["gather", "reduce_scatter"]
     operations = tuple(Operation(kind, (part,)) for kind in kinds for part in alone)
-    parallel_of(model).runner.follow(fc.Plan(plan.shard, plan.parameters, operations))
+    training_state(model).runner.follow(fc.Plan(plan.shard, plan.parameters, operations))
     memory = model.out.weight.detach().untyped_storage().data_ptr(), model.out.weight.tolist()
     model.times += rank
     with pytest.raises(fc.FusedCommError, match=r"rank 1: .* of 'out\.\w+' 2 times"):

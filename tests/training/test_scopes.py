@@ -13,7 +13,7 @@ from torch import nn, optim
 import fusedcomm as fc
 from tests.support import ranks
 from tests.training.harness import STEPS, Net, Run, assert_same, outcome, quick_plans
-from tests.training.test_placements import EVERY, Headless, same_as_ddp
+from tests.training.params.test_placements import EVERY, Headless, same_as_ddp
 
 
 def _assert_plain(model, optimizer):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedcomm as fc
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from tests.support import ranks
 from tests.training.harness import quick_plans
 
@@ -19,7 +19,7 @@ def _timeouts(rank, world):
     with quick_plans():
         for group, given, expected in (long, None, 7200), (long, 90, 90), (short, None, 60):
             model, _ = fc.parallelize(nn.Linear(2, 2), None, group=group, timeout=given)
-            assert parallel_of(model).session.timeout == expected
+            assert training_state(model).session.timeout == expected
     with fc.Scheduler(long) as s:
         assert s._session.timeout == 7200
 

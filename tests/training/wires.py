@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 from torch import nn
 
-from fusedcomm.training import nodes
+from fusedcomm.training.autotune import nodes
 from fusedcomm.transport.routes import Routes
+from tests.codecs.test_int8_collectives import assert_same_on_all
 from tests.training.harness import MODES, assert_same, outcome
-from tests.transport.test_int8 import assert_same_on_all
 
 STEPS = 8
 

@@ -5,13 +5,13 @@ import standin
 import torch
 
 import fusedcomm as fc
+from tests.codecs.test_int8_training import FEEDBACK
 from tests.support import ranks
 from tests.support.gpus import on_gpus
 from tests.support.stress import stress
 from tests.training import wires
 from tests.training.harness import MODES, Run, compare, quick_plans
 from tests.training.loops import LOOPS
-from tests.training.test_int8 import FEEDBACK
 
 WARM_UP, COUNTED = 15, 10
 

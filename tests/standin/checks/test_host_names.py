@@ -8,7 +8,7 @@ import fusedcomm as fc
 from tests.support import ranks
 from tests.training.harness import MODES, Run, quick_plans
 from tests.training.test_blame import error_of
-from tests.transport.test_network import NAMES, become_a_machine, skip_without_namespaces
+from tests.transport.control.test_network import NAMES, become_a_machine, skip_without_namespaces
 
 
 def _train(rank, world, folder, name, own_group):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
 from tests.support import ranks
 from tests.training import wires
 from tests.training.harness import MODES, Run, quick_plans
@@ -103,7 +103,7 @@ def _handles_it_at_length(rank, world, folder):
     os.environ["STANDIN_GPUS"] = "4"
     model = _started(rank, world, folder, ranks_per_node=2)
     try:
-        parallel_of(model).session.wait_until(bool)
+        training_state(model).session.wait_until(bool)
     finally:
         with pytest.raises(fc.FusedCommError):
             fc.state_dict(model)

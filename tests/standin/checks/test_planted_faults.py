@@ -10,7 +10,7 @@ import torch
 
 import fusedcomm as fc
 from fusedcomm.transport import streams
-from fusedcomm.transport.nccl import NcclWire
+from fusedcomm.transport.backends.nccl import NcclBackend
 from tests.support.gpus import on_gpus
 from tests.training.harness import Run, quick_plans
 
@@ -27,7 +27,7 @@ def _no_wait(*, on_default_stream):
 
 
 def _no_wait_for_nccl():
-    start, elsewhere = NcclWire.start, torch.cuda.Stream()
+    start, elsewhere = NcclBackend.start, torch.cuda.Stream()
 
     def unfinished(wire, collective):
         elsewhere.wait_stream(torch.cuda.current_stream())
@@ -35,7 +35,7 @@ def _no_wait_for_nccl():
             start(wire, collective)()
         return lambda: None
 
-    return mock.patch.object(NcclWire, "start", unfinished)
+    return mock.patch.object(NcclBackend, "start", unfinished)
 
 
 PLANTS = {

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.training import nodes
-from fusedcomm.training.api import parallel_of
+from fusedcomm.training.api import training_state
+from fusedcomm.training.autotune import nodes
 from fusedcomm.transport.collective import Collective
-from fusedcomm.transport.routes import Staged
+from fusedcomm.transport.routes import StagedBackend
 from tests.gpu.test_training import sync_batch_norm
 from tests.support import ranks
 from tests.training import wires
@@ -53,7 +53,7 @@ def _trains(rank, world, folder):
 
     assert not _unordered_in(lambda: train(overlap_forward=True, **NODES))
     assert not _unordered_in(lambda: train(**SHARDS))
-    with mock.patch.object(Staged, "_fence"):
+    with mock.patch.object(StagedBackend, "_fence"):
         assert _unordered_in(lambda: train(overlap_forward=True, **NODES))
     assert standin.contexts() == [device.index] and standin.counters()["communicators"] == 1
 
@@ -81,7 +81,7 @@ def _communicators(rank, world, folder):
         assert communicators == expected
         fc.release(model)
 
-    session = parallel_of(count(True, **NODES)[0]).session
+    session = training_state(count(True, **NODES)[0]).session
     team = session.routes.replicated.inner
     backend = session._connections._communicators[team][0]._get_backend(device)
     assert backend.options.is_high_priority_stream

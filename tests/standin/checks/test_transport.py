@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from fusedcomm.transport import claims, launch, nccl
+from fusedcomm.transport.backends import claims, nccl
+from fusedcomm.transport.launch import init
 from tests.support import ranks
 from tests.support.gpus import CONNECTS_AT_ONCE, on_gpus
-from tests.transport.test_launchers import RECORDED
+from tests.transport.launch.test_launchers import RECORDED
 
 
 def _train(device, meta=False, **options):
@@ -327,7 +328,7 @@ def test_new_arguments_are_compared_and_a_steady_loop_does_not_wait():
 
 
 def _on_lines(rank, world, device):
-    seen, start = [], nccl.NcclWire.start
+    seen, start = [], nccl.NcclBackend.start
 
     def watched(wire, collective):
         rows = [] if collective.rows is None else collective.rows
@@ -337,7 +338,7 @@ def _on_lines(rank, world, device):
     def some(dtype, times=1):
         return [torch.ones(n * times, dtype=dtype, device=device) for n in (3, 1501, 7, 1010)]
 
-    with mock.patch.object(nccl.NcclWire, "start", watched):
+    with mock.patch.object(nccl.NcclBackend, "start", watched):
         for dtype in torch.uint8, torch.bfloat16, torch.float64:
             fc.all_reduce(tensors := some(dtype), bucket_bytes=1000)
             fc.broadcast(tensors, bucket_bytes=1000)
@@ -359,7 +360,7 @@ def test_nccl_is_handed_memory_that_starts_on_128_bytes():
 def _under_srun(rank, world, name):
     os.environ.update(RECORDED[name][rank])
     with mock.patch.object(dist, "init_process_group"), mock.patch("warnings.warn") as warn:
-        launch.init()
+        init.init()
     return [call.args[0] for call in warn.call_args_list]
 
 

@@ -1,0 +1,1 @@
+"""The files of a checkpoint, in each released version of the format."""

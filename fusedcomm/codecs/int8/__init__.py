@@ -1,0 +1,1 @@
+"""The int8 codec: blocks of one byte for each element, with one scale for each block."""

@@ -1,0 +1,30 @@
+"""What the planner knows of each codec. It imports no torch, so that `fusedcomm plan` needs none."""
+
+from typing import NamedTuple
+
+
+class CodecSpec(NamedTuple):
+    """The description of a codec. Its `name` is that of its `wire_dtype`, and stands in plans."""
+
+    name: str
+    itemsize: int | None = None
+    """The bytes that an element takes on the wire. None leaves each tensor its own."""
+    dtypes: tuple[str, ...] = ()
+    """The dtypes that it encodes. Tensors of others travel exactly."""
+    quantizes: bool = False
+    """Whether a backend cannot add its values, so that each rank decodes and adds its own part.
+
+    Such a codec costs compute, keeps rounding errors, and sends new weights as deltas.
+    """
+
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+EXACT = CodecSpec("exact")
+INT8 = CodecSpec("int8", 1, _FLOATS[:3], quantizes=True)
+CASTS = tuple(
+    CodecSpec(name, size, _FLOATS)
+    for name, size in (("bfloat16", 2), ("float16", 2), ("float32", 4))
+)
+SPECS = {spec.name: spec for spec in (EXACT, INT8, *CASTS)}
+"""By name. `registry.register` adds to it."""

@@ -1,0 +1,1 @@
+"""The cost model: what a plan takes in time and memory."""

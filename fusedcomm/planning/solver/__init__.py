@@ -1,0 +1,1 @@
+"""The search: candidate plans, and changes that improve them."""

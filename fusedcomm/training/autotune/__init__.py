@@ -1,0 +1,1 @@
+"""Measures the first steps and the link, and chooses a plan."""

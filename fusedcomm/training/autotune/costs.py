@@ -1,0 +1,69 @@
+"""What transfers take from compute on a CPU. A GPU moves the bytes on streams of their own."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ...codecs.int8 import codec
+from ...codecs.int8.quantizer import recode
+from ...planning.profile import Profile
+from ...runtime.probe import Speed
+from ...transport.launchers import find_launch
+
+_NUMEL = 1 << 18
+_UNCACHED = 4  # A copy in a step finds neither side in the cache, and the one timed here does.
+_CPU = torch.device("cpu")
+
+
+def charged(profile: Profile, speeds: dict[str, Speed], world: int, under_plan: bool) -> Profile:
+    """Steps that were timed `under_plan` have the costs in their times already."""
+    if under_plan:
+        return profile
+    copied, coding = _seconds_per_byte()
+    sent = 0.0
+    if _shares_cores(world):
+        kind, speed = min(speeds.items())
+        sent = speed.busy / speed.bytes_per_second * (1 if kind == "all_reduce" else 2)
+    return replace(
+        profile,
+        seconds_per_copied_byte=_UNCACHED * copied,
+        seconds_per_coded_byte=coding,
+        seconds_per_sent_byte=sent,
+    )
+
+
+def _shares_cores(world: int) -> bool:
+    """Whether gloo's threads have no core of their own."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    launch = find_launch(os.environ)
+    ranks_here = (launch and launch.local_world) or world
+    return world > 1 and ranks_here * torch.get_num_threads() >= (cores or 1)
+
+
+@functools.cache
+def _seconds_per_byte() -> tuple[float, float]:
+    """Of a copy, and of all the coding in an all-reduce."""
+    values = torch.ones(1, _NUMEL, dtype=torch.float32, device=_CPU)
+    target = torch.zeros_like(values)
+    coder = codec.dealing((values.shape,), ((0, 0, _NUMEL),), values.dtype, _CPU, 2)
+    rows = coder.image.empty(_CPU)
+
+    def code() -> None:
+        coder.encode([values], rows)
+        recode(coder.image.row, rows, torch.empty_like(rows[0]))
+        coder.decode([target], rows)
+
+    return _least(lambda: target.copy_(values)) / values.nbytes, _least(code) / values.nbytes
+
+
+def _least(action: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(3):
+        began = time.perf_counter()
+        action()
+        samples.append(time.perf_counter() - began)
+    return min(samples)

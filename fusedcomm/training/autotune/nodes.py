@@ -1,0 +1,142 @@
+"""Finds which ranks share a node, and whether two levels beat one. See Note [Levels]."""
+
+import hashlib
+import logging
+import os
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ...errors import InputError
+from ...runtime import probe
+from ...runtime.program_order import ProgramOrderQueue
+from ...runtime.session import Session
+from ...transport import routes
+from ...transport.collective import Collective, Subgroup
+from ...transport.launchers import find_launch
+from ...transport.routes import Replicas, Route, Routes, TwoLevels
+from ...units import format_bytes
+
+_log = logging.getLogger("fusedcomm")
+_FEWEST_RANKS = 4  # Two nodes of two.
+_CLEAR_GAIN = 1.05  # Two levels launch more, and so must be ahead by more than noise.
+
+
+def checked_count(value: object, name: str, world: int, must_divide: bool) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise InputError(f"{name}: expected a positive whole number, got {value!r}")
+    if must_divide and world % value:
+        raise InputError(f"{name}: expected a divisor of the {world} ranks, got {value}")
+    return value
+
+
+def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) -> None:
+    """All ranks call it, before any has a shard."""
+    peers = session.peers
+    if shard_ranks not in (None, peers.world):
+        assert shard_ranks is not None
+        route = Replicas(peers.rank, peers.world, shard_ranks)
+        session.form_subgroups(device, route.inner, route.outer)
+        session.routes = session.routes._replace(sharded=route)
+
+
+def find_levels(
+    queue: ProgramOrderQueue,
+    device: torch.device,
+    ranks_per_node: int | None,
+    warn: Callable[[str], None],
+) -> TwoLevels | None:
+    """All ranks call it. None unless there are several equal nodes, of several ranks each."""
+    session = queue.session
+    rank, world = session.peers.rank, session.peers.world
+    if ranks_per_node is not None:
+        table = routes.grouped([each // ranks_per_node for each in range(world)])
+    elif world < _FEWEST_RANKS:
+        return None
+    else:
+        rows = torch.full((world, 1), _node(), device=device)
+        queue.start(Collective("all_gather", rows[rank], rows), "the names of the nodes")()
+        table = routes.grouped(rows.view(-1).tolist())
+    if len(sizes := sorted(set(map(len, table)))) > 1:
+        warn(
+            f"the nodes have from {sizes[0]} to {sizes[-1]} ranks, and two levels need equal "
+            "nodes. Collectives go straight among all ranks."
+        )
+        return None
+    if len(table) in (1, world):
+        return None
+    route = TwoLevels(rank, table)
+    session.form_subgroups(device, route.inner, route.outer)
+    return route
+
+
+class Rates(NamedTuple):
+    """Of an all-reduce, in bytes per second."""
+
+    within: float
+    across: float  # For each rank, while all do so.
+    flat: float
+    two_levels: float
+
+
+def measure(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> Rates:
+    """All ranks are here, and get the same. With `coded`, the last two are for the int8 wire."""
+    kind: probe.Pattern = "codes" if coded else "all_reduce"
+    ways: list[tuple[probe.Pattern, Route]] = [
+        ("all_reduce", _Alone(levels, levels.inner)),
+        ("all_reduce", _Alone(levels, levels.outer)),
+        (kind, Route(levels.shard, levels.world)),
+        (kind, levels),
+    ]
+    return Rates(*(probe.measure(session, device, *way).bytes_per_second for way in ways))
+
+
+def choose(
+    session: Session, device: torch.device, levels: TwoLevels, coded: bool
+) -> TwoLevels | None:
+    """Set the session's routes to the faster way. Returns `levels` if they can be chosen again.
+
+    A team's NCCL communicator takes 0.5 GB of the GPU or more, so it goes once the flat route wins.
+    """
+    on_nccl = session.peers.uses_nccl(device)
+    if torch.are_deterministic_algorithms_enabled():  # The route decides the order of a sum.
+        faster = coded or not on_nccl  # NCCL's own all-reduce knows of nodes.
+    else:
+        rates = measure(session, device, levels, coded)
+        faster = rates.two_levels > _CLEAR_GAIN * rates.flat
+        _log.info(
+            "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s "
+            "in two levels: it goes %s",
+            *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
+        )  # fmt: skip
+    best, sharded = levels if faster else Route(levels.shard, levels.world), session.routes.sharded
+    session.routes = Routes(best, best if sharded.among is None else sharded)
+    if faster or not on_nccl:
+        return levels
+    for team in levels.inner, levels.outer:
+        if team not in (session.routes.sharded.inner, session.routes.sharded.outer):
+            session.disband(team)
+    return None
+
+
+class _Alone(Route):
+    """One level, in all its teams at once."""
+
+    def __init__(self, levels: TwoLevels, team: Subgroup) -> None:
+        super().__init__(levels.shard, levels.world)
+        self.among = team
+
+    def all_reduce(self, flat: torch.Tensor) -> Collective:
+        return Collective("all_reduce", flat, among=self.among)
+
+
+def _node() -> int:
+    """Containers may share a host's name. torchrun numbers the ranks of a node in a row."""
+    launch = find_launch(os.environ) if "LOCAL_RANK" in os.environ else None
+    first = launch and launch.rank - (launch.local_rank or 0)
+    name = f"{socket.gethostname()} {first}".encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(name, digest_size=7).digest())

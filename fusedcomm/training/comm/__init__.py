@@ -1,0 +1,1 @@
+"""One bucket's operation: pack it by its codec, launch the collective, and unpack it."""

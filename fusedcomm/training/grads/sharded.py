@@ -1,0 +1,210 @@
+"""Gradients that lie in shards: receiving and zeroing them, and what the program sees of them."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ... import _torch
+from ..._torch import no_torch_function
+from ...buffers.layout import shard_numel
+from ...errors import FusedCommError
+from ...transport import alignment
+from ..comm.reduce import Reduce
+from ..params.param import Param
+from ..schedule.reductions import Runner
+from .calls import ZERO, Edit, edits_elementwise
+from .proxy import GradProxy, Locals, Source, WatchedGrad, mark, own
+from .sharded_norms import ShardedNorms
+
+
+class ShardedGrads:
+    """Also their source: see Note [Gradients]. Call it unguarded."""
+
+    def __init__(self, runner: Runner, params: list[Param]) -> None:
+        self.gradients: dict[Param, torch.Tensor] = {}  # Each is its shard's `.grad`.
+        self.spread = ShardedNorms(runner, params, self.gradients)
+        self.local: Locals | None = None
+        self._runner, self._params = runner, params
+        self._self: weakref.ref[Source] = weakref.ref(self)
+
+    def receive(self, sent: list[tuple[Reduce, int]]) -> None:
+        """Wait for the reduce-scatters, and add them to the gradients."""
+        self.follow_shards()
+        turns: dict[int, dict[Param, torch.Tensor]] = defaultdict(dict)
+        for operation, turn in sent:
+            incoming, used = turns[turn], operation.arrived()
+            new = [p for p, some in zip(operation.params, used) if some and p not in incoming]
+            incoming.update(zip(new, self._allocate(new)))
+            operation.unpack(
+                [incoming[p] if some else None for p, some in zip(operation.params, used)]
+            )
+        gradients = self.gradients
+        for incoming in turns.values():
+            if added := [param for param in incoming if param in gradients]:
+                _torch.foreach_add_([gradients[p] for p in added], [incoming.pop(p) for p in added])
+            for param, gradient in incoming.items():
+                assert param.shard is not None
+                param.shard.grad = gradients[param] = mark(gradient, self._self, param.index)
+                param.scattered = True
+                param.become(param.state)
+
+    def follow_shards(self) -> None:
+        """The program may have dropped a gradient through an optimizer's groups."""
+        with no_torch_function():
+            dropped = [
+                p for p, g in self.gradients.items() if p.shard is None or p.shard.grad is not g
+            ]
+        for param in dropped:
+            self._forget(param)
+
+    def zero(self, params: Iterable[Param], set_to_none: bool) -> None:
+        """Also the whole gradients that wait under no_sync."""
+        zeroed, joining = [], self._runner.joining
+        for param in params:
+            self._drop_residual(param)
+            assert param.shard is not None
+            param.parameter.grad = None
+            if set_to_none:
+                param.shard.grad = None
+                self._forget(param)
+            elif param.shard.grad is not None and param in self.gradients:
+                zeroed.append(param)
+            if joining.active:
+                joining.zeroed[param.index] = set_to_none or joining.zeroed.get(param.index, False)
+        if zeroed:
+            ZERO.apply([self.gradients[param] for param in zeroed])
+            self.spread.table.follow(zeroed, ZERO)
+
+    def stand_in(self, param: Param) -> torch.Tensor | None:
+        """What the parameter shows as its `.grad`."""
+        if param.shard is None or (gradient := param.shard.grad) is None:
+            return param.parameter.grad
+        made = GradProxy.of(param, self._self)
+        made.origin = gradient
+        return made
+
+    @contextmanager
+    def stepping(self, plain: bool) -> Iterator[None]:
+        """Within it, an optimizer may read and write them: if `plain`, as ordinary tensors."""
+        with no_torch_function():
+            self.follow_shards()
+            gradients = dict(self.gradients)
+            versions = list(map(_torch.version, gradients.values()))
+        for gradient in gradients.values() if plain else ():
+            gradient.__class__ = torch.Tensor
+        try:
+            yield
+        finally:
+            for gradient in gradients.values() if plain else ():
+                gradient.__class__ = WatchedGrad
+            with no_torch_function():
+                if versions != list(map(_torch.version, gradients.values())):
+                    self.spread.table.follow(list(gradients), None)
+
+    def follow_fused(self, optimizer: torch.optim.Optimizer, in_place: bool) -> None:
+        """After a step. Under GradScaler a fused one unscales the gradients, and counts no write.
+
+        Unless `in_place`, it has done so to copies.
+        """
+        if not isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
+            return
+        fused = {id(e) for g in optimizer.param_groups if g.get("fused") for e in g["params"]}
+        if params := [param for param in self.gradients if id(param.shard) in fused]:
+            skipped = torch.as_tensor(getattr(optimizer, "found_inf", 0), device=scale.device) != 0
+            edit = Edit("div", (torch.where(skipped, 1.0, scale).reshape(()),))
+            if not in_place:
+                edit.apply([self.gradients[param] for param in params])
+            self.spread.table.follow(params, edit)
+
+    def change(self, params: list[Param], edit: Edit) -> None:
+        """Every rank must, or their shards would part."""
+        numbers = [number for number in edit.numbers if not isinstance(number, torch.Tensor)]
+        self._runner.note(f"{edit.name} {numbers} {[param.index for param in params]}")
+        if (joining := self._runner.joining).active and joining.someone:
+            plain = [n.item() if isinstance(n, torch.Tensor) else n for n in edit.numbers]
+            name = "mul" if edit.name == "unscale" else edit.name
+            joining.announce("an edit", [param.index for param in params], name, plain)
+        edit.apply([self.gradients[param] for param in params])
+        self.spread.table.follow(params, edit := edit.kept())
+        if self._runner.residuals is not None:
+            self._runner.residuals.follow(params, edit)
+
+    # As a source.
+
+    def norms(
+        self, gradients: list[WatchedGrad], order: float, dtype: torch.dtype
+    ) -> list[torch.Tensor | None]:
+        return list(self.spread.read(self._current(gradients), order).to(dtype).unbind())
+
+    def non_finite(self, gradients: list[WatchedGrad]) -> torch.Tensor:
+        return ~self.spread.read(self._current(gradients), 2.0).isfinite().all()
+
+    def edit(self, gradients: list[WatchedGrad], edit: Edit) -> None:
+        if edit != ZERO:
+            return self.change(self._current(gradients), edit)
+        named = ((self._params[each.number], own(each)) for each in gradients)
+        self.zero([p for p, shard in named if self.gradients.get(p) is shard], set_to_none=False)
+
+    def whole(self, gradient: WatchedGrad, func: Any) -> torch.Tensor:
+        param = self._params[gradient.number]
+        if type(gradient) is not GradProxy and edits_elementwise(func):
+            self._runner.joining.refuse(f"{_name(func)} on a sharded gradient", ask=False)
+            self.spread.table.follow([param], None)
+            self._drop_residual(param)
+            return gradient
+        raise FusedCommError(
+            f"{_name(func)} cannot read the gradient of {param.name!r}, which is sharded across "
+            "the ranks. It can be zeroed, scaled or clamped, and asked for its norm, as by "
+            "torch's clipping. Pass every optimizer to fc.parallelize."
+        )
+
+    def _current(self, gradients: list[WatchedGrad]) -> list[Param]:
+        params = [self._params[gradient.number] for gradient in gradients]
+        for param, gradient in zip(params, gradients):
+            if self.gradients.get(param) is not own(gradient):
+                raise FusedCommError(
+                    f"this sharded gradient of {param.name!r} has been dropped, as by zero_grad()"
+                )
+            if param.parameter.grad is not None:
+                raise FusedCommError(
+                    f"the gradient of {param.name!r} has not been reduced: run the last backward "
+                    "outside no_sync()"
+                )
+        return params
+
+    def _forget(self, param: Param) -> None:
+        if self.gradients.pop(param, None) is not None:
+            param.scattered = False
+            param.become(param.state)
+            self._drop_residual(param)
+
+    def _drop_residual(self, param: Param) -> None:
+        if self._runner.residuals is not None:
+            self._runner.residuals.dropped([param])
+
+    def _allocate(self, params: list[Param]) -> list[torch.Tensor]:
+        """As views of one buffer, which is quicker. They share a dtype."""
+        if not params:
+            return []
+        dtype, device, world = (
+            params[0].master_dtype,
+            params[0].device,
+            self._runner.queue.session.routes.sharded.shards,
+        )
+        sizes, align = (
+            [shard_numel(param.numel, world) for param in params],
+            alignment.line_numel(dtype, device),
+        )
+        if align > 1:
+            sizes = [each for size in sizes for each in (size, -size % align)]
+        pieces = torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
+        return list(pieces[:: 1 + (align > 1)])
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)

@@ -1,0 +1,1 @@
+"""Observes the program: calls of modules, autograd's progress, and compiled regions."""

@@ -1,0 +1,182 @@
+"""Does for a compiled module, outside its graph, what the gates and hooks do for eager code.
+
+Note [Regions]
+A compiled module is a region: it needs all its weights at entry. Dynamo would break the graph at a
+gate or at one of our hooks, and compile anew whenever it met another mix of them. So before the
+call, its parameters are made ready and plain, and our hooks are taken off it. The graph is then the
+one that a plain model gets, in every placement, and identical blocks share it.
+
+An `Entry` gets us control before Dynamo has it. A call that has none, as from a compiled function,
+is caught by the module's hook, at the cost of a graph break.
+
+Note [Splitting]
+A graph yields all its gradients at exit, so one that spans the model would leave the link idle
+during backward. Dynamo is asked to cut such a graph into pieces, as it does for DDP.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ... import _torch
+from .. import attach
+from ..params import gates, unsharded
+from ..params.param import Param
+from ..schedule.reductions import Runner
+
+if TYPE_CHECKING:
+    from .modules import Passes
+
+_SPLIT_ABOVE = 1 / 3  # Of the trained bytes. A smaller region has others to overlap with.
+_PIECES = 24  # The gradients of the last one travel with nothing to hide them.
+
+
+class Entry:
+    """Takes the calls of a compiled module. See Note [Regions]."""
+
+    def __init__(self, regions: "Regions", module: nn.Module) -> None:
+        self.regions, self._module = regions, module
+        self.compiled = _torch.diverted_call(module)  # None unless `Module.compile` was used.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self.regions.calling(self._module, (args, kwargs)):
+            return (self.compiled or _torch.plain_call(self._module))(*args, **kwargs)
+
+
+class _Region(NamedTuple):
+    params: list[Param]
+    hooks: list[_torch.PlacedHook]
+    sharded: bool  # Whether any of its parameters is placed as "parameters".
+    piece_bytes: int  # See Note [Splitting]. 0 leaves its graph whole.
+
+
+class Regions:
+    """See Note [Regions]."""
+
+    def __init__(self, model: nn.Module, passes: "Passes", runner: Runner) -> None:
+        self.running: list[nn.Module] = []  # Those whose call has come through an `Entry`.
+        self._model, self._passes, self._runner = model, passes, runner
+        self._by_id = {id(param.parameter): param for param in passes.params}
+        self._known: weakref.WeakKeyDictionary[nn.Module, _Region] = weakref.WeakKeyDictionary()
+        self._entered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._modules: list[nn.Module] = []
+        self._seen: object = None
+        # A wrapper of the model is no part of it, and so can only be seen as it is made.
+        watch = nn.modules.module.register_module_module_registration_hook(
+            functools.partial(_registered, weakref.ref(self))
+        )
+        self._unwatch = weakref.finalize(self, watch.remove)
+        own = functools.partial(type(model).compile, model)
+        vars(model)["compile"] = attach.Attached(functools.partial(self._compile, own), own)
+
+    def find(self, modules: list[nn.Module]) -> None:
+        """Before each pass: any of the model's modules may have been compiled since the last."""
+        if modules is self._modules and self._seen == _torch.ways_of_calling(modules):
+            return
+        self._modules = modules
+        self.forget()
+        for module in modules:
+            entry = self._entry(module)
+            compiled = _torch.diverted_call(module) if entry is None else entry.compiled
+            if compiled is not None or _torch.has_compiled_forward(module):
+                self._enter(module)
+            elif entry is not None:
+                _torch.divert_call(module, None)
+        self._seen = _torch.ways_of_calling(modules)
+
+    def forget(self) -> None:
+        """Placements or hooks have changed."""
+        self._known.clear()
+
+    def close(self) -> None:
+        self._unwatch()
+        vars(self._model).pop("compile", None)
+        for module in self._entered:
+            if (entry := self._entry(module)) is not None:
+                _torch.divert_call(module, entry.compiled)
+            if _torch.uncompiled(module) is self._model:
+                vars(module).pop("zero_grad", None)
+
+    def wrapped(self, wrapper: nn.Module, module: nn.Module) -> None:
+        """`torch.compile(module)` is under way."""
+        if any(module is each for each in self._modules):
+            self._enter(wrapper)
+        if module is self._model:  # The wrapper's own would read each gradient.
+            vars(wrapper)["zero_grad"] = vars(module)["zero_grad"]
+
+    @contextlib.contextmanager
+    def calling(self, module: nn.Module, arguments: Any) -> Iterator[None]:
+        """In place of the hooks of `module`, as well as around its graph."""
+        if _torch.uncompiled(module) is self._model:
+            module = self._model
+        with contextlib.ExitStack() as stack:
+            if module in self._passes.followed or self._region(module).sharded:
+                self.running.append(module)
+                stack.callback(self.running.pop)
+                stack.callback(self._passes.end_call, module)
+                self._passes.begin_call(module, compiled=True)
+            stack.enter_context(self.opened(module, arguments))
+            yield
+
+    @contextlib.contextmanager
+    def opened(
+        self, module: nn.Module, arguments: Any = (), hooked: bool = False
+    ) -> Iterator[None]:
+        """Within it, the region looks plain. `hooked` says that its own hooks are running."""
+        region, passes = self._region(module), self._passes
+        given = filter(None, map(gates.param_of, gates.tensors_in(arguments)))
+        params = [p for p in region.params if type(p.parameter) is gates.Gated]
+        params = list(dict.fromkeys(params + [p for p in given if p.keeper is passes]))
+        freed = passes.await_whole(params)
+        with contextlib.ExitStack() as stack:
+            if freed:
+                stack.enter_context(unsharded.lent(freed, passes.fetch(freed)))
+            if self._runner.recorder is not None and not _torch.in_backward():
+                self._runner.recorder.mark("enter", *region.params)
+            stack.enter_context(gates.opened(params))
+            hooks = [each for each in region.hooks if not (hooked and each.owner == id(module))]
+            stack.enter_context(_torch.without_hooks(hooks))
+            stack.enter_context(_torch.without_mode(gates.Watch))
+            if region.piece_bytes and torch.is_grad_enabled():
+                stack.enter_context(_torch.splitting_graphs(region.piece_bytes))
+            yield
+
+    def _compile(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        own(*args, **kwargs)
+        self._enter(self._model)
+
+    def _entry(self, module: nn.Module) -> Entry | None:
+        call = _torch.diverted_call(module)
+        return call if isinstance(call, Entry) else None
+
+    def _enter(self, module: nn.Module) -> None:
+        if self._entry(module) is None:
+            _torch.divert_call(module, Entry(self, module))
+            self._entered.add(module)
+
+    def _region(self, module: nn.Module) -> _Region:
+        if (region := self._known.get(module)) is None:
+            params = list(filter(None, map(self._by_id.get, map(id, module.parameters()))))
+            averaged = set(self._runner.averaged)
+            nbytes = sum(param.nbytes for param in params if param in averaged)
+            splits = nbytes > _SPLIT_ABOVE * sum(param.nbytes for param in averaged)
+            region = self._known[module] = _Region(
+                params,
+                _torch.forward_hooks(module, attach.Attached),
+                any(param.placement == "parameters" for param in params),
+                nbytes // _PIECES if splits and self._runner.queue.session.peers.world > 1 else 0,
+            )
+        return region
+
+
+def _registered(
+    alive: "weakref.ref[Regions]", parent: nn.Module, _: str, child: nn.Module | None
+) -> None:
+    if child is not None and _torch.is_wrapper(parent) and (regions := alive()) is not None:
+        regions.wrapped(parent, child)

@@ -1,0 +1,89 @@
+"""Copies tensors from safetensors files into a parallelized model: of a shard, only its part."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import nn
+
+from ...errors import InputError
+from ...runtime.slow_io import on_all
+from ..params.param import SUMMONED
+from .materialize import reset_module
+from .pretrained import Pretrained, Stored, named_tensors
+
+if TYPE_CHECKING:
+    from ..state import TrainingState
+
+
+class _Read(NamedTuple):
+    sources: list[Stored]
+    target: torch.Tensor
+    start: int
+
+
+def fill(training: "TrainingState", module: nn.Module, pretrained: Pretrained) -> set[int]:
+    """Returns the ids of the tensors filled. All ranks call it, unguarded, with nothing pending."""
+    own = named_tensors(module)
+    freed = (p for p in training.params if p.placement == "parameters" and p.state is not SUMMONED)
+    shards = {id(param.parameter): param.shard for param in freed}
+    reads, place = [], training.session.routes.sharded.shard
+    for name, sources in pretrained.sources.items():
+        if (shard := shards.get(id(own[name]))) is None:
+            reads.append(_Read(sources, own[name].detach(), -1))
+        else:
+            reads.append(_Read(sources, shard.detach(), place * shard.numel()))
+    for batch in _batches(reads):
+        action: Callable[[], list[torch.Tensor]] = functools.partial(list, map(_values, batch))
+        values = on_all(training, f"reading {pretrained.path.name}", action)
+        for read in reversed(batch):
+            if read.start < 0:
+                read.target.copy_(values.pop().view(read.target.shape))
+            else:
+                read.target[: len(values[-1])].copy_(values.pop())
+    return {id(own[name]) for name in pretrained.sources}
+
+
+def compute_buffers(model: nn.Module, pretrained: Pretrained) -> "functools.partial[None]":
+    """An `init` for just the modules whose buffers are on the meta device and in no file."""
+    own = named_tensors(model)
+    stored = {id(own[name]) for name in pretrained.sources}
+    inits = {}
+    for outer in model.modules():  # A model of transformers fills its modules; the innermost wins.
+        init = getattr(outer, "_init_weights", None)
+        for module in outer.modules() if init or outer is model else ():
+            if any(b.is_meta and id(b) not in stored for b in module.buffers(recurse=False)):
+                inits[id(module)] = init or reset_module
+    return functools.partial(_visit, inits)
+
+
+def _visit(inits: dict[int, object], module: nn.Module) -> None:
+    if callable(init := inits.get(id(module))):
+        init(module)
+
+
+def _batches(reads: list[_Read]) -> Iterator[list[_Read]]:
+    """The ranks meet after each, and none is larger than the largest tensor."""
+    limit = max((read.target.nbytes for read in reads), default=0)
+    batch: list[_Read] = []
+    nbytes = 0
+    for read in reads:
+        if batch and nbytes + read.target.nbytes > limit:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(read)
+        nbytes += read.target.nbytes
+    yield batch
+
+
+def _values(read: _Read) -> torch.Tensor:
+    """A copy, so that it is this thread that waits for the disk."""
+    start = max(read.start, 0)
+    first, *tied = read.sources
+    values = first.read(start, start + read.target.numel()).clone()
+    for other in tied:
+        again = other.read(start, start + read.target.numel()).to(values.dtype)
+        if not torch.equal(values, again):
+            raise InputError(f"{first.key} and {other.key} differ, but the model ties them")
+    return values

@@ -1,0 +1,127 @@
+"""Initializes a model that was built on the meta device, one module at a time, into shards."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import _torch
+from ..._torch import no_torch_function
+from ...errors import InputError
+from ...runtime.program_order import ProgramOrderQueue
+from ..params import unsharded
+from ..params.param import Param
+from ..params.shards import Shards
+from ..schedule.model_buffers import broadcast
+
+
+def reset_module(module: nn.Module) -> None:
+    reset = getattr(module, "reset_parameters", None) or _torch.private_reset(module)
+    if callable(reset):
+        reset()
+
+
+class Materializer:
+    """The `AccessHandler` of the sharded weights while `init` visits each module, children first.
+
+    What a visit uses becomes whole. Afterwards rank 0's values are cut into the shards. Parameters
+    that are placed otherwise, and buffers, get their memory before the first visit.
+    """
+
+    def __init__(
+        self, model: nn.Module, params: list[Param], queue: ProgramOrderQueue, shards: Shards
+    ) -> None:
+        """Make it while the parameters are still on the meta device."""
+        self.lock = threading.RLock()
+        self._model, self._params, self._queue, self._shards = model, params, queue, shards
+        self._blank = {param for param in params if param.parameter.is_meta}
+        self._used: dict[Param, torch.Tensor] = {}
+
+    def run(self, init: Callable[[nn.Module], object], read: Callable[[], set[int]] = set) -> None:
+        """`read` comes last, fills from files, and returns the ids of what it has filled."""
+        in_place = [param for param in self._params if param.parameter.is_meta]
+        for param in in_place:
+            unsharded.set_data(param.parameter, _blanked(unsharded.empty(param)))
+        buffers = self._allocate_buffers(self._params[0].device)
+
+        def visit(module: nn.Module) -> None:
+            init(module)
+            used, self._used = self._used, {}
+            broadcast(self._queue, list(used.values()))
+            for param, whole in used.items():
+                assert param.shard is not None
+                param.shard.copy_(self._shards.cut(whole))
+                (self._blank.add if _is_blank(whole) else self._blank.discard)(param)
+
+        for param in self._params:
+            param.keeper = self
+        with torch.no_grad():
+            self._model.apply(visit)
+        self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
+        with no_torch_function(), torch.no_grad():
+            filled = read()
+        blank = (param for param in self._params if param in self._blank)
+        missing = [param.name for param in blank if id(param.parameter) not in filled]
+        now = dict(self._model.named_buffers())
+        missing += [
+            name for name in buffers if id(now[name]) not in filled and _is_blank(now[name])
+        ]
+        if missing:
+            raise InputError(
+                f"{missing[0]!r} is on the meta device, and nothing initialized it. Give its "
+                "module a reset_parameters method, or pass init=, a function that fills a module."
+            )
+
+    def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
+        for param in params:
+            if param not in self._used and param in self._blank:
+                self._used[param] = _blanked(unsharded.empty(param))
+            elif param not in self._used:
+                assert param.shard is not None
+                self._queue.barrier(f"initializing {param.name!r}")
+                with no_torch_function():
+                    self._used[param] = self._shards.join(param, param.shard)
+        return {id(param.parameter): self._used[param] for param in params}
+
+    def used(self, result: object = None) -> None:
+        """What a visit has used stays until it ends."""
+
+    def settle(self, params: Sequence[Param]) -> None:
+        """Nothing is pending before the first step."""
+
+    def get_grad(self, param: Param) -> None:
+        return None
+
+    def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
+        if value is not None:
+            raise InputError(f"init may not set the gradient of {param.name!r}")
+
+    def _allocate_buffers(self, device: torch.device) -> list[str]:
+        names = [name for name, buffer in self._model.named_buffers() if buffer.is_meta]
+        made: dict[torch.Tensor, torch.Tensor] = {}  # Modules may share a buffer.
+        for module in self._model.modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter.is_meta:  # It has no elements, and so no `Param`.
+                    unsharded.set_data(parameter, torch.empty_like(parameter, device=device))
+            own = _torch.own_buffers(module)
+            for name, buffer in own.items():
+                if buffer is not None and buffer.is_meta:
+                    if buffer not in made:
+                        made[buffer] = _blanked(torch.empty_like(buffer, device=device))
+                    own[name] = made[buffer]
+        return names
+
+
+def _blanked(tensor: torch.Tensor) -> torch.Tensor:
+    """All bits set: NaN in a float, and in other types a value that nobody fills a tensor with."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    flat.view(torch.uint8).fill_(255 if tensor.is_floating_point() else 0xA5)
+    return tensor
+
+
+def _is_blank(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return bool(tensor.numel()) and bool((tensor.reshape(-1).view(torch.uint8) == 0xA5).all())

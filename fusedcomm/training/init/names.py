@@ -1,0 +1,29 @@
+"""Names of weights without what wrappers add to them, so that files fit a model in any wrapping."""
+
+from collections.abc import Collection
+
+from ..._torch import WRAPPED_AS
+
+_DATA_PARALLEL = "module."
+
+
+def plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
+
+
+def translate(stored: Collection[str], own: Collection[str]) -> dict[str, str]:
+    """For each stored name, the model's name for the same thing, or itself if the model has none.
+
+    DDP and DataParallel put "module." before every name. A model may have a part of that name
+    too, so the prefix is only ignored if more names match then.
+    """
+    by_plain = {plain(name): name for name in own}
+
+    def attempt(strip: str, add: str) -> dict[str, str]:
+        changed = ((name, add + plain(name).removeprefix(strip)) for name in stored)
+        return {name: by_plain[new] for name, new in changed if new in by_plain}
+
+    if all(name in own for name in stored):
+        return {name: name for name in stored}
+    found = max(attempt("", ""), attempt(_DATA_PARALLEL, ""), attempt("", _DATA_PARALLEL), key=len)
+    return {name: found.get(name, name) for name in stored}

@@ -1,0 +1,1 @@
+"""Steps the user's optimizers: at once, deferred, on shards, or by owners."""

@@ -1,0 +1,232 @@
+"""Runs one step of the user's optimizer in parts, each at some later time."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ... import _torch
+from ..params.gates import substitute
+
+Optimizer = torch.optim.Optimizer
+
+ELEMENTWISE = frozenset(
+    getattr(torch.optim, name)
+    for name in "SGD ASGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop".split()  # noqa: SIM905
+)
+"""Those that update each element from its own gradient and state. Subclasses may not."""
+INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon}
+declared: "weakref.WeakKeyDictionary[Optimizer, str | None]" = weakref.WeakKeyDictionary()
+"""Others that the program says are, with what a trial has against a step in parts, if anything."""
+_READS_STATE = frozenset(
+    ("state", "state_dict", "load_state_dict", "add_param_group", "__reduce_ex__", "__getstate__")
+)
+_KEY = "_fusedcomm_finish"
+
+
+def why_whole(
+    optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
+) -> str | None:
+    """Why this step cannot be taken in parts; None if it can. `original` is its `step`."""
+    if reason := why_undivided(optimizer, original):
+        return reason
+    if has_arguments:
+        return "step() was given a closure"
+    if _torch.has_step_hooks(optimizer) or _torch.has_global_step_hooks():
+        return "the optimizer has step hooks"
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        return "the optimizer is differentiable"
+    return None
+
+
+def why_undivided(optimizer: Optimizer, original: Callable[..., Any]) -> str | None:
+    """Those reasons of `why_whole` that hold for every step, and on every rank."""
+    kind = own_class(optimizer)
+    if kind not in INDEPENDENT and optimizer not in declared:
+        return (
+            f"{kind.__name__} is not known to treat each parameter on its own. If it does, pass "
+            f'declare={{{kind.__name__}: "per-parameter"}}'
+        )
+    if flaw := declared.get(optimizer):
+        return f"{kind.__name__} cannot be stepped in parts: {flaw}"
+    if not _is_own_step(original, kind):
+        return "optimizer.step has been replaced"
+    return None
+
+
+def _is_own_step(step: Any, kind: type[Optimizer]) -> bool:
+    """An LR scheduler's wrapper is harmless, and so is one of ours that has been released."""
+    inner = getattr(step, "__func__", getattr(step, "__wrapped__", None))
+    released = getattr(inner, "released_to", None)
+    return inner is kind.step or (released is not None and _is_own_step(released, kind))
+
+
+def writes_gradients(optimizer: Optimizer) -> bool:
+    """Whether its step may, as far as can be told before it is taken."""
+    return (
+        own_class(optimizer) not in INDEPENDENT
+        or getattr(optimizer, "grad_scale", None) is not None  # GradScaler's, if it is fused.
+        or any(group.get("nesterov") for group in optimizer.param_groups)
+    )
+
+
+def is_complete(optimizer: Optimizer) -> bool:
+    """Whether it has the state and hooks of `Optimizer.__init__`, which many wrappers skip."""
+    try:
+        optimizer.register_load_state_dict_post_hook(print).remove()
+    except AttributeError:
+        return False
+    return "state" in vars(optimizer)
+
+
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """Without finishing a pending step. A wrapper may have it as a property."""
+    state: dict[Any, Any] = object.__getattribute__(optimizer, "state")
+    return state
+
+
+def stand_in(
+    optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any] | None
+) -> Optimizer:
+    """An optimizer like this one, over other parameters."""
+    other = object.__new__(own_class(optimizer))
+    own = {
+        k: v for k, v in vars(optimizer).items() if not hasattr(type(other), k) or not callable(v)
+    }
+    own.pop(_KEY, None)
+    vars(other).update(
+        own, param_groups=groups, state=defaultdict(dict) if state is None else state
+    )
+    return other
+
+
+@contextlib.contextmanager
+def without(optimizer: Optimizer, ids: Container[int] | None) -> Iterator[None]:
+    """Within it, its groups lack the tensors with these ids, or all."""
+    kept = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+    for tensors, every in kept:
+        tensors[:] = () if ids is None else [each for each in every if id(each) not in ids]
+    try:
+        yield
+    finally:
+        for tensors, every in kept:
+            tensors[:] = every
+
+
+class Step:
+    """A call of `step()`, with the hyperparameters as they were then.
+
+    Some optimizers count their steps in their groups or attributes. Each part starts from a copy
+    of those, and with `counts` the real ones advance at once, by a step over no parameters.
+    """
+
+    def __init__(self, optimizer: Optimizer, counts: bool = True) -> None:
+        # The program may replace the state before we step, and a scheduler edits a tensor rate.
+        self.settings = groups = [_settings(group) for group in optimizer.param_groups]
+        self._then = stand_in(optimizer, groups, state_of(optimizer))
+        self._foreign = type(self._then) not in INDEPENDENT
+        self.state = self._then.state
+        self.writes_gradients = writes_gradients(optimizer)
+        if counts and self._foreign:
+            with without(optimizer, None):
+                type(self._then).step(optimizer)
+
+    def apply(self, members: Mapping[int, list[torch.Tensor]]) -> None:
+        """Step these parameters, given by the number of their group. Call it unguarded."""
+        if not members:
+            return
+        then = self._then
+        if self._foreign:  # It may know a group by its number.
+            every = enumerate(then.param_groups)
+            groups = [{**_settings(own), "params": members.get(at, [])} for at, own in every]
+        else:
+            groups = [{**then.param_groups[at], "params": each} for at, each in members.items()]
+        stand_in(then, groups, then.state).step()
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
+
+
+class StateHolders:
+    """Tells whether the program holds a part of an optimizer's state, and so could reach it unseen.
+
+    Tensors that were given to `load_state_dict` do not count: torch trains in those, and programs
+    keep the loaded checkpoint around without a thought.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.reached = True  # Whether the program may have been at the state since the last look.
+        self._hook = None
+        if is_complete(optimizer):  # The step of no other is ever deferred.
+            self._note_loaded(optimizer)
+            self._hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def any(self, optimizer: Optimizer) -> bool:
+        """Call it with no step pending."""
+        counts = _references(vars(optimizer), self._loaded)
+        if any(held > free for held, free in zip(counts, _UNHELD)):
+            return True
+        if self.reached:  # Looking for aliases is too slow for every step.
+            owns = vars(optimizer)["state"].values()
+            tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
+            # A view always has an alias, and some optimizers keep views of their temporaries.
+            bases = (v for v in tensors if id(v) not in self._loaded and _torch.base(v) is None)
+            # Only a local parameter has sparse state, and its step is never put off.
+            self.reached = any(_torch.has_alias(v) for v in bases if not v.is_sparse)
+        return self.reached
+
+    def _note_loaded(self, optimizer: Optimizer) -> None:
+        owns = (own for own in vars(optimizer)["state"].values() if isinstance(own, dict))
+        self._loaded = {id(value) for own in owns for value in own.values()}
+
+
+def _references(attributes: dict[str, Any], ignored: set[int]) -> tuple[int, int, int]:
+    """The most to the state itself, to a parameter's dict in it, and to a tensor in such a dict."""
+    owns = attributes["state"].values()
+    to_tensors = [
+        sys.getrefcount(value)
+        for own in owns
+        for value in own.values()
+        if type(value) is torch.Tensor and id(value) not in ignored
+    ]
+    to_dicts = max(map(sys.getrefcount, owns), default=0)
+    return sys.getrefcount(attributes["state"]), to_dicts, max(to_tensors, default=0)
+
+
+_UNHELD = _references({"state": {0: {"step": torch.zeros((), device="cpu")}}}, set())
+
+
+def guard_state(optimizer: Optimizer, finish: Callable[[], None]) -> None:
+    """Until `release_state`, anything that reads or replaces its state calls `finish` first."""
+    vars(optimizer)[_KEY] = finish
+    optimizer.__class__ = _watched(own_class(optimizer))  # type: ignore[arg-type]
+
+
+def release_state(optimizer: Optimizer) -> None:
+    optimizer.__class__ = own_class(optimizer)
+    vars(optimizer).pop(_KEY, None)
+
+
+def own_class(optimizer: Optimizer) -> type[Optimizer]:
+    own: type[Optimizer] = vars(type(optimizer)).get("_fusedcomm_own", type(optimizer))
+    return own
+
+
+@functools.cache
+def _watched(kind: Any) -> type[Optimizer]:
+    def get(self: Optimizer, name: str) -> Any:
+        if name in _READS_STATE and (finish := vars(self).get(_KEY)):
+            finish()
+        return object.__getattribute__(self, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": get, "_fusedcomm_own": kind})

@@ -1,0 +1,228 @@
+"""The shards of parameters: their memory, and moving values into and out of them.
+
+A parameter of n elements has a 1-D shard of ceil(n / world) on each rank, in row-major order and
+padded with zeros. No plan changes that, so plans can be swapped and state can be saved.
+
+Placed as "parameters", a parameter's shards are the truth. Placed as "optimizer", its whole is:
+each step cuts the shards from it afresh, so edits to the weights are never lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ... import _torch
+from ..._torch import no_torch_function
+from ...buffers import layout
+from ...buffers.copier import Copier, precompile
+from ...buffers.overlap import overlapping_pairs
+from ...codecs.int8 import blocks
+from ...errors import FusedCommError, InputError
+from ...runtime.program_order import ProgramOrderQueue
+from ...transport import alignment
+from ...transport.collective import Collective
+from ..comm.reduce import TensorGuard
+from . import gates, unsharded
+from .param import Param
+
+_STALE = (
+    'with shard="optimizer", the optimizer\'s groups hold copies of shards, which each step makes '
+    "anew: read and edit weights through model.parameters(). An optimizer that moves the weights "
+    'outside step() needs shard="none" or "parameters".'
+)
+
+
+class Sealed(nn.Parameter):
+    """Between steps, a shard that is only a copy. An edit to it would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (gates.GET_DATA, gates.SET_DATA):  # No version counter sees through these.
+            raise FusedCommError(_STALE)
+        sealed = [each for each in gates.tensors_in((args, kwargs or {})) if type(each) is cls]
+        with no_torch_function():
+            before = list(map(_torch.version, sealed))
+            result = func(*args, **(kwargs or {}))
+            if before != list(map(_torch.version, sealed)):
+                raise FusedCommError(_STALE)
+        return result
+
+
+_torch.allow_foreach(Sealed)
+
+
+class _Block(NamedTuple):
+    """Copies of one dtype, as views of one buffer, so that a single launch cuts them all."""
+
+    params: list[Param]
+    flat: torch.Tensor
+    cutter: Copier
+    like: TensorGuard
+    addresses: list[int]  # Of the shards. A step that assigns to `.data` moves one out of `flat`.
+
+
+class Shards:
+    """Call it unguarded."""
+
+    def __init__(
+        self, queue: ProgramOrderQueue, device: torch.device, sends_changes: Callable[[Param], bool]
+    ) -> None:
+        self.queue, self._device, self._sends_changes = queue, device, sends_changes
+        route = queue.session.routes.sharded
+        self._rank, self._world, self._among = route.shard, route.shards, route.among
+        self.ids: set[int] = set()
+        self._blocks: list[_Block] = []
+        self._copies: list[nn.Parameter] = []
+        self._versions: list[int] = []
+        self._owing: list[torch.Tensor] = []  # Shards, and what each owes. See Note [Owed].
+        self._owed: list[torch.Tensor] = []
+
+    def add(self, params: list[Param]) -> None:
+        """Give them shards. One that has a shard keeps that object, since optimizers hold it."""
+        copied: dict[torch.dtype, list[Param]] = defaultdict(list)
+        for param in params:
+            dtype = param.master_dtype
+            precompile([dtype], dtype, self._device)
+            if param.placement == "optimizer":
+                copied[param.dtype].append(param)
+            elif param.parameter.is_meta:
+                self._give(param, torch.zeros(self._size(param), dtype=dtype, device=self._device))
+            else:
+                self._give(param, self.cut(param.parameter))
+        for dtype, members in copied.items():
+            sizes = list(map(self._size, members))
+            row = layout.in_order(layout.whole(sizes), alignment.line_numel(dtype, self._device))
+            flat = torch.zeros(row.numel, dtype=dtype, device=self._device)
+            coded = self._sends_changes(members[0])
+            for index, _, length, offset in row.segments:
+                if index >= 0:
+                    self._give(param := members[index], flat[offset : offset + length])
+                    if coded and not blocks.is_exact(param.shape, self._world):
+                        param.owed = torch.zeros(length, dtype=torch.float32, device=self._device)
+                        assert param.shard is not None
+                        self._owed.append(param.owed)
+                        self._owing.append(param.shard)
+            rows = layout.rank_major(row, [param.numel for param in members], self._world)
+            own = rows.window(self._rank * row.numel, (self._rank + 1) * row.numel)
+            shapes, dtypes = [param.shape for param in members], [dtype] * len(members)
+            cutter = Copier(own, shapes, dtypes, dtype, self._device, keep_views=True)
+            self._blocks.append(
+                _Block(members, flat, cutter, TensorGuard(members), _addresses(members))
+            )
+            self._copies += [param.shard for param in members if param.shard is not None]
+        self._refresh()
+        self._seal()
+
+    def remove(self, param: Param) -> None:
+        self.ids.discard(id(param.shard))
+        param.shard = param.owed = None
+
+    def forget_copies(self) -> None:
+        """They share their memory, so those that stay must be added anew."""
+        self._blocks, self._copies, self._versions = [], [], []
+        self._owing, self._owed = [], []
+
+    def check_unedited(self) -> None:
+        """An edit through an alias, such as `detach()`, shows only here."""
+        if self._versions != list(map(_torch.version, self._copies)):
+            self._seal()
+            raise FusedCommError(_STALE)
+
+    @contextmanager
+    def current(self, unsealed: bool) -> Iterator[None]:
+        """Within it, the copies have the weights, and may be stepped."""
+        with no_torch_function():
+            self.check_unedited()
+            self._refresh()
+            with torch.no_grad():
+                before = _torch.foreach_mul(self._owing, 1.0) if self._owing else ()
+        for shard in self._copies if unsealed else ():
+            shard.__class__ = nn.Parameter
+        try:
+            yield
+            if before:
+                with no_torch_function(), torch.no_grad():
+                    _torch.foreach_add_(before, self._owing, alpha=-1)
+                    _torch.foreach_add_(self._owed, before, alpha=-1)
+        finally:
+            self._seal(classes=unsealed)
+
+    def forget_owed(self) -> None:
+        """The weights have been replaced."""
+        if self._owed:
+            _torch.foreach_zero_(self._owed)
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's shard of any tensor, as a copy on our device."""
+        size = layout.shard_numel(whole.numel(), self._world)
+        own = whole.detach().reshape(-1)[self._rank * size : (self._rank + 1) * size]
+        shard = torch.zeros(size, dtype=whole.dtype, device=self._device)
+        shard[: len(own)] = own
+        return shard
+
+    def gather(self, own: torch.Tensor, label: str) -> torch.Tensor:
+        """One row for every shard."""
+        rows = own.new_empty(self._world, len(own))
+        collective = Collective("all_gather", own.detach().contiguous(), rows, among=self._among)
+        self.queue.start(collective, label)()
+        return rows
+
+    def join(self, param: Param, shard: torch.Tensor) -> torch.Tensor:
+        """The whole of its weights, gradient or state. The ranks must have met.
+
+        All three are laid out alike, or a fused step would mix the elements up.
+        """
+        rows = self.gather(shard, f"the gather of the whole of {param.name!r}")
+        whole = unsharded.empty(param, shard.dtype)
+        return whole.copy_(rows.view(-1)[: param.numel].view(param.shape))
+
+    def _size(self, param: Param) -> int:
+        return layout.shard_numel(param.numel, self._world)
+
+    def _give(self, param: Param, memory: torch.Tensor) -> None:
+        if param.shard is not None:
+            param.shard.data = memory
+            return
+        param.shard = nn.Parameter(memory, param.trainable)
+        self.ids.add(id(param.shard))
+        # Some optimizers read attributes.
+        vars(param.shard).update({k: v for k, v in vars(param.parameter).items() if k != gates.KEY})
+
+    def _refresh(self) -> None:
+        for params, flat, cutter, like, addresses in self._blocks:
+            tensors: list[torch.Tensor | None] = [param.parameter for param in params]
+            checked = like.check(tensors)
+            if checked is not None and len(set(checked.addresses)) < len(params):
+                check_apart(params)
+            if addresses == _addresses(params):
+                cutter.pack(tensors, flat, checked=checked)
+                continue
+            for param in params:
+                assert param.shard is not None
+                param.shard.detach().copy_(self.cut(param.parameter))
+
+    def _seal(self, classes: bool = True) -> None:
+        with no_torch_function():
+            self._versions = list(map(_torch.version, self._copies))
+        for shard in self._copies if classes else ():
+            shard.__class__ = Sealed
+
+
+def _addresses(params: list[Param]) -> list[int]:
+    return [param.shard.data_ptr() for param in params if param.shard is not None]
+
+
+def check_apart(sharded: list[Param], others: Sequence[Param] = ()) -> None:
+    """Each has shards of its own, so a tie by their memory alone would be lost."""
+    real = [param for param in (*sharded, *others) if not param.parameter.is_meta]
+    for pair in overlapping_pairs([param.parameter for param in real]):
+        first, second = (real[index] for index in pair)
+        if first in sharded or second in sharded:
+            raise InputError(
+                f"parameters {first.name!r} and {second.name!r} share memory; to shard them, tie "
+                "them by assigning the same Parameter"
+            )

@@ -1,0 +1,227 @@
+"""Sharded weights while they are whole: their memory, and what autograd keeps of them.
+
+Note [Stand-ins]
+A parameter placed as "parameters" stays gated, with its shape but no memory. Each call that uses it
+is given a stand-in, which has the gathered values and passes its gradient on to the parameter.
+Freeing is only dropping our reference, so a view that the program keeps stays valid. What autograd
+saves of a stand-in is replaced by a token, and gathered again when backward asks for it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ... import _torch
+from ..._torch import no_torch_function
+from ...transport import streams
+from .gates import param_of
+from .param import ALL_GATHERING, SHARDED, Param
+
+
+class UnshardedWeights:
+    def __init__(self, device: torch.device) -> None:
+        self.has_streams = streams.runtime(device) is not None
+        self.nbytes = 0
+        self.peak_bytes = 0
+        self.alive: dict[Param, object] = {}  # With the stream that allocated each.
+        self.by_address: dict[int, Param] = {}  # But for spares, which no token may stand for.
+        self.spares: dict[Param, None] = {}  # Oldest first. See Note [Lifetimes].
+        self.spare_bytes = 0
+
+    def allocate(self, param: Param) -> None:
+        param.whole, param.state = empty(param), ALL_GATHERING
+        self.alive[param] = streams.current(param.device) if self.has_streams else None
+        self.by_address[param.whole.data_ptr()] = param
+        self.nbytes += param.nbytes
+        self.peak_bytes = max(self.peak_bytes, self.nbytes)
+
+    def retire(self, param: Param) -> None:
+        """Make it a spare."""
+        if param.whole is not None and param not in self.spares:
+            del self.by_address[param.whole.data_ptr()]
+            self.spares[param] = None
+            self.spare_bytes += param.nbytes
+
+    def revive(self, param: Param) -> None:
+        """If it is a spare, it is in use again."""
+        if param in self.spares and param.whole is not None:
+            self.by_address[param.whole.data_ptr()] = param
+            del self.spares[param]
+            self.spare_bytes -= param.nbytes
+
+    def behind(self, result: object) -> Param | None:
+        """The parameter whose whole this result of a call, or the first of several, views."""
+        tensor = result[0] if isinstance(result, (tuple, list)) and result else result
+        if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+            return None
+        if tensor.is_nested or _torch.in_transform():
+            return None
+        return self.by_address.get(tensor.untyped_storage().data_ptr())
+
+    def free(self, param: Param) -> None:
+        """The stream that allocated it may reuse the memory at once, so that one waits first."""
+        if param.whole is None:
+            return
+        self.revive(param)
+        owner = self.alive.pop(param)
+        if owner is not None and param.users != {owner}:
+            events = [streams.record(param.device, stream) for stream in param.users - {owner}]
+            with streams.on(param.device, owner):
+                streams.wait(param.device, events)
+                if param.arrival is not None and not param.users:
+                    param.arrival.wait()
+        del self.by_address[param.whole.data_ptr()]
+        self.nbytes -= param.nbytes
+        param.whole, param.arrival, param.state = None, None, SHARDED
+        param.users.clear()
+
+    def saved_tensor_hooks(
+        self, use: Callable[[Param], torch.Tensor], own: set[Param]
+    ) -> torch.autograd.graph.saved_tensors_hooks:
+        """See Note [Stand-ins]. `use` returns one of `own` whole."""
+        by_address, dtypes = self.by_address, {param.dtype for param in own}
+        only_dtype = dtypes if len(dtypes) == 1 else set()
+
+        @_torch.never_compiled
+        def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+            if type(tensor) is not torch.Tensor:
+                # A custom Function saves the parameter itself, and so does any inside fc.gathered.
+                gated = param_of(tensor)
+                param = gated or next((p for p in own if p.parameter is tensor), None)
+                if param is not None and param in own:
+                    return _Token(use, param, None, tensor.dtype)
+                if gated is not None:
+                    return lambda: tensor
+            elif tensor.layout is torch.strided and not tensor.is_nested:
+                param = by_address.get(tensor.untyped_storage().data_ptr())
+                if param is None and tensor.dtype in only_dtype:  # No cast would lead to this.
+                    return _Kept(tensor.detach(), _torch.version(tensor))
+                if param is None or tensor.dtype != param.dtype:
+                    param = _cast_from(tensor, own)
+                if param is not None and not tensor.is_conj():
+                    view = tensor.shape, tensor.stride(), tensor.storage_offset()
+                    return _Token(use, param, view, tensor.dtype)
+            return _Kept(tensor.detach(), _torch.version(tensor))
+
+        return _torch.internal_saved_tensor_hooks(pack, _unpack)
+
+
+@_torch.never_compiled
+def _unpack(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return saved()
+
+
+def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
+    """The parameter, if this is autocast's copy of its stand-in, or a view of that."""
+    base = _torch.base(tensor)
+    base = tensor if base is None else base
+    node: Any = base.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or _torch.version(base):
+        return None
+    view = node.next_functions[0][0]
+    if view is None or view.name() != "ViewBackward0":
+        return None
+    param = param_of(getattr(view.next_functions[0][0], "variable", None))
+    if param is None or param not in own:
+        return None
+    same = base.shape, base.stride(), base.device, base.dtype
+    return param if same == (param.shape, param.strides, param.device, tensor.dtype) else None
+
+
+@dataclass(slots=True)
+class _Token:
+    use: Callable[[Param], torch.Tensor]
+    param: Param
+    view: tuple[Any, ...] | None
+    dtype: torch.dtype
+
+    def __call__(self) -> torch.Tensor:
+        with _torch.outside_modes():
+            whole = self.use(self.param)
+            whole = whole if self.dtype == whole.dtype else whole.to(self.dtype)
+            return whole.detach() if self.view is None else whole.as_strided(*self.view)
+
+
+@dataclass(slots=True)
+class _Kept:
+    """Any other saved tensor. With hooks in place, autograd leaves this check to them."""
+
+    tensor: torch.Tensor
+    version: int
+
+    def __call__(self) -> torch.Tensor:
+        if _torch.version(self.tensor) != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(self.tensor.shape)}"
+            )
+        return self.tensor
+
+
+def empty(param: Param, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Memory for the whole of it."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return empty(param, dtype)
+    dtype = dtype or param.dtype
+    return torch.empty_strided(param.shape, param.strides, dtype=dtype, device=param.device)
+
+
+def like(param: Param) -> torch.Tensor:
+    """The whole of it, with no memory."""
+    return torch.empty_strided(param.shape, param.strides, dtype=param.dtype, device="meta")
+
+
+def stand_in(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Call it unguarded. It shares the parameter's version counter, so a write to it shows."""
+    recorded = parameter.requires_grad and torch.is_grad_enabled()
+    alias = parameter.view_as(parameter) if recorded else parameter.detach()
+    alias.data = whole
+    return alias
+
+
+@contextlib.contextmanager
+def lent(params: list[Param], wholes: list[torch.Tensor]) -> Iterator[None]:
+    """Within it, the parameters themselves have the gathered values: a graph takes no stand-ins.
+
+    They are hollow again by the time of backward, so what autograd saves of one is an alias.
+    """
+    ids = {id(param.parameter) for param in params}
+    pack, unpack = _torch.saved_tensor_hooks() or (_keep, _unpack)
+
+    @_torch.never_compiled
+    def pack_alias(tensor: torch.Tensor) -> Any:
+        return pack(tensor.detach() if id(tensor) in ids else tensor)
+
+    try:
+        with no_torch_function():
+            for param in reversed(params):  # From now on only the parameter holds its whole.
+                param.parameter.data = wholes.pop()
+        with _torch.internal_saved_tensor_hooks(pack_alias, unpack):
+            yield
+    finally:
+        with no_torch_function():
+            for param in params:
+                param.parameter.data = param.hollow()
+
+
+def _keep(tensor: torch.Tensor) -> _Kept:
+    return _Kept(tensor.detach(), _torch.version(tensor))
+
+
+def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
+    """Call it unguarded."""
+    if parameter.is_meta:  # `.data` cannot change a tensor's type of device.
+        real = type(parameter)(data, parameter.requires_grad)
+        vars(real).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, real)
+    else:
+        parameter.data = data
+
+
+def empty_out(param: Param) -> None:
+    set_data(param.parameter, param.hollow())
+    param.become(SHARDED)

@@ -1,0 +1,71 @@
+"""Sorts a plan's operations into the passes of a step."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...planning.plan import Plan
+from ..comm.reduce import Gather, Range, Reduce, plain_buckets
+from ..params.param import Param
+
+
+class PassSchedule:
+    """The operations of one pass, and how far it has got."""
+
+    def __init__(self, purpose: str) -> None:
+        self.purpose = purpose
+        self.uses: Counter[Param] = Counter()
+        self.follow([])
+
+    def follow(self, operations: Sequence[Gather | Reduce]) -> None:
+        self.operations = operations
+        self.restart()
+        self.gathers: dict[Param, list[int]] = {}
+        self.reductions: dict[Param, list[int]] = {}
+        for position, operation in enumerate(operations):
+            positions = self.gathers if isinstance(operation, Gather) else self.reductions
+            for param in operation.params:
+                positions.setdefault(param, []).append(position)
+
+    def restart(self) -> None:
+        self.next = 0
+        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
+        self.uses.clear()
+
+
+class Sorted(NamedTuple):
+    after_step: list[list[Range]]  # Gathers of weights that are placed as "optimizer".
+    forward: list[list[Range]]
+    backward: list[tuple[bool, list[Range]]]  # With whether each is a regather.
+    held: int  # See Note [Held].
+
+
+def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: bool) -> Sorted:
+    """What the plan leaves out goes in plain buckets, after it. See also Note [Off the plan]."""
+    named = {param.name: param for param in params}
+    listed = [named.get(entry.name) for entry in plan.parameters] if plan else []
+    after_step, forward, backward = [], [], []
+    for kind, parts in plan.operations if plan else ():
+        ranges = [Range(param, *span) for at, *span in parts if (param := listed[at])]
+        if kind == "regather":
+            backward.append((True, ranges))
+        elif kind != "gather":  # A plan knows only the dtype that travels.
+            for dtype in dict.fromkeys(part.param.master_dtype for part in ranges):
+                backward.append((False, [r for r in ranges if r.param.master_dtype == dtype]))
+        elif ranges[0].param.placement == "optimizer":
+            after_step.append(ranges)
+        else:
+            forward.append(ranges)
+    reduced = {part.param for gathers, ranges in backward if not gathers for part in ranges}
+    rest = [p for p in averaged if p not in reduced and (plan or p.placement != "parameters")]
+    for ranges in plain_buckets(rest):
+        backward.append((False, ranges))
+        if ranges[0].param.placement == "optimizer":
+            after_step.append(ranges)
+    if not early:  # Whole parameters wait for the end, and must not hold up sharded weights.
+        backward.sort(key=lambda entry: entry[1][0].param.placement != "parameters")
+
+    first = next((param for param in (*listed, *rest) if param in reduced or param in rest), None)
+    reducing = [at for at, (gathers, _) in enumerate(backward) if not gathers]
+    with_first = (at for at in reducing if any(part.param is first for part in backward[at][1]))
+    return Sorted(after_step, forward, backward, next(with_first, len(backward)))

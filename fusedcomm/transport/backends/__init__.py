@@ -1,0 +1,1 @@
+"""Runs one collective on gloo or NCCL, and manages their process groups."""

@@ -1,0 +1,1 @@
+"""Messages between ranks outside any collective: set-up, and finding the rank at fault."""

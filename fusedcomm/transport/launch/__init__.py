@@ -1,0 +1,1 @@
+"""fc.init: joins the job that torchrun, mpirun or srun has started."""
