@@ -4,7 +4,7 @@ import sys
 
 # Idle OpenMP threads would spin on the cores that other tests need. It is read as torch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# With a cold cache, Inductor compiles a probe for each vector extension, and imports torch for each.
+# With a cold cache, Inductor compiles a probe for each vector extension, and each imports torch.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import pytest

@@ -1,4 +1,4 @@
-"""What the planner knows of each codec. It imports no torch, so that `fusedcomm plan` needs none."""
+"""What the planner knows of each codec. Like the planner, it imports no torch."""
 
 from typing import NamedTuple
 

@@ -29,7 +29,10 @@ def _modules_of(*packages):
 
 # With it, torch.cuda.is_available() leaves CUDA usable in a forked process.
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_OURS = "buffers checkpoint cli codecs collectives measure planning runtime scheduler training transport"
+_OURS = (
+    "buffers checkpoint cli codecs collectives measure planning runtime scheduler training "
+    "transport"
+)
 
 load(
     "pytest",
