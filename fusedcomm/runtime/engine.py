@@ -61,7 +61,7 @@ class _Lane:
     of that stream can reuse it. gloo unpacks on another thread, and so on a second stream.
     """
 
-    wire: Backend
+    backend: Backend
     packing: streams.SideStream
     unpacking: streams.SideStream
 
@@ -92,7 +92,7 @@ class Engine:
         self.completed = self.completed_bytes = 0  # and these by the completion thread.
         self.peak_bytes = 0
         self.awaited = threading.Event()  # Set while the host waits for a GPU: polls come sooner.
-        self._wire_for = backend_for
+        self._backend_for = backend_for
         self._timeline = timeline
         self._on_launch = on_launch
         self._on_finished = on_finished
@@ -120,8 +120,8 @@ class Engine:
     def devices(self) -> list[torch.device]:
         return list(self._lanes)
 
-    def wire(self, device: torch.device) -> Backend:
-        return self._lane(device).wire
+    def backend(self, device: torch.device) -> Backend:
+        return self._lane(device).backend
 
     def stalled(self, since: float) -> str | None:
         """What has been under way since before that time, if anything."""
@@ -155,13 +155,13 @@ class Engine:
             packed, self._packing = time.monotonic(), False
             try:
                 flight = _Flight(
-                    transfer, collective.kind, lane.wire.start(collective), collective, packed
+                    transfer, collective.kind, lane.backend.start(collective), collective, packed
                 )
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
                 raise WireError(f"{transfer.label} could not start: {error}") from error
-            issued = None if lane.wire.on_stream else streams.record(device)
+            issued = None if lane.backend.on_stream else streams.record(device)
         self.launched_bytes += transfer.nbytes
         self.launched += 1
         self.peak_bytes = max(self.peak_bytes, self.bytes_in_flight)
@@ -169,7 +169,7 @@ class Engine:
             self._timeline.span("pack", transfer.label, began, packed, bytes=transfer.nbytes)
             self._timeline.count("bytes in flight", self.bytes_in_flight)
         self._flights.append(flight)
-        if lane.wire.on_stream:
+        if lane.backend.on_stream:
             self._conclude(flight, lane)
             flight.finish = flight.memory = None  # The transfer holds what other streams own.
         elif issued is not None:
@@ -179,7 +179,7 @@ class Engine:
         self._bell.put(True)
 
     def stop(self) -> None:
-        """The wires have been aborted, or are idle."""
+        """The backends have been aborted, or are idle."""
         self._stopping = True
         self._bell.put(False)
         if threading.current_thread() is not self.thread:
@@ -191,9 +191,9 @@ class Engine:
 
     def _lane(self, device: torch.device) -> _Lane:
         if device not in self._lanes:
-            wire, packing = self._wire_for(device), streams.SideStream(device)
-            unpacking = packing if wire.on_stream else streams.SideStream(device)
-            self._lanes[device] = _Lane(wire, packing, unpacking)
+            backend, packing = self._backend_for(device), streams.SideStream(device)
+            unpacking = packing if backend.on_stream else streams.SideStream(device)
+            self._lanes[device] = _Lane(backend, packing, unpacking)
         return self._lanes[device]
 
     def _conclude(self, flight: _Flight, lane: _Lane) -> None:
@@ -214,7 +214,7 @@ class Engine:
             flight.done = streams.record(transfer.device)
         if self._timeline:
             self._timeline.span("unpack", transfer.label, arrived, time.monotonic())
-            if not lane.wire.on_stream:
+            if not lane.backend.on_stream:
                 self._trace_collective(flight, arrived)
         transfer.enqueued(flight.done)
 
@@ -236,7 +236,7 @@ class Engine:
         lane = self._lanes[transfer.device]
         self._completing = transfer.label, time.monotonic()
         streams.adopt(transfer.device)
-        if not lane.wire.on_stream:
+        if not lane.backend.on_stream:
             self._conclude(flight, lane)
         while flight.done is not None and not flight.done.query():
             if self._stopping:
@@ -249,7 +249,7 @@ class Engine:
         self.completed += 1
         if self._timeline:
             self._timeline.count("bytes in flight", self.bytes_in_flight)
-            if lane.wire.on_stream:
+            if lane.backend.on_stream:
                 self._trace_collective(flight, time.monotonic())
         self._completing = f"a callback of {transfer.label}", time.monotonic()
         self._unpacking = True

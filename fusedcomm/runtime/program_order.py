@@ -78,7 +78,7 @@ class ProgramOrderQueue(Order):
         session = self.session
         session.raise_if_stopped()
         streams.refuse_capture(transfer.label, NOT_IN_A_GRAPH)
-        if session.engine.wire(transfer.device).on_stream:
+        if session.engine.backend(transfer.device).on_stream:
             claims.check_free(session.peers, transfer.device)
         with self._lock:
             self.count += 1
@@ -210,7 +210,7 @@ class ProgramOrderQueue(Order):
                 engine.launched - engine.completed >= _ALWAYS_IN_FLIGHT
                 and engine.bytes_in_flight + head.nbytes > _CREDIT_BYTES
                 # One on a stream goes now, and takes those ahead of it along.
-                and not engine.wire(self._queue[-1].device).on_stream
+                and not engine.backend(self._queue[-1].device).on_stream
             ):
                 return
             self.session.launch(head)

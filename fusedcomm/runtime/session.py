@@ -121,6 +121,10 @@ class Session:
         atexit.register(_close_all)
         self._thread.start()
 
+    def set_routes(self, routes: Routes) -> None:
+        """Send later transfers along `routes`. Every rank sets them at the same point."""
+        self.routes = routes
+
     def form_subgroups(self, device: torch.device, *teams: Subgroup) -> None:
         """Before a collective among one of them. All ranks call it, each with its own."""
         try:
@@ -469,7 +473,7 @@ class Session:
         if self._outcome is not None and "fail" not in self._said:
             self._send(self._outcome.message())
         # The wires are asked and not the group, which the program may have destroyed by now.
-        wires = map(self.engine.wire, self.engine.devices())
+        wires = map(self.engine.backend, self.engine.devices())
         if failure is not None and any(wire.on_stream for wire in wires):
             claims.spoil(self.peers, str(failure))
         self._connections.hang_up(failure is not None)

@@ -84,7 +84,7 @@ def in_two_levels():
 
     def choose(session, device, levels, coded):
         sharded = session.routes.sharded
-        session.routes = Routes(levels, levels if sharded.among is None else sharded)
+        session.set_routes(Routes(levels, levels if sharded.among is None else sharded))
         return levels
 
     with mock.patch.object(nodes, "choose", choose):

@@ -41,7 +41,7 @@ def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) 
         assert shard_ranks is not None
         route = Replicas(peers.rank, peers.world, shard_ranks)
         session.form_subgroups(device, route.inner, route.outer)
-        session.routes = session.routes._replace(sharded=route)
+        session.set_routes(session.routes._replace(sharded=route))
 
 
 def find_levels(
@@ -114,7 +114,7 @@ def choose(
             *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
         )  # fmt: skip
     best, sharded = levels if faster else Route(levels.shard, levels.world), session.routes.sharded
-    session.routes = Routes(best, best if sharded.among is None else sharded)
+    session.set_routes(Routes(best, best if sharded.among is None else sharded))
     if faster or not on_nccl:
         return levels
     for team in levels.inner, levels.outer:

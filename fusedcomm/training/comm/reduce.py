@@ -351,7 +351,7 @@ class Gather:
             if only is None or not only.isdisjoint(bucket.params):
                 work = bucket.work(session, list(map(wholes.get, bucket.params)), purpose)
                 self._queue.put(work)
-                if session.engine.wire(bucket.device).on_stream:
+                if session.engine.backend(bucket.device).on_stream:
                     work.drop_buffers()
         return work
 
@@ -399,7 +399,7 @@ class _Gathering(Work):
         with no_torch_function():
             # With gloo on a GPU, a view would be held until the next step, and seem an alias.
             copied = streams.runtime(self.device) is not None and not (
-                session.engine.wire(self.device).on_stream
+                session.engine.backend(self.device).on_stream
             )
             self._rows = Staging(self._wholes, bucket.unpacker, bucket.dtype, self.device, copied)
             rows = self._rows.flat.view(bucket.route.shards, -1)

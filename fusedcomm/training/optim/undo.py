@@ -113,7 +113,7 @@ class Undo:
         if last is None or last.complete:
             self._uncopied = self._uncopied or any(True for _ in parameters)
             return
-        if self._session.engine.wire(self._device).on_stream:
+        if self._session.engine.backend(self._device).on_stream:
             self._ahead_of = last
             return
         tensors = []

@@ -82,7 +82,7 @@ def _past_the_mesh(rank, world, port):
     with fc.Scheduler(timeout=60) as s:
         sent, received = torch.arange(world) + 100 * rank, torch.empty(world, dtype=torch.int64)
         exchange = Collective("all_to_all", sent, received, splits=([1] * world,) * 2)
-        s._session.engine.wire(sent.device).start(exchange)()
+        s._session.engine.backend(sent.device).start(exchange)()
         assert received.equal(100 * torch.arange(world) + rank)
     fc.barrier()
     if rank == 5:
