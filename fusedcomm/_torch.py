@@ -49,7 +49,7 @@ foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_zero_ = torch._foreach_zero_
 foreach_norm = torch._foreach_norm
-FOREACH_EDITS: dict[str, Callable[..., None]] = {
+FOREACH_EDITS: dict[str, Callable[..., object]] = {
     "mul": torch._foreach_mul_,
     "div": torch._foreach_div_,
     "clamp_min": torch._foreach_clamp_min_,
@@ -167,7 +167,7 @@ def in_backward() -> bool:
 def will_accumulate(parameter: Tensor) -> bool:
     """Whether the innermost running backward adds to the gradient of this leaf, which needs one."""
     node = torch.autograd.graph.get_gradient_edge(parameter).node
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -444,7 +444,7 @@ def raw_stream(index: int) -> int:
 
 
 def has_context(index: int) -> bool:
-    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+    return bool(torch._C._cuda_hasPrimaryContext(index))
 
 
 def hold_stream(cycles: int) -> None:

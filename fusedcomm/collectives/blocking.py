@@ -64,7 +64,7 @@ class _Call(NamedTuple):
     op: str
     root: int
     compared: bool
-    codec: bool
+    coded: bool
 
     def all_reduce(self, tensors: Sequence[torch.Tensor | None], peers: Peers) -> None:
         if self.coded and peers.world > 1:

@@ -53,7 +53,7 @@ class ShardedNorms:
             if (gradient := param.parameter.grad) is not None and not gradient.is_sparse:
                 pieces.append(Piece(column, gradient))
                 self.versions[param] = _torch.version(gradient)
-        known = [*self._shared, *self.columns]
+        known: list[Entry] = [*self._shared, *self.columns]
         self.table.send([pieces], known, {*self.table.orders, *orders}, label)
 
     def refresh(self, order: float, label: str) -> None:

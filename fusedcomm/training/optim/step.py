@@ -216,8 +216,10 @@ class Stepper:
 
     def unwatch(self, optimizer: Optimizer | None = None) -> None:
         """Its whole gradients, or else all, are plain tensors again."""
-        for source in filter(None, (self._pending.averages, self._local)):
-            source.unwatch(None if optimizer is None else tensors_of(optimizer))
+        only = None if optimizer is None else list(tensors_of(optimizer))
+        self._pending.averages.unwatch(only)
+        if self._local is not None:
+            self._local.unwatch(only)
 
     def set_grad(self, param: Param, value: torch.Tensor | None) -> None:
         with self._pending.lock, no_torch_function():
