@@ -8,7 +8,7 @@ import torch
 import fusedcomm as fc
 from bench.test_pack import needs_gpu
 from fusedcomm.buffers import layout
-from fusedcomm.codecs.int8 import codec
+from fusedcomm.codecs.int8.codec import INT8
 from fusedcomm.measure.train import make_workload
 from fusedcomm.measure.turns import in_turns, speedup
 from tests.support.gpus import run_placed
@@ -22,8 +22,9 @@ def encoder_beside_a_copy(megabytes, rounds=20):
     tensors = list(torch.randn(64, megabytes * 10**6 // 64 // 4096, 1024, device=device))
     shapes = tuple(each.shape for each in tensors)
     spans = tuple(layout.whole(each.numel() for each in tensors))
-    coder = codec.dealing(shapes, spans, torch.float32, device, 8)
-    codes, flat = coder.image.empty(device), torch.cat(tensors)
+    image = INT8.lay_out(spans, [False] * len(shapes), 8)
+    coder = INT8.encoder(image, shapes, torch.float32, device)
+    codes, flat = image.empty(device), torch.cat(tensors)
     target = torch.empty_like(flat)
     contenders = {"ours": lambda: coder.encode(tensors, codes), "copy": lambda: target.copy_(flat)}
     ours, bare = in_turns(contenders, device, rounds=rounds, calls=5).values()

@@ -69,11 +69,11 @@ def test_time_per_tensor(benchmark, targets):
             targets.at_most(label, most, ratio, detail=detail)
 
 
-def stamp_share(steps=16):
-    """The share of a step that goes to making and checking stamps, digests included."""
+def fingerprint_share(steps=16):
+    """The share of a step that goes to making and checking fingerprints, digests included."""
     workload = make_workload("transformer", 0.5, torch.device("cpu"))
     contender = Contender("fc none", workload)
-    agreement, spent = training_state(contender.model).agreement, []
+    consistency, spent = training_state(contender.model).schedule.consistency, []
 
     def timed(function):
         def call(*args):
@@ -85,7 +85,10 @@ def stamp_share(steps=16):
 
     for _ in range(5):
         contender.step()
-    agreement.stamp, agreement.check = timed(agreement.stamp), timed(agreement.check)
+    consistency.fingerprint, consistency.check = (
+        timed(consistency.fingerprint),
+        timed(consistency.check),
+    )
     began = time.perf_counter()
     for _ in range(steps):
         contender.step()
@@ -93,5 +96,5 @@ def stamp_share(steps=16):
 
 
 def test_cost_of_the_digest(benchmark, targets):
-    _, shares = once(benchmark, on_ranks, 2, stamp_share)
-    targets.at_most("stamps and digests, as a share of the step", 1, 100 * max(shares), "%")
+    _, shares = once(benchmark, on_ranks, 2, fingerprint_share)
+    targets.at_most("fingerprints and digests, as a share of the step", 1, 100 * max(shares), "%")

@@ -521,3 +521,17 @@ def set_gpu_timeout(group: "dist.ProcessGroup", timeout: timedelta) -> None:
 
 def _gpu_backend(group: "dist.ProcessGroup") -> Any:
     return group._get_backend(torch.device("cuda"))
+
+
+@contextlib.contextmanager
+def neutral(device: torch.device) -> Iterator[None]:
+    """Outside all of the program's modes, for work that may be set off from within any."""
+    with (
+        no_torch_function(),
+        outside_modes(),
+        outside_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield

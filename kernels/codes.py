@@ -63,6 +63,9 @@ class Row(NamedTuple):
         codes = row[: self.coded].view(torch.int8).view(self.blocks, BLOCK)
         return codes, floats[self.exact : self.exact + self.blocks, None], floats[: self.exact]
 
+    def exact_values(self, row: torch.Tensor) -> torch.Tensor:
+        return row[self.coded : self.steps_at].view(torch.float32)
+
 
 def build_table(
     segments: Sequence[Segment], tensors: Sequence[Geometry], row: Row, rows: int

@@ -9,6 +9,7 @@ import torch
 
 from .. import _torch
 from ..kernels.table import PADDING
+from .bits import SAME_SIZED_INTEGER
 from .checks import Checked, Strides
 from .layout import Layout, in_order
 from .rows import Rows
@@ -17,7 +18,6 @@ from .rows import Rows
 _LARGE = 8192
 # Elements that a temporary may hold.
 _CHUNK = 1 << 20
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Scale(NamedTuple):
@@ -317,10 +317,10 @@ def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         return
     first = targets[0]
     try:
-        if first.is_cpu or first.dtype == torch.float32 or first.itemsize not in _INTEGERS:
+        if first.is_cpu or first.dtype == torch.float32 or first.itemsize > 8:
             _torch.foreach_copy_(targets, sources)
         else:  # The GPU's foreach kernel lacks some dtypes, and rewrites a 16-bit NaN.
-            bits = _INTEGERS[first.itemsize]
+            bits = SAME_SIZED_INTEGER[first.itemsize]
             _torch.foreach_copy_([t.view(bits) for t in targets], [t.view(bits) for t in sources])
     except RuntimeError:  # A conjugate or negative view, refused before anything is written.
         for target, source in zip(targets, sources):

@@ -16,7 +16,7 @@ from ..kernels import gpu
 from ..kernels.table import Geometry
 from . import path
 from .aten import AtenCopier, measure
-from .checks import Checked, Strides, is_freed, strides_of
+from .checks import Checked, Strides, is_freed, is_lazy, strides_of
 from .layout import Layout, Order, in_order, whole
 from .placement import LOW_ADDRESS
 
@@ -177,6 +177,16 @@ class Copier(Counted["Launcher"]):
                     measure(self._aten.parts_of(views), stats)
         # Autograd must see the write, or it would use a saved tensor that has changed.
         increment_version([t for t in tensors if t is not None] if gaps else tensors)  # type: ignore[arg-type]
+
+    def own_memory(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+        """The first tensor's memory as the flat buffer, if the layout is one range of it."""
+        tensor, segments = self.as_counted(tensors)[0], self.layout.segments
+        if tensor is None or not tensor.is_contiguous() or is_lazy(tensor):
+            return None
+        first = segments[0].start
+        if any(index or start - offset != first for index, start, _, offset in segments):
+            return None
+        return tensor.as_strided((self.layout.numel,), (1,), tensor.storage_offset() + first)
 
     @cached_property
     def _aten(self) -> AtenCopier:

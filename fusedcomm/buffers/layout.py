@@ -63,6 +63,14 @@ def storage_order(tensor: torch.Tensor) -> Order | None:
     return order if tensor.permute(order).is_contiguous() else None
 
 
+def shaped(flat: torch.Tensor, shape: torch.Size, order: Order | None) -> torch.Tensor:
+    """A view with `shape` of flat elements that are counted in `order`."""
+    if order is None:
+        return flat.view(shape)
+    stored = flat.view([shape[dim] for dim in order])
+    return stored.permute([*map(order.index, range(len(order)))])
+
+
 def whole(numels: Iterable[int]) -> list[Span]:
     return [(index, 0, numel) for index, numel in enumerate(numels)]
 

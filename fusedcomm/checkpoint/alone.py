@@ -21,7 +21,7 @@ def save(training: TrainingState, share: Share, folder: Path) -> None:
     Each has a whole step, so any one's will do. The claim only spares the disk a copy from each.
     If two come to hold it, Note [Tickets] still keeps the folder whole.
     """
-    limit, claim = slow_io.disk_seconds(training), folder / pointer.CLAIM
+    limit, claim = slow_io.disk_seconds(training.queue), folder / pointer.CLAIM
     own, before = folder / groups.new_name(training), pointer.peek(folder)
 
     def saved_meanwhile() -> bool:

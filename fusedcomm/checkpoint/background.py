@@ -47,7 +47,7 @@ class SaveHandle:
         board: Board | None = None,
     ) -> None:
         self._training, self._folder, self._future = weakref.ref(training), folder, future
-        self._limit = slow_io.disk_seconds(training)
+        self._limit = slow_io.disk_seconds(training.queue)
         self._deadline = time.monotonic() + self._limit
         self._pid, self._board = os.getpid(), board
 
@@ -119,7 +119,9 @@ def save_behind(training: TrainingState, share: Share, save: Path) -> SaveHandle
     """Every rank has seen the save's folder. See Note [Outcomes]."""
     writer = Writer(training, share, save)
     try:  # Tried while the ranks still meet, since the store may be a file on the same disk.
-        slow_io.on_all(training, f"the save to {save.parent}", lambda: share.try_writing(save))
+        slow_io.on_all(
+            training.queue, f"the save to {save.parent}", lambda: share.try_writing(save)
+        )
     except InputError as error:
         future: futures.Future[None] = futures.Future()
         future.set_exception(InputError(*error.args))
@@ -146,14 +148,14 @@ def board_of(session: Session, save: Path) -> Board:
 
 def failure(session: Session, error: BaseException) -> dict[str, Any]:
     """The outcome of a save that this error has ended."""
-    why = f"rank {session.ranks[session.peers.rank]}: {slow_io.explain(error)}"
+    why = f"rank {session.rank}: {slow_io.explain(error)}"
     return {"why": why, "late": isinstance(error, DeadlineError)}
 
 
 def leave(session: Session, board: Board, ranks: int) -> None:
     """Global rank 0 may host the store, and exit. So it lets the others read the outcome."""
     board.count("left", 1)
-    for _ in polls(_PARTING_SECONDS) if session.ranks[session.peers.rank] == 0 else ():
+    for _ in polls(_PARTING_SECONDS) if session.rank == 0 else ():
         if board.count("left") >= ranks or board.lost or session.failure:
             return
 
@@ -163,7 +165,7 @@ class Writer:
 
     def __init__(self, training: TrainingState, share: Share, save: Path) -> None:
         self._session, self._share, self._save = training.session, share, save
-        self._limit = slow_io.disk_seconds(training)
+        self._limit = slow_io.disk_seconds(training.queue)
         self.board = board_of(self._session, save)
 
     def run(self) -> None:

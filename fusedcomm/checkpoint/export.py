@@ -17,10 +17,10 @@ from .. import _torch
 from ..runtime.slow_io import here, on_first
 from ..training.api import training_state
 from ..training.init.pretrained import SINGLE, named_tensors
-from ..training.state import TrainingState
+from ..training.state import TrainingState, freed
 from ..units import parse_bytes
 from . import publishing
-from .state import begin_reading, freed, whole_on_cpu
+from .state import begin_reading, whole_on_cpu
 from .steps import check_no_abort
 
 _FILE_BYTES = 2 << 30
@@ -45,18 +45,22 @@ def save_safetensors(
     begin_reading(training, _WHAT, together=True)
     module, folder = _torch.uncompiled(model), Path(folder).expanduser()
     tensors = _untied(module)
-    files = here(training, _WHAT, functools.partial(_deal, training, tensors, file_bytes))
+    files = here(training.queue, _WHAT, functools.partial(_deal, training, tensors, file_bytes))
     training.queue.barrier(f"{_WHAT} into {len(files)} files")
     staging, first = folder / f"{_STAGING}-{secrets.token_hex(4)}", training.session.peers.rank == 0
     try:
-        on_first(training, _WHAT, functools.partial(_prepare, module, tensors, files, staging))
+        on_first(
+            training.queue, _WHAT, functools.partial(_prepare, module, tensors, files, staging)
+        )
         for file, names in files.items():
             held = {name: whole_on_cpu(training, tensors[name], keep=first) for name in names}
             check_no_abort(training)
-            on_first(training, _WHAT, functools.partial(_write, held, staging / file))
+            on_first(training.queue, _WHAT, functools.partial(_write, held, staging / file))
             held.clear()
         nbytes = sum(map(_nbytes, tensors.values()))
-        on_first(training, _WHAT, functools.partial(publishing.publish, staging, files, nbytes))
+        on_first(
+            training.queue, _WHAT, functools.partial(publishing.publish, staging, files, nbytes)
+        )
     finally:
         if first:
             shutil.rmtree(staging, ignore_errors=True)

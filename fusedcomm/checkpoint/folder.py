@@ -18,10 +18,11 @@ from typing import Any, Literal, NamedTuple, overload
 from torch import nn
 
 from ..errors import InputError
+from ..optimizers import Optimizer
 from ..runtime import slow_io
 from ..runtime.variables import parse_path
 from ..training.api import Optimizers, training_state
-from ..training.state import Optimizer, TrainingState
+from ..training.state import TrainingState
 from . import background, groups, handlers, signals, steps, survivor
 from . import state as whole
 from .background import SaveHandle
@@ -92,9 +93,10 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
     All ranks call it, and each reads only its own shards. Nothing changes before every rank has
     read and verified all of those.
     """
-    folder, training = Path(parse_path(path, "path")).absolute(), whole.settled(model)
+    folder, training = Path(parse_path(path, "path")).absolute(), training_state(model)
+    training.verify()
     optimizers, peers = whole.own_optimizers(training, optimizer), training.session.peers
-    training.runner.joining.refuse("fc.load_checkpoint")
+    training.refuse_in_join("fc.load_checkpoint")
     earlier = background.under_way(training, folder)
 
     def find() -> pointer.Pointer:
@@ -109,10 +111,10 @@ def load_checkpoint(path: _Path, model: nn.Module, optimizer: Optimizers = None)
             return version1.open_save(save)
         return reading.open_save(save, found.index_digest, peers.rank, peers.world)
 
-    found = pointer.Pointer(*slow_io.on_first(training, "starting a load", find))
-    saved = slow_io.on_all(training, "opening a save", open_save)
-    load = slow_io.here(training, "fitting a save", lambda: Load(training, optimizers, saved))
-    slow_io.on_all(training, "reading a save", load.read)
+    found = pointer.Pointer(*slow_io.on_first(training.queue, "starting a load", find))
+    saved = slow_io.on_all(training.queue, "opening a save", open_save)
+    load = slow_io.here(training.queue, "fitting a save", lambda: Load(training, optimizers, saved))
+    slow_io.on_all(training.queue, "reading a save", load.read)
     if saved.ahead:
         warnings.warn(f"fusedcomm: {folder} is from a survivor, and {_AHEAD}", stacklevel=2)
     with signals.postponed():
@@ -129,13 +131,13 @@ def _meet_for_save(
     """None if a rank was lost before the save, whether or not this one had noticed."""
     if survivor.cause_of(training) is not None:
         return None
-    training.runner.joining.refuse("fc.save_checkpoint")
+    training.refuse_in_join("fc.save_checkpoint")
     call = "fc.save_checkpoint" if wait else "fc.save_checkpoint(wait=False)"
     name = None if training.session.peers.rank else groups.new_name(training)
     with survivor.outliving(training):
         behind = bool(background.under_way(training, folder))
         answer = training.queue.barrier(f"{call} with {len(optimizers)} optimizers", name, behind)
-        whole.settled(training.model)
+        training.verify()
         own = steps.standing(training, optimizers, steps.obstacle(training, None))
         return _Agreed(answer.value, answer.flagged, whole.compare(training, call, own))
     return None
@@ -153,17 +155,21 @@ def _save_together(
     survivor.note_divided(training, terms.divided)
     if agreed.behind:
         earlier = background.under_way(training, folder)
-        slow_io.on_all(training, "the save before this one", lambda: background.join(earlier))
+        slow_io.on_all(training.queue, "the save before this one", lambda: background.join(earlier))
     copy = functools.partial(Share, training, optimizers, extra, terms, not wait, terms.alike)
-    share = slow_io.here(training, "copying for a save", copy)
+    share = slow_io.here(training.queue, "copying for a save", copy)
     try:
         begin = functools.partial(pointer.begin, save, groups.inherited(training))
-        survivor.remember(folder, slow_io.on_first(training, "starting a save", begin), save.name)
-        slow_io.on_all(training, "finding a save's folder", lambda: pointer.check_visible(save))
+        survivor.remember(
+            folder, slow_io.on_first(training.queue, "starting a save", begin), save.name
+        )
+        slow_io.on_all(
+            training.queue, "finding a save's folder", lambda: pointer.check_visible(save)
+        )
         if not wait:
             return background.save_behind(training, share, save)
-        slow_io.on_all(training, "writing a save", lambda: share.write(save))
-        slow_io.on_first(training, "finishing a save", lambda: share.commit(save))
+        slow_io.on_all(training.queue, "writing a save", lambda: share.write(save))
+        slow_io.on_first(training.queue, "finishing a save", lambda: share.commit(save))
     except Exception:
         if training.session.peers.rank == 0:
             futures.wait([slow_io.start(lambda: pointer.discard(save))], training.session.timeout)

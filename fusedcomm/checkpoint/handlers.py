@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import errors
+from .._torch import neutral
 from ..errors import DeadlineError, FusedCommError, InputError
+from ..optimizers import Optimizer
 from ..runtime import slow_io
-from ..training.optim.deferred import neutral
-from ..training.state import Optimizer, TrainingState
+from ..training.state import TrainingState
 from ..transport.peers import name_ranks
 from . import alone, background, groups, steps, survivor
 from .background import OUTCOME
@@ -140,10 +141,10 @@ def _write(
     earlier = background.under_way(training, folder)
     survivor.note_divided(training, verdict.terms.divided)
     try:
-        if verdict.writer in (None, session.ranks[session.peers.rank]):
+        if verdict.writer in (None, session.rank):
             share = Share(training, optimizers, extra, verdict.terms, copied=False, residuals=False)
             background.join(earlier)
-        if verdict.writer == session.ranks[session.peers.rank]:
+        if verdict.writer == session.rank:
             alone.save(training, share, folder)
             board.post(OUTCOME, {})
         elif verdict.writer is not None:
@@ -167,7 +168,7 @@ def _write(
 
 def _await(training: TrainingState, board: Board, key: str) -> Any:
     """What another rank posts under the key, unless the save fails first."""
-    limit = slow_io.disk_seconds(training)
+    limit = slow_io.disk_seconds(training.queue)
     for _ in polls(limit):
         cause = training.session.failure  # Read first: a rank posts before it exits.
         if outcome := board.peek(OUTCOME):
@@ -183,7 +184,7 @@ def _end_routine_save(training: TrainingState) -> None:
     """A rank that has called for a save outside a handler may be waiting for this call."""
     session = training.session
     if (training.queue.awaited or "").startswith("fc.save_checkpoint"):
-        rank = session.ranks[session.peers.rank]
+        rank = session.rank
         error = FusedCommError(f"rank {rank} has saved from a signal's handler, and others outside")
         # On another thread: this one may have been interrupted in the same call.
         futures.wait([slow_io.start(lambda: session.fail(error))], steps.patience(training))

@@ -6,9 +6,9 @@ import torch
 
 from .. import _torch
 from ..errors import InputError
-from ..training.init.names import plain, translate
-from ..training.params.param import Param, tensors_of
-from ..training.state import Optimizer, TrainingState
+from ..names import plain, translate
+from ..optimizers import Optimizer, tensors_of
+from ..training.state import Param, TrainingState, freed
 from . import state as whole
 from .optimizers import renumber
 from .storage.reading import Flat, Saved, State
@@ -29,7 +29,7 @@ class Load:
         if route.world > 1 and (names := [name for name in own if plain(name) not in local]):
             raise InputError(f'each rank has saved its own {min(names)!r}: place it as "local"')
         current = training.model.state_dict(keep_vars=True)
-        self._freed = {name: whole.freed(value) for name, value in current.items()}
+        self._freed = {name: freed(value) for name, value in current.items()}
         self._ids = {name: id(value) for name, value in current.items()}
         self._wanted = [self._choose(*each) for each in zip(optimizers, states)]
         self._weights: dict[str, Any] = {}
@@ -50,7 +50,7 @@ class Load:
         for wanted in self._wanted:
             self._states.append({number: self._state(*each) for number, each in wanted.items()})
         kept, factor = self._saved.residuals
-        params = self._training.params if self._training.runner.residuals else []
+        params = self._training.params if self._training.keeps_residuals else []
         stored = translate({name for each in kept for name in each}, {p.name for p in params})
         kept = [{stored[name]: flat for name, flat in each.items()} for each in kept]
         for param in params:
@@ -61,11 +61,9 @@ class Load:
         training = self._training
         for optimizer, groups, state in zip(self._optimizers, self._groups, self._states):
             own = {**groups, "state": state | groups["state"]}
-            sharded = training.stepper.sharded.get(optimizer)
-            whole.load_optimizer(optimizer, own if sharded is None else sharded.as_own(own))
+            whole.load_optimizer(optimizer, training.as_own_state(optimizer, own))
         for param, tensor in self._shards.items():
-            assert param.shard is not None
-            param.shard.data.copy_(tensor)
+            param.stepped.data.copy_(tensor)
         weights = _torch.with_module_versions(self._weights, _torch.module_versions(self._stored))
         whole.load_weights(training, weights, self._residuals)
         whole.end_doubt(training, self._optimizers)
@@ -74,8 +72,8 @@ class Load:
         self, optimizer: Optimizer, states: dict[int, State]
     ) -> dict[int, tuple[State, bool]]:
         """The states that this rank keeps, and whether it keeps only a shard of each."""
-        members, tensors = whole.own_state(self._training, optimizer)[1], [*tensors_of(optimizer)]
-        owners, chosen = whole.owners(self._training, optimizer), {}
+        members, tensors = self._training.own_state(optimizer)[1], [*tensors_of(optimizer)]
+        owners, chosen = self._training.state_owners(optimizer), {}
         for number, state in sorted(states.items()):
             param = members[number]
             shape = tuple(tensors[number].shape if param is None else param.shape)

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from ..training.init.names import plain, translate
-from ..training.optim import partial_step
-from ..training.params.param import tensors_of
-from ..training.state import Optimizer, TrainingState
+from ..names import plain, translate
+from ..optimizers import INDEPENDENT, Optimizer, own_class, tensors_of
+from ..training.state import TrainingState
 
 _T = TypeVar("_T")
 _ANOTHER = "the checkpoint is for another optimizer"
@@ -77,7 +76,7 @@ def renumber(
 
 def check_settings(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     """For a state that names no class. torch would load it, and fail in the next step."""
-    if (kind := partial_step.own_class(optimizer)) not in partial_step.INDEPENDENT:
+    if (kind := own_class(optimizer)) not in INDEPENDENT:
         return
     trial, groups = object.__new__(kind), [{**each, "params": []} for each in saved["param_groups"]]
     # This adds the settings that older releases of torch lacked.
@@ -94,7 +93,7 @@ def check_settings(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
 
 def _class_of(optimizer: Optimizer) -> str:
     """With its package, as "torch.AdamW". A framework's wrapper stands for what it wraps."""
-    kind = partial_step.own_class(optimizer)
+    kind = own_class(optimizer)
     package = kind.__module__.partition(".")[0]
     inner = getattr(optimizer, "optimizer", None)
     if package in ("accelerate", "lightning") and isinstance(inner, Optimizer):

@@ -21,7 +21,6 @@ import torch
 
 from ..runtime import engine
 from ..training import scopes, state
-from ..training.optim.step import Stepper
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INTEGRATIONS = f"{_PACKAGE}integrations{os.sep}"  # These call the program's own code.
@@ -103,12 +102,12 @@ def _describe(frames: list[FrameType]) -> Interruption:
 
 
 def _within_closure(frames: list[FrameType]) -> list[FrameType]:
-    """Lightning runs all passes in a closure. `Stepper.step` calls that before any change."""
+    """Lightning runs all passes in a closure. The step calls that before any change."""
     for at, (callee, caller) in enumerate(itertools.pairwise(frames), 1):
         helps = _is_ours(callee) or callee.f_code.co_filename.startswith(
             (_TORCH, contextlib.__file__)
         )
-        if caller.f_code is Stepper.step.__code__ and not helps:
+        if caller.f_code is state.CALLS_CLOSURE and not helps:
             return frames[:at]
     return frames
 

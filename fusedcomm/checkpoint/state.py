@@ -9,12 +9,10 @@ from torch import nn
 
 from .._torch import module_versions, no_torch_function, with_module_versions
 from ..errors import FusedCommError, InputError
+from ..names import translate
+from ..optimizers import Optimizer, is_per_element, tensors_of
 from ..training.api import Optimizers, as_optimizers, training_state
-from ..training.init.names import translate
-from ..training.optim.sharded import is_per_element
-from ..training.params.gates import param_of
-from ..training.params.param import SUMMONED, Param, tensors_of
-from ..training.state import Optimizer, TrainingState
+from ..training.state import Param, TrainingState, freed
 from . import signals, steps
 from .optimizers import check_settings
 from .storage import subclasses, values
@@ -43,7 +41,7 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
     """
     training = training_state(model)
     optimizers = own_optimizers(training, optimizer)
-    for key in ("model", "optimizer")[: 1 + bool(optimizers)]:
+    for key in ("model", "optimizer") if optimizers else ("model",):
         if not isinstance(state, Mapping) or key not in state:
             raise InputError(f"state: expected a dict with {key!r}, as fc.state_dict returns")
     training.synchronize()
@@ -58,18 +56,6 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
     end_doubt(training, optimizers)
 
 
-def settled(model: nn.Module) -> TrainingState:
-    """What trains the model, with nothing pending or unchecked, and with rank 0's buffers."""
-    training = training_state(model)
-    training.synchronize()
-    if training.session.failure is None:
-        training.agreement.check(wait=True)
-        training.buffers.take_snapshot()
-    with no_torch_function():
-        training.shards.check_unedited()
-    return training
-
-
 def begin_reading(training: TrainingState, subject: str, together: bool) -> None:
     """Settle, and raise unless there is a whole step. If `together`, all ranks meet or raise."""
     interrupted, session = signals.interruption(), training.session
@@ -78,12 +64,12 @@ def begin_reading(training: TrainingState, subject: str, together: bool) -> None
     if nested and together:
         obstacle = obstacle or "the signal came inside fusedcomm. Use fc.save_checkpoint there"
     if interrupted is None or not (nested or obstacle):
-        settled(training.model)
-        obstacle = obstacle or (training.pending.undo.in_doubt if session.failure else None)
+        training.verify()
+        obstacle = obstacle or (training.progress.doubt if session.failure else None)
     steps.check_no_abort(training)
     if together and not nested:
-        training.runner.joining.refuse(subject)
-        compare(training, subject, steps.Standing(obstacle, steps.step_of(training)))
+        training.refuse_in_join(subject)
+        compare(training, subject, steps.Standing(obstacle, training.step_label))
     elif obstacle is not None:
         raise FusedCommError(f"{subject}: this rank has no whole step: {obstacle}")
 
@@ -101,21 +87,13 @@ def compare(training: TrainingState, subject: str, own: steps.Standing) -> steps
 def end_doubt(training: TrainingState, loaded: list[Optimizer]) -> None:
     """After a load of the weights. With every optimizer's state, no half step is left."""
     if all(each in loaded for each in training.optimizers):
-        training.pending.undo.clear()
-
-
-def freed(value: object) -> Param | None:
-    """Its `Param`, if this is a parameter whose values are only in shards."""
-    param = param_of(value)
-    return (
-        param if param and param.placement == "parameters" and param.state is not SUMMONED else None
-    )
+        training.clear_doubt()
 
 
 def whole_on_cpu(training: TrainingState, value: Any, keep: bool = True) -> Any:
     """An entry of a state dict. A rank that does not `keep` it only helps to gather it."""
-    if (param := freed(value)) is not None and param.shard is not None:
-        value = training.shards.join(param, param.shard)
+    if (param := freed(value)) is not None:
+        value = training.unshard(param)
         return value.cpu() if keep else None
     return on_cpu(value) if keep else None
 
@@ -136,21 +114,6 @@ def own_optimizers(training: TrainingState, given: Optimizers) -> list[Optimizer
     if training.has_shards and any(each not in training.optimizers for each in optimizers):
         raise InputError("optimizer: expected one that was given to fc.parallelize with this model")
     return optimizers
-
-
-def own_state(
-    training: TrainingState, optimizer: Optimizer
-) -> tuple[dict[str, Any], list[Param | None]]:
-    """This rank's state dict, and for each number in it the parameter, if it is sharded."""
-    if (sharded := training.stepper.sharded.get(optimizer)) is not None:
-        return sharded.own_state_dict(), sharded.members
-    return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
-
-
-def owners(training: TrainingState, optimizer: Optimizer) -> Mapping[Param, int]:
-    """For each sharded parameter whose state is whole on one rank, that rank."""
-    sharded = training.stepper.sharded.get(optimizer)
-    return {} if sharded is None else sharded.owners
 
 
 def fit_weights(
@@ -207,33 +170,23 @@ def load_weights(
     """Freed parameters that `weights` lacks keep their shards."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
     for name, value in training.model.state_dict(keep_vars=True).items():
-        if (param := freed(value)) is not None and param.shard is not None and name in rest:
-            param.shard.data.copy_(training.shards.cut(rest.pop(name)))
+        if (param := freed(value)) is not None and name in rest:
+            training.fill_shard(param, rest.pop(name))
     training.model.load_state_dict(rest, strict=False)
-    forget_replaced(training, residuals)
-
-
-def forget_replaced(training: TrainingState, residuals: dict[Param, torch.Tensor]) -> None:
-    """Drop what belonged to the weights and buffers before they were loaded."""
-    training.buffers.discard()
-    training.shards.forget_owed()
-    if training.runner.residuals is not None:
-        with no_torch_function():
-            training.runner.residuals.load(residuals)
+    training.weights_replaced(residuals.items())
 
 
 def whole_optimizer_state(
     training: TrainingState, optimizer: Optimizer, keep: bool = True
 ) -> dict[str, Any]:
     """The ranks have met."""
-    saved, members = own_state(training, optimizer)
+    saved, members = training.own_state(optimizer)
     state: dict[Any, Any] = {}
     # In the model's order: the ranks may have given the optimizer its parameters in different ones.
     for number in sorted(saved["state"], key=lambda at: getattr(members[at], "index", -1)):
         own, param = saved["state"][number], members[number]
         if param is not None:
-            with no_torch_function():
-                own = training.stepper.sharded[optimizer].whole_state(param, own)
+            own = training.unshard_state(optimizer, param, own)
         if keep and (own or param is None):
             state[number] = {key: on_cpu(value) for key, value in own.items()}
     rest = subclasses.cloned({key: value for key, value in saved.items() if key != "state"})

@@ -10,24 +10,22 @@ whole step, and writes all of it. Shards of different steps fit no step, and are
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from .._torch import no_torch_function
+from ..buffers import bits
 from ..errors import FusedCommError, MismatchError
+from ..optimizers import INDEPENDENT, Optimizer, own_class, state_of
 from ..runtime.work import Work
-from ..training.optim import partial_step
-from ..training.params.gates import tensors_in
-from ..training.params.param import ARRIVING, SUMMONED, tensors_of
-from ..training.state import Optimizer, TrainingState
+from ..training.state import TrainingState
 from ..transport import streams
 from ..transport.peers import by_value
+from ..trees import tensors_in
 from .board import polls
 from .signals import Interruption
 from .storage import parts, subclasses, values
 
 _PATIENCE_SECONDS = 3.0
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Standing(NamedTuple):
@@ -60,19 +58,14 @@ def standing(
     training: TrainingState, optimizers: list[Optimizer], obstacle: str | None
 ) -> Standing:
     """Unless there is an obstacle, no step is pending."""
-    own = Standing(obstacle, step_of(training), bool(local_ids(training)))
+    own = Standing(obstacle, training.step_label, bool(local_ids(training)))
     if obstacle is not None or training.session.peers.world == 1:
         return own
     with no_torch_function():
         replicated = [param.parameter for param in training.params if param.placement == "none"]
-        states = [partial_step.state_of(each) for each in optimizers if may_deal_state(each)]
+        states = [state_of(each) for each in optimizers if may_deal_state(each)]
         state = checksum(each.get(tensor, {}) for each in states for tensor in replicated)
         return own._replace(weights=checksum([replicated]), state=state)
-
-
-def step_of(training: TrainingState) -> str:
-    held = any(param.state is SUMMONED for param in training.params)
-    return f"{training.agreement.steps}{' inside fc.gathered' * held}"
 
 
 def terms_of(standings: Iterable[Standing]) -> Terms:
@@ -99,21 +92,21 @@ def refusal(standings: Mapping[int, Standing], divided: bool) -> FusedCommError 
 
 def obstacle(training: TrainingState, interrupted: Interruption | None) -> str | None:
     """Why this rank has no whole step. Under a handler, it gives a pending one a moment to end."""
-    undo = training.pending.undo
-    if undo.cut_short:
+    progress = training.progress
+    if progress.cut_short:
         return "an exception has cut an optimizer's step short"
     if interrupted is None:
         return None
     if interrupted.obstacle is not None:
         return interrupted.obstacle
-    if training.runner.joining.active or training.runner.joining.listening:
+    if progress.in_join:
         return "the signal came inside fc.join"
-    if _is_between_optimizers(training):
+    if progress.between_optimizers:
         return "the signal came after one optimizer's step, and before another's"
-    if any(param.step is not None or param.state is ARRIVING for param in training.params):
+    if progress.in_flight:
         if interrupted.ours or not _has_arrived(training):
             return "its last step is waiting for other ranks"
-        training.pending.synchronize()
+        training.flush()
     if not streams.Moment(training.device).wait(patience(training)):
         return "its device is waiting for other ranks"
     return None
@@ -147,18 +140,18 @@ def local_ids(training: TrainingState) -> set[int]:
 
 def may_deal_state(optimizer: Optimizer) -> bool:
     """Whether it might step each parameter on one rank only, as distributed Muons do."""
-    return partial_step.own_class(optimizer) not in partial_step.INDEPENDENT
+    return own_class(optimizer) not in INDEPENDENT
 
 
 def is_divided(training: TrainingState, optimizers: list[Optimizer]) -> bool:
     """Whether, as far as this rank can tell, others hold a part of the model or of its state."""
     if training.session.peers.world == 1:
         return False
-    if training.has_shards or local_ids(training) or training.stepper.scattered.spread.columns:
+    if training.has_shards or local_ids(training) or training.has_local:
         return True
-    fired = {id(param.parameter) for param in training.params if param.fired}
+    fired = {id(param.parameter) for param in training.reached()}
     for optimizer in filter(may_deal_state, optimizers):
-        state = partial_step.state_of(optimizer)
+        state = state_of(optimizer)
         for group in optimizer.param_groups:
             used = (each for each in group["params"] if id(each) in fired)
             if len({bool(state.get(each)) for each in used}) > 1:
@@ -173,21 +166,8 @@ def checksum(holders: Iterable[Any]) -> str:
         sums.append(None)
         for outer in tensors_in([holder]):
             tensors = subclasses.inner(outer.data if isinstance(outer, nn.Parameter) else outer)
-            for tensor in filter(values.is_dense, tensors):
-                real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-                bits = real.detach().view(_INTEGERS[real.itemsize])
-                sums.append(bits.sum(dtype=bits.dtype).item())
+            sums += [bits.checksum(each).item() for each in filter(values.is_dense, tensors)]
     return parts.digest(repr(sums).encode())
-
-
-def _is_between_optimizers(training: TrainingState) -> bool:
-    """Whether one has stepped since the last backward, and another has yet to use its gradients."""
-    waiting = [each for each in training.optimizers if not training.pending.undo.has_stepped(each)]
-    if len(waiting) in (0, len(training.optimizers)):
-        return False
-    ids = {id(tensor) for each in waiting for tensor in tensors_of(each)}
-    reached = (param for param in training.params if param.fired or param.placement == "local")
-    return any(id(p.parameter if p.shard is None else p.shard) in ids for p in reached)
 
 
 def _has_arrived(training: TrainingState) -> bool:

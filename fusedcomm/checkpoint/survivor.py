@@ -8,26 +8,22 @@ from pathlib import Path
 
 from torch import nn
 
+from .._torch import neutral
 from ..errors import DeadlineError, FusedCommError, MismatchError
+from ..optimizers import Optimizer
 from ..runtime import slow_io
 from ..training.api import training_state
-from ..training.optim.deferred import neutral
-from ..training.state import Optimizer, TrainingState
+from ..training.state import TrainingState
 from ..transport import streams
 from . import alone, background, signals, steps
 from .signals import Interruption
 from .storage import pointer
 from .writing import Share
 
-_asked: "weakref.WeakSet[TrainingState]" = (
-    weakref.WeakSet()
-)  # Their programs know what was dropped.
-_parted: "weakref.WeakSet[TrainingState]" = (
-    weakref.WeakSet()
-)  # A stamp differed, after the failure.
-_divided: "weakref.WeakSet[TrainingState]" = (
-    weakref.WeakSet()
-)  # A save has shown that ranks hold parts.
+_States = weakref.WeakSet[TrainingState]
+_asked = _States()  # Their programs know what was dropped.
+_parted = _States()  # A fingerprint differed, after the failure.
+_divided = _States()  # A save has shown that ranks hold parts.
 _known: dict[Path, set[str | None]] = {}  # The saves that this job may have left as current.
 
 
@@ -41,7 +37,7 @@ def dropped_steps(model: nn.Module) -> int:
     _settle(training, signals.interruption())
     if cause_of(training) is not None:
         _asked.add(training)
-    return int(training.pending.undo.miscounted)
+    return int(training.progress.miscounted)
 
 
 def cause_of(training: TrainingState) -> FusedCommError | None:
@@ -94,7 +90,7 @@ def save(
         share = Share(training, optimizers, extra, steps.ALONE, copied=False, residuals=False)
     background.join(background.under_way(training, folder))
     alone.save(training, share, folder)
-    rank = session.ranks[session.peers.rank]
+    rank = session.rank
     slow_io.log.warning("fusedcomm, rank %d: %s A survivor has saved to %s.", rank, cause, folder)
 
 
@@ -103,7 +99,7 @@ def _settle(training: TrainingState, interrupted: Interruption | None) -> str | 
     with outliving(training):
         if interrupted is not None:
             return steps.obstacle(training, interrupted)
-        if not training.pending.undo.stepping:
+        if not training.progress.stepping:
             training.synchronize()
     return None
 
@@ -111,14 +107,14 @@ def _settle(training: TrainingState, interrupted: Interruption | None) -> str | 
 def _obstacle(
     training: TrainingState, optimizers: list[Optimizer], extra: object, folder: Path
 ) -> str | None:
-    session, undo = training.session, training.pending.undo
+    session, progress = training.session, training.progress
     if _kind(training) is MismatchError:
         return "the ranks may have come to different weights"
     if training.has_shards or is_divided(training, optimizers):
         return "the other ranks hold a part of this model or its optimizer"
-    if doubt := undo.in_doubt:
+    if doubt := progress.doubt:
         return f"{doubt}, so its weights may not be those of a whole step"
-    if undo.miscounted and extra is not None and training not in _asked:
+    if progress.miscounted and extra is not None and training not in _asked:
         return (
             "its last step was dropped, so a count of steps in `extra` may be one too high. "
             "Subtract fc.dropped_steps(model), and save again"

@@ -10,12 +10,10 @@ import torch
 
 from .. import _torch, jsonfile
 from ..errors import InputError, MismatchError
-from ..training.init.names import plain
-from ..training.optim.sharded import is_per_element
-from ..training.params.param import Param, tensors_of
-from ..training.state import Optimizer, TrainingState
+from ..names import plain
+from ..optimizers import Optimizer, is_per_element, tensors_of
+from ..training.state import Param, TrainingState, freed
 from ..transport.routes import Route
-from . import state as whole
 from . import steps
 from .optimizers import describe, names_of
 from .steps import Terms
@@ -56,12 +54,10 @@ class Share:
         self._add_weights(weights)
         groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
-        if residuals and training.runner.residuals is not None:
-            with _torch.no_torch_function():
-                kept = training.runner.residuals.by_name()
+        if residuals and training.keeps_residuals:
             self._note["residuals"] = {
                 plain(name): self._encode(name, self._whole(f"residual/{name}", each))
-                for name, each in kept.items()
+                for name, each in training.residuals().items()
             }
         if self.rank == 0 or terms.has_local:  # Each rank then has its own modules and groups.
             modules = {plain(name): each for name, each in _torch.module_versions(weights).items()}
@@ -123,7 +119,7 @@ class Share:
     def _add_weights(self, weights: dict[str, Any]) -> None:
         nodes: dict[int, values.Node] = {}  # Tied weights are written once.
         for name, value in weights.items():
-            param, key = whole.freed(value), f"model/{plain(name)}"
+            param, key = freed(value), f"model/{plain(name)}"
             if param is None and not self._writes(value):
                 continue
             if id(value) in nodes:
@@ -139,8 +135,8 @@ class Share:
 
     def _add_optimizer(self, at: int, optimizer: Optimizer) -> dict[str, Any]:
         """Returns what is not state, with any state that belongs to no parameter."""
-        saved, members = whole.own_state(self._training, optimizer)
-        tensors, owners = list(tensors_of(optimizer)), whole.owners(self._training, optimizer)
+        saved, members = self._training.own_state(optimizer)
+        tensors, owners = list(tensors_of(optimizer)), self._training.state_owners(optimizer)
         names = [each[0] for each in names_of(self._training, optimizer)]
         loose = {key: own for key, own in saved["state"].items() if type(key) is not int}
         for number, own in saved["state"].items():

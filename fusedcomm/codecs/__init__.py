@@ -1,1 +1,4 @@
-"""What travels: each codec packs tensors for a collective, and reads the result back."""
+"""What travels: each codec packs tensors for a collective, and unpacks the result.
+
+`base` has the interface that training, the blocking calls, the scheduler and the DDP hook share.
+"""

@@ -5,42 +5,78 @@ of a gradient, and shares that gradient's fate: it is clipped with it, and dropp
 it. A transfer may still be writing it by then, so such edits wait for the next one to be sent.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 
 from .. import _torch
-from ..buffers.layout import Layout
-from ..training.grads.calls import ZERO, Edit, apply_in_turn
-from ..training.params.param import Param
-from .int8 import blocks
-
-if TYPE_CHECKING:
-    from ..training.comm.reduce import Reduce
+from ..buffers.edits import ZERO, Edit, apply_in_turn
+from ..buffers.layout import Layout, Order, shaped
 
 Tensor = torch.Tensor
-_Part = tuple[Param, int, Tensor]  # Values for its residual, from that element on.
-_CODES = 127  # A block's largest element is this many of its steps.
+
+
+class Weight(Protocol):
+    """What a residual is kept for."""
+
+    name: str
+    shape: torch.Size
+    device: torch.device
+
+    @property
+    def reduced_order(self) -> Order | None:
+        """In which its reduction counts its elements."""
+
+
+_Part = tuple[Weight, int, Tensor]  # Values for its residual, from that element on.
+
+
+class Feedback:
+    """One reduction's access to the residuals of its weights."""
+
+    def __init__(self, residuals: "Residuals", params: Sequence[Weight]) -> None:
+        self.params = params
+        self.wait: Callable[[], None] | None = None
+        self._residuals = residuals
+
+    def open(self, image: Layout, exact: Sequence[bool]) -> list[Tensor | None]:
+        """The residuals, up to date where the image has them. Exact tensors have none."""
+        return self._residuals.open(self, image, exact)
+
+    def expect(self, parts: Sequence[tuple[int, int, Tensor]], scale: float) -> None:
+        """The collective will leave in `parts` what encoding the sum has lost, over `scale`.
+
+        Each is a weight's index, an element of it, and the values from there on.
+        """
+        named = [(self.params[index], start, values) for index, start, values in parts]
+        self._residuals.expect(self, named, scale)
+
+    def launched(self, wait: Callable[[], None]) -> None:
+        """`wait` returns once the current stream is behind that collective."""
+        self.wait = wait
 
 
 class Residuals:
-    """This rank's residuals, with the edits that they have yet to follow. Call it unguarded."""
+    """This rank's residuals, with the edits that they have yet to follow."""
 
-    def __init__(self) -> None:
-        self._kept: dict[Param, tuple[Tensor, tuple[int, ...]]] = {}  # With its order.
-        self._edits: dict[Param, list[Edit]] = {}
-        self._closed: set[Param] = set()  # Those that no longer belong to the present gradient.
-        self._scalings: dict[Param, list[Edit]] = {}  # Those that only the gradient has had.
-        self.unstepped: set[Param] = set()  # Those whose gradient awaits an optimizer's step.
-        self._errors: dict[Reduce, tuple[Sequence[_Part], float]] = {}
-        self._discounted: set[Reduce] = set()  # In this backward.
+    def __init__(self, resolution: float) -> None:
+        """`resolution` is the codec's: the most that it rounds off, as a share of a block."""
+        self.unstepped: set[Weight] = set()  # Those whose gradient awaits an optimizer's step.
+        self._resolution = resolution
+        self._kept: dict[Weight, tuple[Tensor, Order | None]] = {}
+        self._edits: dict[Weight, list[Edit]] = {}
+        self._closed: set[Weight] = set()  # Those that no longer belong to the present gradient.
+        self._scalings: dict[Weight, list[Edit]] = {}  # Those that only the gradient has had.
+        self._errors: dict[Feedback, tuple[Sequence[_Part], float]] = {}
+        self._discounted: set[Feedback] = set()  # In this backward.
 
-    def open(self, operation: "Reduce", image: Layout, shards: int) -> list[Tensor | None]:
-        """Those of its parameters, up to date where the image has them. Exact ones have none."""
+    def open(
+        self, operation: Feedback, image: Layout, exact: Sequence[bool]
+    ) -> list[Tensor | None]:
         self._add_errors(operation)
         params = operation.params
-        kept = [None if blocks.is_exact(p.shape, shards) else self._of(p) for p in params]
+        kept = [None if plain else self._of(param) for param, plain in zip(params, exact)]
         if self._edits:
             self._discounted.add(operation)
             self._discount(
@@ -50,31 +86,30 @@ class Residuals:
             )
         return kept
 
-    def expect(self, operation: "Reduce", parts: Sequence[_Part], scale: float) -> None:
-        """Once it has arrived, `parts` have what coding the sum has left out, over `scale`."""
+    def expect(self, operation: Feedback, parts: Sequence[_Part], scale: float) -> None:
         self._errors[operation] = parts, scale
 
-    def await_step(self, params: Iterable[Param]) -> None:
+    def await_step(self, params: Iterable[Weight]) -> None:
         """A backward has sent new gradients, and optimizers that we know hold these."""
         self._closed, self._scalings, self.unstepped = set(), {}, set(params)
 
-    def stepped(self, params: Sequence[Param], skipped: Tensor | None) -> None:
+    def stepped(self, params: Sequence[Weight], skipped: Tensor | None) -> None:
         """`skipped` is GradScaler's flag for a fused step, which may lie on the device."""
         if skipped is not None:
             self._note(params, [Edit("mul", (skipped.eq(0).float().view(()),))])
         self._closed.update(params)
         self.unstepped.difference_update(params)
 
-    def dropped(self, params: Iterable[Param]) -> None:
+    def dropped(self, params: Iterable[Weight]) -> None:
         """Their gradients are gone, or rewritten in a way that a residual cannot follow."""
         self.discard(self.unstepped.intersection(params))
 
-    def discard(self, params: Iterable[Param]) -> None:
+    def discard(self, params: Iterable[Weight]) -> None:
         for param in params:
             self._edits[param] = [ZERO]
             self.unstepped.discard(param)
 
-    def follow(self, params: Sequence[Param], edit: Edit) -> None:
+    def follow(self, params: Sequence[Weight], edit: Edit) -> None:
         """The program has edited their gradients. Nothing may change `edit`'s numbers later.
 
         The next gradient comes scaled for GradScaler again, and before any division by a count.
@@ -88,7 +123,8 @@ class Residuals:
                 self._scalings.setdefault(param, []).append(scaling)
         elif edit.name.startswith("clamp") and params:
             # No more is left than rounding would take from a gradient within these bounds.
-            most = max((abs(n) for n in edit.numbers if n is not None), default=0.0) / _CODES
+            most = max((abs(n) for n in edit.numbers if n is not None), default=0.0)
+            most *= self._resolution
             there = self._scalings.get(params[0], [])
             back = [Edit("mul" if name == "div" else "div", numbers) for name, numbers in there]
             self._note(params, [*there, Edit("clamp", (-most, most)), *back])
@@ -109,8 +145,8 @@ class Residuals:
         self._edits.clear()
         self._discounted.clear()
 
-    def settle(self) -> None:
-        """Between passes."""
+    def flush(self) -> None:
+        """Bring every residual up to date. Call it between passes."""
         for operation in list(self._errors):
             self._add_errors(operation)
         self._discount((param, own) for param, (own, _) in self._kept.items())
@@ -122,47 +158,47 @@ class Residuals:
 
         A checkpoint has no gradients, so the residuals of those that await a step are left out.
         """
-        self.settle()
+        self.flush()
         return {
             param.name: self._shaped(param) for param in self._kept if param not in self.unstepped
         }
 
-    def load(self, values: dict[Param, Tensor]) -> None:
+    def load(self, values: Iterable[tuple[Weight, Tensor]]) -> None:
         """Replace all. What then happens to the gradients of before the load leaves them alone."""
-        self.settle()
+        self.flush()
         self._kept.clear()
-        self._closed, self.unstepped = set(values), set()
-        for param, value in values.items():
+        self._closed, self.unstepped = set(), set()
+        for param, value in values:
+            self._closed.add(param)
             self._of(param)
             self._shaped(param).copy_(value)
 
-    def _of(self, param: Param) -> Tensor:
+    def _of(self, param: Weight) -> Tensor:
         """A parameter that is placed anew may be counted otherwise, and then starts afresh."""
-        order = (param.placement == "none" and param.order) or tuple(range(len(param.shape)))
+        order = param.reduced_order
         if param not in self._kept or self._kept[param][1] != order:
             with torch.inference_mode(False):
-                zeros = torch.zeros(param.numel, dtype=torch.float32, device=param.device)
+                zeros = torch.zeros(param.shape.numel(), dtype=torch.float32, device=param.device)
             self._kept[param] = zeros, order
         return self._kept[param][0]
 
-    def _shaped(self, param: Param) -> Tensor:
+    def _shaped(self, param: Weight) -> Tensor:
         flat, order = self._kept[param]
-        stored = flat.view([param.shape[dim] for dim in order])
-        return stored.permute([*map(order.index, range(len(order)))])
+        return shaped(flat, param.shape, order)
 
-    def _add_errors(self, operation: "Reduce") -> None:
+    def _add_errors(self, operation: Feedback) -> None:
         parts, scale = self._errors.pop(operation, ((), 1.0))
-        if parts and operation.work is not None:
-            operation.work.wait()
+        if parts and operation.wait is not None:
+            operation.wait()
             targets = [self._kept[param][0][at : at + len(part)] for param, at, part in parts]
             _torch.foreach_add_(targets, [part for _, _, part in parts], alpha=scale)
 
-    def _note(self, params: Iterable[Param], edits: list[Edit]) -> None:
+    def _note(self, params: Iterable[Weight], edits: list[Edit]) -> None:
         for param in params:
             if param not in self._closed:
                 self._edits.setdefault(param, []).extend(edits)
 
-    def _discount(self, parts: Iterable[tuple[Param, Tensor]]) -> None:
+    def _discount(self, parts: Iterable[tuple[Weight, Tensor]]) -> None:
         apply_in_turn([(part, self._edits[param]) for param, part in parts if param in self._edits])
 
 

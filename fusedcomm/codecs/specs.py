@@ -1,5 +1,6 @@
 """What the planner knows of each codec. Like the planner, it imports no torch."""
 
+import functools
 from typing import NamedTuple
 
 
@@ -28,3 +29,10 @@ CASTS = tuple(
 )
 SPECS = {spec.name: spec for spec in (EXACT, INT8, *CASTS)}
 """By name. `registry.register` adds to it."""
+
+
+@functools.cache
+def of_itemsize(itemsize: int | None) -> CodecSpec:
+    """The codec that a profile means by its `wire_itemsize`. An unknown size is a cast."""
+    known = (spec for spec in SPECS.values() if spec.itemsize == itemsize)
+    return next(known, CodecSpec(f"float{8 * (itemsize or 0)}", itemsize, _FLOATS))

@@ -10,7 +10,7 @@ departs from it launches nothing, so no buffers of different sizes are reduced t
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,16 +18,16 @@ import torch
 from ..buffers import checks
 from ..buffers.checks import Keys, Tensors
 from ..buffers.overlap import overlapping_pairs
-from ..codecs.int8 import codec
+from ..codecs import registry
 from ..errors import InputError, MismatchError
 from ..transport import streams
 from ..transport.backends.select import backend_for, device_for_notes, gather_json, has_gloo
 from ..transport.collective import Backend, Collective, Op, op_flaw, op_name
 from ..transport.control.detector import detector_of
 from ..transport.peers import Group, Peers, first_difference
-from ..transport.routes import Route
+from ..transport.routes import StagedBackend
 from ..units import parse_bytes
-from .buckets import Bucket, Traits, plan_buckets, run_buckets, run_coded
+from .buckets import Bucket, Traits, all_reduce_buckets, broadcast_buckets, plan_buckets
 
 _LISTS_KEPT = 16
 # Lists that passed the checks, newest first. Replaced whole, so that threads need no lock.
@@ -60,18 +60,9 @@ class _Call(NamedTuple):
 
     tensors: list[torch.Tensor]
     buckets: list[Bucket]
-    wires: dict[torch.device, Backend]
-    op: str
+    backends: dict[torch.device, Backend]
     root: int
     compared: bool
-    coded: bool
-
-    def all_reduce(self, tensors: Sequence[torch.Tensor | None], peers: Peers) -> None:
-        if self.coded and peers.world > 1:
-            run_coded(self.buckets, tensors, self.wires, self.op, Route(peers.rank, peers.world))
-        else:
-            buckets, wires = self.buckets, self.wires
-            run_buckets(buckets, tensors, wires, "all_reduce", op=self.op, world=peers.world)
 
 
 def all_reduce(
@@ -93,7 +84,7 @@ def all_reduce(
     peers = Peers.of(group)
     with detector_of(peers).call("fc.all_reduce"):
         call = _prepare(peers, tensors, bucket_bytes, check, op=op, wire_dtype=wire_dtype)
-        call.all_reduce(call.tensors, peers)
+        all_reduce_buckets(call.buckets, call.tensors, call.backends)
 
 
 def broadcast(
@@ -108,15 +99,8 @@ def broadcast(
     peers = Peers.of(group)
     with detector_of(peers).call("fc.broadcast"):
         call = _prepare(peers, tensors, bucket_bytes, check, src=src)
-        run_buckets(
-            call.buckets,
-            call.tensors,
-            call.wires,
-            "broadcast",
-            world=peers.world,
-            root=call.root,
-            is_source=call.root == peers.rank,
-        )
+        is_source = call.root == peers.rank
+        broadcast_buckets(call.buckets, call.tensors, call.backends, call.root, is_source)
 
 
 def average_gradients(
@@ -144,7 +128,7 @@ def average_gradients(
             owner.grad = torch.zeros_like(owner, dtype=_grad_dtype(owner))
         gradients = [owner.grad for owner in owners]
         _separate(owners, gradients)
-        call.all_reduce(gradients, peers)
+        all_reduce_buckets(call.buckets, gradients, call.backends)
 
 
 def _used_elsewhere(peers: Peers, call: _Call) -> list[torch.Tensor]:
@@ -212,15 +196,18 @@ def _prepare(
         if size == 0:
             raise InputError("bucket_bytes: expected a positive size, got 0")
         items, traits = (_trained if gradients else _distinct)(given, keys, name)
-        if narrow := codec.is_wanted(wire_dtype):
-            for index, (_, dtype, _) in enumerate(traits):
-                if problem := codec.flaw(name, dtype):
-                    at = next(at for at, each in enumerate(given) if each is items[index])
-                    raise InputError(f"{checks.label(at, keys)}: {problem}")
+        codec = registry.find(wire_dtype)
+        for index, (_, dtype, _) in enumerate(traits) if wire_dtype else ():
+            if problem := codec.refusal(name, dtype):
+                at = next(at for at, each in enumerate(given) if each is items[index])
+                raise InputError(f"{checks.label(at, keys)}: {problem}")
         if streams.capturing():
             _check_capture(peers, f"fc.{call}", items, check, gradients)
-        buckets = plan_buckets(traits, size)
-        wires = {device: backend_for(peers, device) for device in {each[2] for each in traits}}
+        buckets = plan_buckets(traits, size, codec, name, peers.rank, peers.world)
+        backends: dict[torch.device, Backend] = {
+            device: StagedBackend(backend_for(peers, device))
+            for device in {each[2] for each in traits}
+        }
     except InputError as error:
         compared = check or (history is not None and history.last is None)
         if compared and (has_gloo(peers) or not streams.capturing()):
@@ -234,7 +221,7 @@ def _prepare(
         if history.is_new(digest := _describe(terms, traits)[1]):
             _compare(peers, terms, traits)
         history.add(digest)
-    return _Call(items, buckets, wires, name, root, check, narrow)
+    return _Call(items, buckets, backends, root, check)
 
 
 def _check_capture(

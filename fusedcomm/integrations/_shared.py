@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._torch import no_torch_function
 from ..checkpoint import state
 from ..errors import FusedCommError, InputError
+from ..optimizers import Optimizer
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
-from ..training.comm.reduce import check_unchanged
-from ..training.state import Optimizer, TrainingState
+from ..training.state import TrainingState, freed
 
 KEEP = "keep_sharded"
 KEYS = (*list(inspect.signature(api.parallelize).parameters)[2:], KEEP)
@@ -93,7 +92,7 @@ class Trained:
     @property
     def freed(self) -> bool:
         """Whether some weights are only in shards just now."""
-        return any(state.freed(param.parameter) for param in self.training.params)
+        return any(param.is_freed for param in self.training.params)
 
     @property
     def released(self) -> bool:
@@ -114,16 +113,9 @@ class Trained:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """As `whole`, but the program's hooks may edit the weights. Each rank's own part counts."""
-        freed = [p for p in self.training.params if state.freed(p.parameter)]
-        with self.whole():
-            held = [(p, p.shard) for p in freed if not state.freed(p.parameter)]
-            before = [(p, shard, shard.detach().clone()) for p, shard in held if shard is not None]
+        sharded = [param for param in self.training.params if param.is_freed]
+        with self.whole(), scopes.keeping_own_edits(self.training, sharded):
             yield
-            with no_torch_function(), torch.no_grad():
-                for param, shard, old in () if self.released else before:
-                    check_unchanged(param, param.parameter, param.master_dtype)
-                    new = self.training.shards.cut(param.parameter)
-                    shard.copy_(new.where(new != old, shard))  # An optimizer may have moved it.
 
     def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
         """The whole state dict of the model or a part. If `freed`, all ranks call it."""
@@ -134,7 +126,7 @@ class Trained:
 
     def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
         """Whole. If it has shards, all ranks call it."""
-        sharded = optimizer in self.training.stepper.sharded
+        sharded = optimizer in self.training.sharded_optimizers
         state.begin_reading(self.training, "gathering an optimizer's state to save it", sharded)
         if not sharded:
             return optimizer.state_dict()
@@ -148,7 +140,7 @@ class Trained:
             self.loaded()
             return [], []
         own, rest = module.state_dict(keep_vars=True), dict(weights)
-        cuts = {n: p for n, value in own.items() if n in rest and (p := state.freed(value))}
+        cuts = {n: p for n, value in own.items() if n in rest and (p := freed(value))}
         found = {id(own[name]) for name in rest if name in own}  # A tied tensor needs one name.
         missing = [name for name, value in own.items() if id(value) not in found]
         extra = [name for name in rest if name not in own]
@@ -158,17 +150,15 @@ class Trained:
                 f"the checkpoint is for another model. Missing: {missing}. Extra: {extra}. "
                 f"Misshapen: {misshapen}."
             )
-        with no_torch_function(), torch.no_grad():
-            for name, param in cuts.items():
-                assert param.shard is not None
-                param.shard.copy_(self.training.shards.cut(rest.pop(name)))
+        for name, param in cuts.items():
+            self.training.fill_shard(param, rest.pop(name))
         module.load_state_dict(rest, strict=False)
         self.loaded()
         return [], []
 
     def loaded(self) -> None:
         """The framework has replaced the weights."""
-        state.forget_replaced(self.training, {})
+        self.training.weights_replaced()
         note_filled(self.training.model)
 
     def finish(self) -> None:
@@ -199,7 +189,7 @@ class Trained:
             self.release()
         except FusedCommError as refusal:  # As under DDP, the error comes with a plain model.
             error.add_note(f"fusedcomm: {refusal}")
-            self.training.pending.undo.clear()
+            self.training.clear_doubt()
             self.release()
 
     def _generate(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,9 +13,8 @@ from accelerate.utils import DistributedType, str_to_bool
 from torch import nn
 
 from ..errors import FusedCommError, InputError
+from ..optimizers import Optimizer, tensors_of
 from ..training import api
-from ..training.params.param import tensors_of
-from ..training.state import Optimizer
 from ..transport.peers import Peers
 from . import _shared
 from ._shared import Trained
@@ -124,13 +123,13 @@ class Accelerator(accelerate.Accelerator):
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         trained = self._find(model)
-        with contextlib.nullcontext() if trained is None else trained.training.passes.no_sync():
+        with contextlib.nullcontext() if trained is None else trained.training.syncing(False):
             yield
 
     @contextlib.contextmanager
     def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
         trained = self._find(model)
-        with contextlib.nullcontext() if trained is None else trained.training.passes.syncing():
+        with contextlib.nullcontext() if trained is None else trained.training.syncing(True):
             yield
 
     @contextlib.contextmanager
@@ -208,7 +207,7 @@ class Accelerator(accelerate.Accelerator):
             training = trained.training
             new = (o for o in self._optimizers_of([training.model]) if o not in training.optimizers)
             if any(new) or any(
-                trained.has(model) or any(_steps(o, model) for o in training.stepper.sharded)
+                trained.has(model) or any(_steps(o, model) for o in training.sharded_optimizers)
                 for model in self._waiting
             ):
                 self._reopen(trained)
@@ -262,7 +261,7 @@ class Accelerator(accelerate.Accelerator):
         """Within it, each optimizer's `state_dict` is whole on the ranks that `keep` it."""
         with contextlib.ExitStack() as stack:
             for trained in self._live():
-                for optimizer in trained.training.stepper.sharded:
+                for optimizer in trained.training.sharded_optimizers:
                     whole = functools.partial(copy.copy, trained.optimizer_state(optimizer, keep))
                     stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
             yield

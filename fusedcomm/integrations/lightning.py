@@ -14,8 +14,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from ..errors import InputError
+from ..optimizers import Optimizer
 from ..training.attach import Attached
-from ..training.state import Optimizer
 from ..units import parse_timeout
 from . import _shared
 from ._shared import Trained
@@ -127,7 +127,7 @@ class FusedCommStrategy(DDPStrategy):
         if self._restored is not None:
             trained.load_weights(module, *self._restored)
             self._restored = None
-        for name in _TOGGLES if trained.training.stepper.sharded else ():
+        for name in _TOGGLES if trained.training.sharded_optimizers else ():
             own = functools.partial(getattr(type(module), name), module)
             vars(module)[name] = Attached(functools.partial(self._toggle, own), own)
 
@@ -146,7 +146,7 @@ class FusedCommStrategy(DDPStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         trained = self._trained
-        with contextlib.nullcontext() if trained is None else trained.training.passes.no_sync():
+        with contextlib.nullcontext() if trained is None else trained.training.syncing(False):
             yield
 
     def on_validation_start(self) -> None:

@@ -11,11 +11,8 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from .._torch import no_torch_function
 from ..errors import InputError
 from ..training import api, scopes
-from ..training.init.filling import fill
-from ..training.init.pretrained import Pretrained
 from . import _shared
 from ._shared import Trained
 from .accelerate import Accelerator, refuse_launch
@@ -157,8 +154,7 @@ class Trainer(transformers.Trainer):
             return _shared.note_filled(model)
         api.synchronize(trained.training.model)
         if trained.keeps_shards and trained.freed and not hasattr(model, "peft_config"):
-            with no_torch_function(), torch.no_grad():
-                fill(trained.training, model, Pretrained(folder, model, "checkpoint"))
+            trained.training.load_pretrained(model, folder)
         else:
             with api.gathered(model) if trained.freed else contextlib.nullcontext():
                 load()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from ..codecs.int8 import codec
+from ..codecs.cast import EXACT
+from ..codecs.int8.codec import INT8
 from ..collectives.blocking import all_reduce
 from ..planning.profile import Parameter
 from ..runtime.program_order import ProgramOrderQueue
@@ -26,7 +27,7 @@ def int8(
     tensors = [
         torch.randn(1, p.numel, generator=generator).to(device, getattr(torch, p.dtype))
         for p in parameters
-        if not codec.flaw("avg", getattr(torch, p.dtype))
+        if not INT8.refusal("avg", getattr(torch, p.dtype))
     ]
     if not tensors:
         return None
@@ -53,6 +54,6 @@ def levels(
     session.start(queue := ProgramOrderQueue(session))
     try:
         route = nodes.find_levels(queue, device, ranks_per_node, notes.append)
-        return None if route is None else nodes.measure(session, device, route, False)._asdict()
+        return None if route is None else nodes.measure(session, device, route, EXACT)._asdict()
     finally:
         session.close()

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..units import format_bytes
-from . import files, placement, rules
+from . import files, placement, rules, wiring
 from .draw import draw
 from .fields import PlanError, items, record, whole, wrong
 from .operation import KINDS, Operation, Part, describe
@@ -22,6 +22,7 @@ from .profile import (
     checked_profile,
     parameters_from_json,
 )
+from .wiring import Codecs, Routing
 
 __all__ = ["Operation", "Part", "Plan", "PlanError"]
 
@@ -36,6 +37,9 @@ class Plan:
     that they give, which the deadlock and memory rules depend on. `shard` is the placement that
     they all have, or "mixed", and only then must `placements` be given. Where a loop that clips
     has its all-reduces cut in halves, the first `unhalved` of them stay in one piece.
+
+    A plan that training has made also records each parameter's `codecs`, and the `route`. One
+    without them leaves those to the arguments of fc.parallelize.
     """
 
     shard: str
@@ -44,6 +48,8 @@ class Plan:
     memory_limit_bytes: int | None = None
     placements: tuple[str, ...] = ()
     unhalved: int = 0
+    codecs: tuple[Codecs, ...] = ()
+    route: Routing | None = None
 
     def __post_init__(self) -> None:
         parameters = checked_parameters(self.parameters)
@@ -57,8 +63,12 @@ class Plan:
             operations=tuple(_checked(entry, number) for number, entry in enumerate(operations)),
             memory_limit_bytes=rules.checked_limit(shard, placements, self.memory_limit_bytes),
             unhalved=whole(self.unhalved, "unhalved"),
+            route=wiring.checked_routing(self.route),
         )
         self.check()
+        vars(self)["codecs"] = wiring.checked_codecs(
+            self.codecs, parameters, placements, self.operations, self.route
+        )
 
     @classmethod
     def random(
@@ -81,8 +91,12 @@ class Plan:
         """Covers everything that a runtime acts on, and so not the times."""
         model = [(p.name, p.numel, p.dtype, p.trainable, p.layer) for p in self.parameters]
         shard = self.placements if self.shard == "mixed" else self.shard
-        facts = [shard, self.memory_limit_bytes, model, self.operations]
-        text = json.dumps([*facts, self.unhalved] if self.unhalved else facts)
+        facts: list[object] = [shard, self.memory_limit_bytes, model, self.operations]
+        if self.unhalved:
+            facts.append(self.unhalved)
+        if self.codecs or self.route:
+            facts += [self.codecs, self.route]
+        text = json.dumps(facts)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def check(self, profile: Profile | None = None) -> None:
@@ -126,26 +140,33 @@ class Plan:
         return itemsize * sum(part.stop - part.start for part in operation.parts)
 
     def to_json(self) -> dict[str, Any]:
-        """Version 2 has `unhalved` and placements. A plan that needs neither stays version 1."""
+        """In the oldest version that can hold it.
+
+        Version 2 has `unhalved` and placements, and version 3 the codecs and the route.
+        """
         names = [p.name for p in self.parameters]
         entries = [dict(vars(p)) for p in self.parameters]
-        if newer := self.shard not in KINDS or self.unhalved:
-            for entry, how in zip(entries, self.placements):
-                entry["placement"] = how
-        return files.header("plan", 2 if newer else 1) | {
+        version = 2 if self.shard not in KINDS or self.unhalved else 1
+        version = 3 if self.codecs or self.route else version
+        for entry, how in zip(entries, self.placements) if version >= 2 else ():
+            entry["placement"] = how
+        operations = []
+        for kind, parts in self.operations:
+            codec = {"codec": self.codecs[parts[0].parameter].of(kind)} if self.codecs else {}
+            named = [[names[index], *bounds] for index, *bounds in parts]
+            operations.append({"kind": kind, **codec, "parts": named})
+        return files.header("plan", version) | {
             "shard": self.shard,
             "memory_limit_bytes": self.memory_limit_bytes,
             **({"unhalved": self.unhalved} if self.unhalved else {}),
+            **({"route": self.route._asdict()} if self.route else {}),
             "parameters": entries,
-            "operations": [
-                {"kind": kind, "parts": [[names[index], *bounds] for index, *bounds in parts]}
-                for kind, parts in self.operations
-            ],
+            "operations": operations,
         }
 
     @classmethod
     def from_json(cls, document: object) -> "Plan":
-        keys = ("shard", "parameters", "operations"), ("memory_limit_bytes", "unhalved")
+        keys = ("shard", "parameters", "operations"), ("memory_limit_bytes", "unhalved", "route")
         found = record(files.body(document, "plan"), "plan", *keys)
         entries = found["parameters"]
         placements: list[str] = []
@@ -155,12 +176,23 @@ class Plan:
                 raise wrong("shard", repr(placement.mode_of(placements)), found["shard"])
         parameters = checked_parameters(parameters_from_json(entries))
         indices = {p.name: index for index, p in enumerate(parameters)}
+        listed = items(found["operations"], "operations", MAX_OPERATIONS)
         operations = tuple(
-            _from_json(entry, f"operation {number}", indices)
-            for number, entry in enumerate(items(found["operations"], "operations", MAX_OPERATIONS))
+            _from_json(entry, f"operation {number}", indices) for number, entry in enumerate(listed)
         )
+        names = [entry.get("codec") for entry in listed]
+        codecs = wiring.by_parameter(names, operations, parameters) if any(names) else ()
         limit, unhalved = found.get("memory_limit_bytes"), found.get("unhalved", 0)
-        return cls(found["shard"], parameters, operations, limit, tuple(placements), unhalved)
+        return cls(
+            found["shard"],
+            parameters,
+            operations,
+            limit,
+            tuple(placements),
+            unhalved,
+            codecs,
+            found.get("route"),
+        )
 
     def save(self, path: files.Path) -> None:
         files.save(path, self.to_json())
@@ -191,6 +223,10 @@ class Plan:
         facts += [f"{count} {kind}" for kind, count in counts.items()]
         if self.unhalved:
             facts.append(f"{self.unhalved} unhalved")
+        if lossy := {each.gradients for each in self.codecs} - {Codecs().gradients}:
+            facts.append(f"gradients as {' or '.join(sorted(lossy))}")
+        sizes = self.route._asdict().items() if self.route else ()
+        facts += [f"{name}={size}" for name, size in sizes if size]
         if self.memory_limit_bytes is not None:
             facts.append(f"memory limit {format_bytes(self.memory_limit_bytes)}")
         return f"Plan {self.fingerprint}: {', '.join(facts)}"
@@ -256,7 +292,7 @@ def _is_plain(operation: Operation) -> bool:
 
 
 def _from_json(entry: object, what: str, indices: dict[str, int]) -> Operation:
-    found = record(entry, what, ("kind", "parts"))
+    found = record(entry, what, ("kind", "parts"), ("codec",))
     parts = []
     for part in items(found["parts"], what, MAX_OPERATIONS):
         if not isinstance(part, list) or len(part) != 3 or not isinstance(part[0], str):

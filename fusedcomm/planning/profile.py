@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from ..codecs import specs
 from ..units import format_bytes
 from . import files
 from .fields import PlanError, amount, items, one_of, record, whole, wrong
@@ -94,7 +95,7 @@ class Profile:
     of a step, of which only the last sends its gradients. `other_seconds` is the rest of the loop.
 
     Where transfers take their time from compute, as on a CPU, the last three fields say how much:
-    for a plain copy, for the int8 wire's coding, and for carrying a byte through an all-reduce.
+    for a plain copy, for a quantizing codec's work, and for carrying a byte through an all-reduce.
     """
 
     parameters: tuple[Parameter, ...]
@@ -152,13 +153,17 @@ class Profile:
         """The width at which its gradient travels."""
         if self.wire_itemsize is None or "float" not in parameter.dtype:
             return parameter.itemsize
-        if self.wire_itemsize == 1 and not self.is_coded(parameter):
+        if self.codec.quantizes and not self.is_quantized(parameter):
             return parameter.itemsize
         return min(self.kept_itemsize(parameter), self.wire_itemsize)
 
-    def is_coded(self, parameter: Parameter) -> bool:
-        """Whether it takes the int8 wire. The few bytes of exact tensors are not told apart."""
-        return self.wire_itemsize == 1 and parameter.dtype in ("float32", "bfloat16", "float16")
+    @property
+    def codec(self) -> specs.CodecSpec:
+        return specs.of_itemsize(self.wire_itemsize)
+
+    def is_quantized(self, parameter: Parameter) -> bool:
+        """Whether its gradient is. The few bytes of exact tensors are not told apart."""
+        return self.codec.quantizes and parameter.dtype in self.codec.dtypes
 
     def kept_itemsize(self, parameter: Parameter) -> int:
         """The width of its shard, if it is placed as "parameters"."""
@@ -251,7 +256,8 @@ def without_costs(profile: Profile) -> Profile:
 
 
 def wire_name(itemsize: int) -> str:
-    return "int8" if itemsize == 1 else f"{8 * itemsize}-bit floats"
+    codec = specs.of_itemsize(itemsize)
+    return codec.name if codec.quantizes else f"{8 * itemsize}-bit floats"
 
 
 _COSTS = (

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import DeadlineError, FusedCommError, MismatchError
-from ..transport.control.detector import FailureDetector, describe
+from ..transport.control.detector import FailureDetector
+from ..transport.control.progress import describe
 from ..transport.control.star import Message
 from .engine import WireError
 

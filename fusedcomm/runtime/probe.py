@@ -2,10 +2,12 @@
 
 import functools
 import time
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
+from ..codecs.base import Codec
+from ..codecs.cast import EXACT
 from ..errors import DeadlineError
 from ..transport import streams
 from ..transport.collective import Collective, Kind
@@ -13,10 +15,7 @@ from ..transport.routes import Route
 from .session import Session
 from .work import FlatWork
 
-# "codes" is the traffic of an all-reduce of so many bytes of fp32 on the int8 wire.
-Pattern: TypeAlias = Kind | Literal["codes"]
-
-_FIRST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
+_FIRST_BYTES, MOST_BYTES = 1 << 20, 64 << 20
 _MOST_CPU_BYTES = 16 << 20  # Fresh pages cost more there than the link does.
 _LONG_ENOUGH = 0.015  # Seconds for one collective.
 _LABEL = "a measurement of the link"
@@ -32,11 +31,12 @@ class Speed(NamedTuple):
 def measure(
     session: Session,
     device: torch.device,
-    kind: Pattern = "all_reduce",
+    kind: Kind = "all_reduce",
     route: Route | None = None,
-    largest_bytes: int = _MOST_BYTES,
+    largest_bytes: int = MOST_BYTES,
+    codec: Codec = EXACT,
 ) -> Speed:
-    """The same on every rank. Bytes count the whole buffer, not a shard.
+    """The same on every rank. Bytes count the whole buffer in fp32, before any `codec`.
 
     Every rank must be here, with nothing else left to launch. On the CPU, where this takes long,
     it stops at the first size that covers the `largest_bytes` that will be sent.
@@ -46,7 +46,7 @@ def measure(
         return Speed(0.0, 1e15, 0.0)
 
     collective = functools.partial(
-        _pattern, kind, route or Route(session.peers.rank, world), device
+        _pattern, kind, codec, route or Route(session.peers.rank, world), device
     )
 
     def seconds(nbytes: int, count: int, lead_bytes: int) -> float:
@@ -65,7 +65,7 @@ def measure(
     latency = min(seconds(4, 4, 4) for _ in range(3))
     host_seconds = slowest((clock() - began) / 15)
     latency = slowest(latency)
-    nbytes, most = _FIRST_BYTES, min(_MOST_CPU_BYTES, largest_bytes) if on_cpu else _MOST_BYTES
+    nbytes, most = _FIRST_BYTES, min(_MOST_CPU_BYTES, largest_bytes) if on_cpu else MOST_BYTES
     # NCCL picks an algorithm by size, and stalls to connect each at first use. The lead takes that.
     while (took := slowest(seconds(nbytes, 2, nbytes))) < _LONG_ENOUGH and nbytes < most:
         nbytes *= 4
@@ -81,19 +81,16 @@ def measure(
     return Speed(latency, nbytes / max(took - fixed, took / 2), host_seconds, min(busy, 1.0))
 
 
-def _pattern(kind: Pattern, route: Route, device: torch.device, nbytes: int) -> Collective:
-    count = route.world if kind in ("all_reduce", "codes") else route.shards
+def _pattern(
+    kind: Kind, codec: Codec, route: Route, device: torch.device, nbytes: int
+) -> Collective:
+    count = route.world if kind == "all_reduce" else route.shards
     rows = torch.zeros(count, max(nbytes // 4 // count, 1), dtype=torch.float32, device=device)
     if kind == "all_reduce":
-        return route.all_reduce(rows.view(-1))
+        return codec.rehearsal(route, rows)
     if kind == "all_gather":
         return route.all_gather(rows)
-    if kind != "codes":
-        return route.reduce_scatter(rows[0].clone(), rows)
-    codes = torch.zeros_like(rows, dtype=torch.uint8)
-    share = route.share(codes)
-    across = route.exchange(share, torch.empty_like(share), lambda: route.all_gather(codes))
-    return across if route.inner is None else route.within(rows, lambda: across)
+    return route.reduce_scatter(rows[0].clone(), rows)
 
 
 def _launch(session: Session, collective: Collective) -> FlatWork:

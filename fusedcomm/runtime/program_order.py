@@ -14,6 +14,7 @@ its latest ones, and a rank that has put another in the same place stops them al
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import DeadlineError, MismatchError
@@ -60,6 +61,7 @@ class ProgramOrderQueue(Order):
         self.count = 0
         self.last: Transfer | None = None
         self.history = 0  # A checksum of all that has been put.
+        self.observers: list[Callable[[Collective, str], None]] = []  # Called before each `start`.
         self._latest: deque[tuple[int, str, int]] = deque(maxlen=_REMEMBERED)
         self._suspected = -1
         self._relayed: object = None
@@ -89,7 +91,11 @@ class ProgramOrderQueue(Order):
             self._pump()
 
     def start(self, collective: Collective, label: str | None = None) -> Finish:
-        work = FlatWork(self.session, collective, label or f"a {collective.kind} outside the plan")
+        """Launch a collective that no plan has. What it returns waits for it."""
+        label = label or f"a {collective.kind} outside the plan"
+        for observe in self.observers:
+            observe(collective, label)
+        work = FlatWork(self.session, collective, label)
         self.put(work)
         return work.wait
 
@@ -146,13 +152,13 @@ class ProgramOrderQueue(Order):
         if first != self._suspected and session.peers.world > 1 and self._is_stuck():
             self._suspected = first  # See Note [Out of step].
             near = [each for each in list(self._latest) if abs(each[0] - first) <= _COMPARED]
-            session.tell_leader({"stuck": near, "rank": session.ranks[session.peers.rank]})
+            session.tell_leader({"stuck": near, "rank": session.rank})
         expected = self._expected
         # The count is read first: a rank that meets does so before it puts more.
         if expected and self.count > expected["count"] and self._meetings < expected["expect"]:
             raise MismatchError(
                 f"the ranks are out of step: rank {expected['rank']} is at {expected['subject']}, "
-                f"which rank {session.ranks[session.peers.rank]} has gone past. {IN_STEP}"
+                f"which rank {session.rank} has gone past. {IN_STEP}"
             )
         if self._arrivals and time.monotonic() - self._first_arrival > session.timeout:
             missing = [rank for at, rank in enumerate(session.ranks) if at not in self._arrivals]
@@ -226,7 +232,7 @@ class ProgramOrderQueue(Order):
         for number, *entry in theirs:
             if ours.get(number, entry) != entry:
                 places = ("{} ({} bytes)".format(*each) for each in (ours[number], entry))
-                where = by_value(places, (session.ranks[session.peers.rank], rank))
+                where = by_value(places, (session.rank, rank))
                 raise MismatchError(
                     f"the ranks are out of step: transfer {number} is {where}. {IN_STEP}"
                 )

@@ -1,23 +1,17 @@
 """The scheduler thread: it carries messages, watches deadlines, and ends things on all ranks.
 
-Note [Ending]
-A rank that closes first finishes its own work, then tells rank 0 to `leave`. Rank 0 announces the
-`ending`; each rank answers `idle` when its transfers have finished; rank 0 says `end`, and all hang
-up. The scheduler threads do this by themselves, so no rank waits for another's program to reach
-`close`, and nobody hangs up on data that is still on its way.
-
-A failure skips all that: the rank finds out who is at fault (see Note [Roll call]), tells the
-others, and closes its connections, which ends every wait on them.
+A failure skips the protocol of Note [Ending]: the rank finds out who is at fault (see Note [Roll
+call]), tells the others, and closes its connections, which ends every wait on them.
 """
 
 import atexit
 import contextlib
 import logging
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 
@@ -26,13 +20,16 @@ from ..transport.backends import claims, communicators
 from ..transport.backends.select import backend_for
 from ..transport.collective import Backend, Subgroup
 from ..transport.control import watchdog
-from ..transport.control.detector import describe, detector_of, uncaught
+from ..transport.control.detector import detector_of
+from ..transport.control.progress import describe, uncaught
 from ..transport.control.star import Message
 from ..transport.peers import Peers, name_ranks
 from ..transport.routes import Route, Routes, StagedBackend
 from .connections import Connections
+from .ending import Ending
 from .engine import Engine, Transfer, WireError
 from .failure import Failure, HungUp, Overdue, explain
+from .mailbox import Mailbox
 from .meter import Meter
 from .order import Order
 from .timeline import Window
@@ -65,40 +62,29 @@ class Session:
         self.ranks = peers.global_ranks()
         self.timeout = watchdog.settle_timeout(peers, timeout)
         self.changed = threading.Condition()
-        self.closing = False
-        self.parting: str | None = None  # Why this rank gives up, in words for the others.
-        self.cancelled: str | None = None
         self.failure: FusedCommError | None = None
-        self.stopped: FusedCommError | None = None  # Why nothing more can be launched.
-        self.heard = time.monotonic()
-        self.messages_sent = 0
         self.order = Order()
         self.step = 0  # The one under way.
         self.meter = Meter()
         self.routes = Routes(*[Route(peers.rank, peers.world)] * 2)
         self.detector = detector_of(peers)
+        self.mailbox = Mailbox()
+        self.ending = Ending(self)
         self._reported = False
-        self._inbox: queue.SimpleQueue[tuple[int, Message | None] | None] = queue.SimpleQueue()
         self._explaining = False
         self._outcome: Failure | None = None
-        self._reason: Failure | None = None  # Another rank's, which may still be in the inbox.
-        self._broken = threading.Event()  # Set once that has come, or cannot any more.
-        self._closing_since = 0.0
-        self._final_count = 0
-        self._ending: Message | None = None  # Until this rank has caught up with the one that left.
-        self._idle_ranks: set[int] = set()
-        self._said: set[str] = set()
+        self._announced = False  # Whether rank 0 has told every rank of a failure.
         self._over = False
         self._pid = os.getpid()
         self._connections = connections = Connections(peers, self.timeout)
         try:
-            connections.open(terms, what, timeline, window or Window(), self._deliver)
+            connections.open(terms, what, timeline, window or Window(), self.mailbox.deliver)
         except BaseException:
             connections.hang_up()
             if connections.timeline is not None:
                 connections.timeline.close()
             raise
-        self.traced, self.timeline = connections.traced, connections.timeline
+        self.timeline = connections.timeline
         self.topic = f"session {connections.number}"  # The same on all ranks, and no other's.
 
     def start(self, order: Order) -> None:
@@ -115,11 +101,29 @@ class Session:
         )
         self._thread = threading.Thread(target=self._run, name="fusedcomm-schedule", daemon=True)
         _live.add(self)
-        self.detector.probes[self.topic] = self._standing
+        self.detector.progress.probes[self.topic] = self._standing
         # Registered last, it runs first: before fc.init's hook takes the process group down.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
         self._thread.start()
+
+    @property
+    def closing(self) -> bool:
+        return self.ending.requested
+
+    @property
+    def stopped(self) -> FusedCommError | None:
+        """Why nothing more can be launched, if a rank has left."""
+        return self.ending.stopped
+
+    @property
+    def traced(self) -> bool:
+        """Whether any rank writes a timeline."""
+        return self._connections.traced
+
+    @property
+    def has_subgroups(self) -> bool:
+        return bool(self._connections.teams)
 
     def set_routes(self, routes: Routes) -> None:
         """Send later transfers along `routes`. Every rank sets them at the same point."""
@@ -158,10 +162,10 @@ class Session:
         return threading.current_thread() is getattr(self, "_thread", None)
 
     def log(self, error: BaseException) -> None:
-        _log.error("fusedcomm, rank %d: %s", self.ranks[self.peers.rank], error)
+        _log.error("fusedcomm, rank %d: %s", self.rank, error)
 
     def wake(self) -> None:
-        self._inbox.put(None)
+        self.mailbox.wake()
 
     def launch(self, transfer: Transfer) -> None:
         """Launch from a thread other than the scheduler's. An error stops every rank."""
@@ -179,11 +183,11 @@ class Session:
         if self.peers.rank == 0:
             self._dispatch(0, message)
         else:
-            self._send(message)
+            self.mailbox.send(self._connections.control, message)
 
     def tell_all(self, message: Message) -> None:
         """From rank 0, to every rank and last to itself."""
-        self._send(message)
+        self.mailbox.send(self._connections.control, message)
         self._dispatch(0, message)
 
     def wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
@@ -225,21 +229,35 @@ class Session:
             if self.failure is not None or self._over:
                 return
             if self.stopped is not None and error.args == self.stopped.args:
-                return self._settle(Failure(self.stopped))
+                return self._conclude(Failure(self.stopped))
             self._explaining = True
         outcome = Failure(FusedCommError(str(error)))  # If Ctrl-C should cut the rest short.
         try:
             others = isinstance(error, (WireError, DeadlineError))  # It may be another rank's.
             if isinstance(error, WireError):
-                self._broken.wait(_REASON_SECONDS)
-            outcome = (others and self._reason) or explain(error, self.detector, self.topic)
-            outcome = (others and self._reason) or outcome
+                self.mailbox.broken.wait(_REASON_SECONDS)
+            outcome = (others and self.mailbox.reason) or explain(error, self.detector, self.topic)
+            outcome = (others and self.mailbox.reason) or outcome
         finally:
-            self._settle(outcome)
+            self._conclude(outcome)
+
+    def raise_on_all(self, error: FusedCommError) -> NoReturn:
+        """Stop every rank with this error, and raise it here."""
+        self.fail(error)
+        raise error
+
+    def refuse(self, message: str) -> NoReturn:
+        """As `raise_on_all`, for a fault in this rank's program."""
+        self.raise_on_all(FusedCommError(f"rank {self.rank}: {message}"))
+
+    @property
+    def rank(self) -> int:
+        """This rank's global number, by which messages name it."""
+        return self.ranks[self.peers.rank]
 
     def request_close(self) -> None:
         """Takes no lock, so a finalizer may call it."""
-        self.closing = True
+        self.ending.request()
         self.wake()
 
     def close(self, cancel: str | None = None, patience: float | None = None) -> None:
@@ -250,10 +268,10 @@ class Session:
         if os.getpid() != self._pid:
             return
         if cancel is not None:
-            patience, self.parting = 1.0, self._excuse(cancel)
-            if self.order.cancels_cleanly:
-                self.cancelled = None if self.order.drained() else self.parting
-            elif not (self.order.drained() and self.engine.launched == self.engine.completed):
+            patience = 1.0
+            self.ending.give_up(self._excuse(cancel))
+            busy = not (self.order.drained() and self.engine.launched == self.engine.completed)
+            if busy and not self.order.cancels_cleanly:
                 self._cancel(cancel)
         self.request_close()
         if self.in_own_thread():
@@ -301,7 +319,7 @@ class Session:
                 self._cancel(reason)
         self._thread.join(_EXIT_SECONDS)
 
-    def _settle(self, outcome: Failure) -> None:
+    def _conclude(self, outcome: Failure) -> None:
         with self.changed:
             if self.failure is None and not self._over:
                 if outcome.verdict is not None:
@@ -330,22 +348,9 @@ class Session:
             self.raise_if_stopped()
             raise
 
-    def _deliver(self, rank: int, message: Message | None) -> None:
-        """On the thread that listens."""
-        if message is not None and "fail" in message:
-            self._reason = self._reason or Failure.of(message)
-        if message is None or "fail" in message:
-            self._broken.set()
-        self._inbox.put((rank, message))
-
-    def _send(self, message: Message) -> None:
-        if (control := self._connections.control) is not None:
-            self.messages_sent += 1
-            control.send(message)
-
     def _finished(self, transfer: Transfer) -> None:
         self.order.finished(transfer)
-        if self.closing or self.stopped is not None or self._ending is not None:
+        if self.ending.begun:
             self.wake()
 
     def _run(self) -> None:
@@ -355,7 +360,8 @@ class Session:
                 self._read_inbox(self._tick if pause is None else pause)
                 if self.failure is None and not self._over:
                     pause = self.order.advance() if self.stopped is None else None
-                    self._advance_ending()
+                    self.ending.advance()
+                    self._over = self._over or self.ending.done
                     self._watch()
         except BaseException as error:
             self.fail(error)
@@ -363,90 +369,24 @@ class Session:
             self._shut_down()
 
     def _read_inbox(self, pause: float) -> None:
-        try:
-            event = self._inbox.get(timeout=pause)
-        except queue.Empty:
-            if self.timeline is not None:
-                self.timeline.flush()
-            return
-        events = [event, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
-        for event in events:
-            if event is not None and self.failure is None and not self._over:
-                self.heard = time.monotonic()
+        if not (events := self.mailbox.take(pause)) and self.timeline is not None:
+            self.timeline.flush()
+        for event in filter(None, events):
+            if self.failure is None and not self._over:
                 self._dispatch(*event)
 
     def _dispatch(self, rank: int, message: Message | None) -> None:
-        """See Note [Ending]."""
         if message is None:
-            if "idle" in self._said:
+            if self.ending.is_idle:
                 self._over = True
             else:
                 self.fail(HungUp(f"rank {self.ranks[rank]} has died or cannot be reached"))
         elif "fail" in message:
-            if rank == 0:
-                self._said.add("fail")
-            self._settle(Failure.of(message))
-        elif "leave" in message:
-            if self.stopped is None:
-                self.tell_all({"ending": self.ranks[rank], **message["leave"]})
-        elif "cancel" in message and "ending" not in message:
-            if self.stopped is None:  # Every rank launches what was decided before this.
-                self.tell_all(
-                    {"ending": self.ranks[rank], "count": self.engine.launched, **message}
-                )
-        elif "ending" in message:
-            self._ending = message if message.get("cancel") else self._ending or message
-            self._catch_up()
-        elif "idle" in message:
-            self._idle_ranks.add(rank)
-            if len(self._idle_ranks) == self.peers.world:
-                self.tell_all({"end": True})
-        elif "end" in message:
-            self._over = True
-        else:
+            self._announced = self._announced or rank == 0
+            self._conclude(Failure.of(message))
+        elif not self.ending.receive(rank, message):
             self.order.receive(rank, message)
-
-    def _catch_up(self) -> None:
-        """One team may finish a collective, and leave, before another team has launched it."""
-        if (message := self._ending) is None:
-            return
-        behind = self._connections.teams and self.engine.launched < message["count"]
-        if behind and not (message.get("cancel") or (self.closing and self.order.drained())):
-            return
-        self._ending, self._final_count = None, message["count"]
-        self.stopped = FusedCommError(self._why_ending(message))
-        if message.get("cancel"):
-            self.detector.conclude(message["cancel"])
-        self.order.abandon()
-
-    def _why_ending(self, message: Message) -> str:
-        if self.closing and "where" in message:
-            return "the scheduler is closed"
-        if message["cancel"]:
-            return str(message["cancel"])
-        return (
-            f"rank {message['ending']} has closed its scheduler or exited while this rank goes on"
-            f"{message['where']}; has it run out of batches?"
-        )
-
-    def _advance_ending(self) -> None:
-        engine = self.engine
-        self._catch_up()
-        if self.stopped is None and self.cancelled:
-            self._say_once("cancel", self.cancelled)
-        if self.stopped is None and self.closing and self.order.drained() and engine.idle:
-            notice = {"cancel": self.parting, "where": self.detector.whereabouts()}
-            self._say_once("leave", {"count": engine.launched, **notice})
-        if self.stopped is not None:
-            if engine.launched > self._final_count:  # The rank that left will never answer these.
-                self._settle(Failure(self.stopped))
-            elif engine.idle:
-                self._say_once("idle", True)
-
-    def _say_once(self, word: str, value: object) -> None:
-        if word not in self._said:
-            self._said.add(word)
-            self.tell_leader({word: value})
+        self._over = self._over or self.ending.done
 
     def _watch(self) -> None:
         since = time.monotonic() - self.timeout
@@ -454,24 +394,18 @@ class Session:
             self.fail(
                 DeadlineError(
                     f"timeout: {stalled} did not finish within {self.timeout:g} s on rank "
-                    f"{self.ranks[self.peers.rank]}. Another rank is frozen, has run out of "
+                    f"{self.rank}. Another rank is frozen, has run out of "
                     "batches, or is waiting in some other collective."
                 )
             )
-        elif self.closing and self.order.drained() and self.engine.idle:
-            self._closing_since = self._closing_since or time.monotonic()
-            if self._closing_since < since - (_REASON_SECONDS if self.peers.rank else 0):
-                silent = (
-                    {*range(self.peers.world)} - self._idle_ranks if self.peers.rank == 0 else {0}
-                )
-                late = [self.ranks[rank] for rank in silent]
-                text = f"{name_ranks(late)} did not answer close within {self.timeout:g} s"
-                self.fail(Overdue(text, late))
+        elif late := self.ending.overdue(since - (_REASON_SECONDS if self.peers.rank else 0)):
+            text = f"{name_ranks(late)} did not answer close within {self.timeout:g} s"
+            self.fail(Overdue(text, late))
 
     def _shut_down(self) -> None:
         failure = self.failure
-        if self._outcome is not None and "fail" not in self._said:
-            self._send(self._outcome.message())
+        if self._outcome is not None and not self._announced:
+            self.mailbox.send(self._connections.control, self._outcome.message())
         # The wires are asked and not the group, which the program may have destroyed by now.
         wires = map(self.engine.backend, self.engine.devices())
         if failure is not None and any(wire.on_stream for wire in wires):
@@ -479,7 +413,7 @@ class Session:
         self._connections.hang_up(failure is not None)
         self.engine.stop()
         with self.changed:
-            self.stopped = self.stopped or FusedCommError("the scheduler is closed")
+            self.ending.stop()
             self._over = True
             self.changed.notify_all()
         self.order.abandon()
@@ -488,7 +422,7 @@ class Session:
         if failure is not None and not self._reported:
             # The program may be blocked where no error can reach it, such as in a GPU wait.
             self.log(failure)
-        del self.detector.probes[self.topic]
+        del self.detector.progress.probes[self.topic]
         _live.discard(self)
 
 

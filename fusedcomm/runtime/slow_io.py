@@ -9,21 +9,19 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..errors import FusedCommError, InputError
-
-if TYPE_CHECKING:
-    from ..training.state import TrainingState
+from .program_order import ProgramOrderQueue
 
 log = logging.getLogger("fusedcomm")
 _T = TypeVar("_T")
 _DISK_SECONDS = 1800.0
 
 
-def disk_seconds(training: "TrainingState") -> float:
+def disk_seconds(queue: ProgramOrderQueue) -> float:
     """How long one rank's reading or writing may take."""
-    return max(training.session.timeout, _DISK_SECONDS)
+    return max(queue.session.timeout, _DISK_SECONDS)
 
 
 def start(action: Callable[[], _T], name: str = "fusedcomm-disk") -> "futures.Future[_T]":
@@ -44,27 +42,27 @@ def start(action: Callable[[], _T], name: str = "fusedcomm-disk") -> "futures.Fu
     return future
 
 
-def on_all(training: "TrainingState", subject: str, action: Callable[[], _T]) -> _T:
+def on_all(queue: ProgramOrderQueue, subject: str, action: Callable[[], _T]) -> _T:
     """Run it on every rank. If it fails on one, all raise."""
     future = start(action)
-    _meet_until_done(training, subject, future, share=False)
+    _meet_until_done(queue, subject, future, share=False)
     return future.result()
 
 
-def on_first(training: "TrainingState", subject: str, action: Callable[[], Any]) -> Any:
+def on_first(queue: ProgramOrderQueue, subject: str, action: Callable[[], Any]) -> Any:
     """Run it on rank 0. Every rank gets its result, as JSON would give it, or its error."""
-    first = training.session.peers.rank == 0
-    return _meet_until_done(training, subject, start(action) if first else None, share=True)
+    first = queue.session.peers.rank == 0
+    return _meet_until_done(queue, subject, start(action) if first else None, share=True)
 
 
-def here(training: "TrainingState", subject: str, action: Callable[[], _T]) -> _T:
+def here(queue: ProgramOrderQueue, subject: str, action: Callable[[], _T]) -> _T:
     """As `on_all`, for what needs this thread's streams and no disk."""
     try:
         result = action()
     except Exception as error:
-        _meet(training, subject, _problem(training, error), cause=error)
+        _meet(queue, subject, _problem(queue, error), cause=error)
         raise
-    _meet(training, subject, None)
+    _meet(queue, subject, None)
     return result
 
 
@@ -75,34 +73,34 @@ def explain(error: BaseException) -> str:
 
 
 def _meet_until_done(
-    training: "TrainingState", subject: str, future: "futures.Future[Any] | None", share: bool
+    queue: ProgramOrderQueue, subject: str, future: "futures.Future[Any] | None", share: bool
 ) -> Any:
-    limit = disk_seconds(training)
-    deadline, beat = time.monotonic() + limit, min(training.session.timeout / 4, 2.0)
+    limit = disk_seconds(queue)
+    deadline, beat = time.monotonic() + limit, min(queue.session.timeout / 4, 2.0)
     while True:
         outcome, error, busy = None, None, False
         if future is None:
             pass
         elif not futures.wait([future], beat).done:
             if not (busy := time.monotonic() < deadline):
-                outcome = _problem(training, FusedCommError(f"the disk took over {limit:g} s"))
+                outcome = _problem(queue, FusedCommError(f"the disk took over {limit:g} s"))
         elif (error := future.exception()) is not None:
-            outcome = _problem(training, error)
+            outcome = _problem(queue, error)
         elif share:
             outcome = {"result": future.result()}
-        if (answer := _meet(training, subject, outcome, busy, error)) is not None:
+        if (answer := _meet(queue, subject, outcome, busy, error)) is not None:
             return answer.get("result")
 
 
 def _meet(
-    training: "TrainingState",
+    queue: ProgramOrderQueue,
     subject: str,
     outcome: dict[str, Any] | None,
     busy: bool = False,
     cause: BaseException | None = None,
 ) -> dict[str, Any] | None:
     """None while any rank is busy: its files must not be removed from under it."""
-    answer = training.queue.barrier(subject, outcome, busy)
+    answer = queue.barrier(subject, outcome, busy)
     if answer.flagged:
         return None
     if "problem" in (outcome := answer.value or {}):
@@ -110,6 +108,5 @@ def _meet(
     return outcome
 
 
-def _problem(training: "TrainingState", error: BaseException) -> dict[str, Any]:
-    session = training.session
-    return {"problem": f"rank {session.ranks[session.peers.rank]}: {explain(error)}"}
+def _problem(queue: ProgramOrderQueue, error: BaseException) -> dict[str, Any]:
+    return {"problem": f"rank {queue.session.rank}: {explain(error)}"}

@@ -65,9 +65,14 @@ class Work(Transfer):
 class FlatWork(Work):
     """A collective on memory that is already flat."""
 
-    def __init__(self, session: Session, collective: Collective, label: str) -> None:
-        whole = collective.local if collective.rows is None else collective.rows
-        super().__init__(session, label, whole.device, whole.nbytes)
+    def __init__(
+        self, session: Session, collective: Collective, label: str, nbytes: int | None = None
+    ) -> None:
+        """The ranks compare `nbytes`, which is by default the size of the largest buffer."""
+        largest = collective.local if collective.rows is None else collective.rows
+        super().__init__(
+            session, label, largest.device, largest.nbytes if nbytes is None else nbytes
+        )
         self._collective = [collective]
 
     def pack(self) -> Collective:

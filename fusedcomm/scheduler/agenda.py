@@ -58,7 +58,7 @@ def cut(
             bounds = [0, numel]
         else:
             bounds = alignment.even_bounds(numel, most, itemsize, spec.device_type)
-        kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype, spec.coded
+        kind = spec.kind, spec.op, spec.root, spec.device_type, run.dtype, spec.codec
         # One large tensor needs no copy if it travels by itself.
         large = len(run.bounds) == 2 and 2 * numel * width >= max(sizes.fusion_bytes, _LARGE_BYTES)
         alone = len(bounds) > 2 or spec.immediate or large

@@ -58,7 +58,7 @@ class AgreedOrder(Order):
         """Measures the link, so every rank calls it before its first submission."""
         session, settings = self._session, self._settings
         self.sizes = settings.sizes(starting_sizes(*probe.measure(session, device)[:2]))
-        log_choice(session.ranks[session.peers.rank], self.sizes, settled=False)
+        log_choice(session.rank, self.sizes, settled=False)
         if self.leader is not None:
             self.leader.tuner = Tuner(settings, self.sizes)
 
@@ -103,7 +103,7 @@ class AgreedOrder(Order):
         if "sizes" in message:
             *sizes, settled = message["sizes"]
             self.sizes, self.tuning = Sizes(*sizes), not settled
-            log_choice(session.ranks[session.peers.rank], self.sizes, settled)
+            log_choice(session.rank, self.sizes, settled)
         if "paced" in message:
             self.sizes = Sizes(*message["paced"])
         for name, ranks, reason in message.get("refuse", ()):
@@ -158,7 +158,7 @@ class AgreedOrder(Order):
         self._rung = False
         with book.lock:  # After `closing`, only a callback's submission gets past this lock.
             last = session.closing and not self._said_last and not book.calling
-            last = last and not session.parting  # That has its own message, with the reason.
+            last = last and not session.ending.parting  # That has its own message, with the reason.
             last = last and not any(job.callbacks for job in book.jobs.values())
             jobs, self._submitted = self._submitted, []
         specs: dict[str, int] = {}
@@ -190,7 +190,7 @@ class AgreedOrder(Order):
             elif time.monotonic() - waiting[0].submitted > session.timeout:
                 raise DeadlineError(
                     f"timeout after {session.timeout:g} s: the stream of rank "
-                    f"{session.ranks[session.peers.rank]} has not produced {waiting[0].name!r}"
+                    f"{session.rank} has not produced {waiting[0].name!r}"
                 )
 
     def _may_go_early(self, job: Job) -> bool:
@@ -209,7 +209,7 @@ class AgreedOrder(Order):
     def _check_leader(self) -> None:
         session = self._session
         since = time.monotonic() - session.timeout - _GRACE_SECONDS
-        if session.heard > since:
+        if session.mailbox.heard > since:
             return
         with self._book.lock:
             oldest = next(iter(self._book.jobs.values()), None)

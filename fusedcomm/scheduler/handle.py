@@ -125,7 +125,9 @@ class Book:
     def refuse(self, job: Job, error: FusedCommError) -> None:
         """The job will not be launched. Others go on."""
         with self.lock:
-            if not self.unseen and not self.session.cancelled:  # Nobody may ever wait for it.
+            if (
+                not self.unseen and not self.session.ending.cancelled
+            ):  # Nobody may ever wait for it.
                 self.session.log(error)
             job.error = self.unseen[id(error)] = error
             job.callbacks = []

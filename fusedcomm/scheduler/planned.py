@@ -4,8 +4,12 @@ import threading
 import time
 
 from ..buffers.layout import shard_numel
+from ..codecs import registry
+from ..codecs.base import Codec
 from ..errors import DeadlineError, FusedCommError, InputError
+from ..planning.operation import REDUCTIONS
 from ..planning.plan import Operation, Plan
+from ..planning.wiring import contradiction
 from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
 from .batch import Batch, Part
@@ -31,11 +35,21 @@ class PlannedOrder(ProgramOrderQueue):
         }
         self._operations = [each for each in map(self._in_shards, plan.operations) if each[1]]
         self._kinds = {(name, kind) for kind, parts in self._operations for name, _, _ in parts}
+        self._codecs = dict(zip(self._names, plan.codecs))
         self._position = 0
         self._present = 0  # How many parts of the next operation are known to be submitted.
         self._waiting: dict[str, Job] = {}  # Oldest first.
         self._moved = time.monotonic()
         self._turn = threading.RLock()
+
+    def codec_of(self, name: str, kind: str, asked: Codec) -> Codec:
+        """The codec for a submission: the plan's, which a `wire_dtype` must not contradict."""
+        if kind not in REDUCTIONS or name not in self._codecs:
+            return asked
+        planned = registry.named(self._codecs[name].gradients)
+        if asked.wire_dtype not in (None, planned.wire_dtype):
+            raise InputError(contradiction(name, planned.spec.name, asked.spec.name))
+        return planned
 
     def submit(self, job: Job) -> None:
         self._check(job)
@@ -62,7 +76,7 @@ class PlannedOrder(ProgramOrderQueue):
                     self._book.refuse(job, FusedCommError(f"{job.name!r} was not sent: {reason}"))
                 self._waiting.clear()
             elif time.monotonic() - max(oldest.submitted, self._moved) > session.timeout:
-                rank = session.ranks[session.peers.rank]
+                rank = session.rank
                 raise DeadlineError(f"timeout after {session.timeout:g} s on rank {rank}: {reason}")
         finally:
             self._turn.release()
@@ -112,7 +126,7 @@ class PlannedOrder(ProgramOrderQueue):
     def _launch_next(self) -> None:
         _, spans = self._operations[self._position]
         parts = [Part(self._waiting[name], 0, start, stop) for name, start, stop in spans]
-        if len({(part.job.spec.op, part.job.spec.coded, part.job.device) for part in parts}) > 1:
+        if len({(part.job.spec.op, part.job.spec.codec, part.job.device) for part in parts}) > 1:
             names = ", ".join(repr(part.job.name) for part in parts[:5])
             self.session.fail(
                 FusedCommError(f"the plan fuses {names}, but their op, wire or device differs")

@@ -13,8 +13,7 @@ import torch
 from ..buffers import checks
 from ..buffers.checks import Tensors
 from ..buffers.copier import precompile
-from ..codecs.int8 import codec
-from ..codecs.int8.quantizer import precompile_codes
+from ..codecs import registry
 from ..errors import InputError
 from ..planning.plan import Plan
 from ..runtime.handshake import decline
@@ -23,7 +22,7 @@ from ..runtime.timeline import Window, profiled
 from ..runtime.variables import parse_path, parse_plan, setting
 from ..transport import streams
 from ..transport.collective import Kind, Op, op_flaw, op_name
-from ..transport.control.detector import describe
+from ..transport.control.progress import describe
 from ..transport.peers import Group, Peers
 from .agreed import AgreedOrder
 from .arguments import check_pairs, read_priority, read_weights
@@ -199,7 +198,7 @@ class Scheduler:
             "bytes": engine.launched_bytes,
             "bytes_in_flight": engine.bytes_in_flight,
             "peak_bytes_in_flight": engine.peak_bytes,
-            "control_messages": self._session.messages_sent,
+            "control_messages": self._session.mailbox.sent,
         }
 
     def close(self, *, cancel: bool = False) -> None:
@@ -251,10 +250,12 @@ class Scheduler:
             op = op_name(op)
             root = 0 if src is None else self._peers.from_global(src, "src")
             tensors, rows = self._check(kind, local, whole, op)
-            if narrow := wire_dtype is not None and codec.is_wanted(wire_dtype):
-                for index, tensor in enumerate(tensors):
-                    if problem := codec.flaw(op, tensor.dtype):
-                        raise InputError(f"tensor {index}: {problem}")
+            codec = registry.find(wire_dtype)
+            if isinstance(self._order, PlannedOrder):
+                codec = self._order.codec_of(name, kind, codec)
+            for index, tensor in enumerate(tensors) if codec.wire_dtype else ():
+                if problem := codec.refusal(op, tensor.dtype):
+                    raise InputError(f"tensor {index}: {problem}")
             if type(priority) is not int:
                 priority = read_priority(priority)
             if weights is not None:
@@ -266,12 +267,13 @@ class Scheduler:
         device = tensors[0].device if tensors else torch.device("cpu")
         traits = tuple([(t.dtype, torch.Size([t.numel()]) if rows else t.shape) for t in tensors])
         device_type = device.type
-        spec = spec_of(kind, op, root, device_type, traits, weights, bool(immediate), narrow)
+        spec = spec_of(
+            kind, op, root, device_type, traits, weights, bool(immediate), codec.spec.name
+        )
         if device_type != "cpu":
             for run in spec.runs:
                 precompile([run.dtype], run.dtype, device)
-                if narrow:
-                    precompile_codes(run.dtype, device)
+                codec.precompile(run.dtype, device)
         with profiled("submit", name):
             job = Job(name, spec, priority, device, tensors, rows)
             handle = Handle(self._book, job)

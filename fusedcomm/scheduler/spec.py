@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..codecs import registry
 from ..collectives.blocking import describe_tensor
 from ..transport.collective import Kind
 
@@ -47,7 +48,7 @@ class Spec:
         tensors: tuple[tuple[torch.dtype, torch.Size], ...],
         weights: tuple[float, ...] | None,
         immediate: bool,
-        coded: bool = False,
+        codec: str = "exact",
     ) -> None:
         self.kind: Kind = kind
         self.op = op
@@ -56,10 +57,10 @@ class Spec:
         self.tensors = tensors
         self.weights = weights
         self.immediate = immediate
-        self.coded = coded  # Whether it takes the int8 wire.
+        self.codec = registry.named(codec)
         self.sharded = kind in ("reduce_scatter", "all_gather")
         described = [(str(dtype).removeprefix("torch."), shape) for dtype, shape in tensors]
-        self.text = json.dumps([kind, op, root, device_type, described, weights, immediate, coded])
+        self.text = json.dumps([kind, op, root, device_type, described, weights, immediate, codec])
         by_dtype: dict[torch.dtype, list[int]] = {}
         for index, (dtype, shape) in enumerate(tensors):
             if shape.numel():
@@ -78,7 +79,7 @@ class Spec:
             ("src", str(ranks[self.root])),
             ("weights", str(self.weights)),
             ("immediate", str(self.immediate)),
-            ("wire_dtype", str(torch.int8 if self.coded else None)),
+            ("wire_dtype", str(self.codec.wire_dtype)),
             *(
                 (f"{noun} {index}", describe_tensor(shape, dtype, self.device_type))
                 for index, (dtype, shape) in enumerate(self.tensors)

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from .. import _torch
+from ..codecs import registry
 from ..errors import InputError
+from ..optimizers import Optimizer
 from ..planning.placement import PLACEMENTS, mode_of, nearest
 from ..planning.plan import Plan
 from ..planning.profile import Profile
@@ -24,23 +26,24 @@ from ..runtime.work import Work
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
 from . import checks, scopes
-from .autotune import nodes
+from .autotune.profiling import Goal
 from .clipping import clip
+from .comm.wires import Wires
 from .hooks import precision
 from .init.pretrained import Pretrained
 from .optim import rules
 from .options import Options
-from .params.param import collect
-from .state import Optimizer, TrainingState
+from .params.collect import collect
+from .schedule.model_buffers import BufferPolicy
+from .state import TrainingState
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizers = TypeVar("_Optimizers", bound=Optimizers)
 
 _WHAT = "call fc.parallelize"
-_parallels: "weakref.WeakValueDictionary[int, TrainingState]" = (
-    weakref.WeakValueDictionary()
-)  # By id.
+# By the id of the model.
+_states: "weakref.WeakValueDictionary[int, TrainingState]" = weakref.WeakValueDictionary()
 
 
 def parallelize(
@@ -80,7 +83,8 @@ def parallelize(
         overlap_forward: Let late transfers run on into the next forward pass.
         wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16. torch.int8
             sends a byte for each element, and leaves the average about 1% off.
-        plan: A plan or its file, to replay instead of searching.
+        plan: A plan or its file, to replay instead of searching. One from `fc.plan_of` brings its
+            `wire_dtype`, route and `shard_ranks` along.
         timeout: Seconds that any wait for other ranks may take. By default, the group's.
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
         broadcast_buffers: As in DDP.
@@ -104,16 +108,16 @@ def parallelize(
     try:
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected an nn.Module, got {type(model).__name__}")
-        if wire_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.int8):
-            raise InputError(
-                f"wire_dtype: expected int8, bfloat16, float16 or float32, got {wire_dtype!r}"
-            )
-        if error_feedback and wire_dtype is not torch.int8:
+        given = None if plan is None else parse_plan(plan, "plan")
+        ranks_per_node, shard_ranks = checks.routing(
+            given, ranks_per_node, shard_ranks, peers.world
+        )
+        shards = shard_ranks or peers.world
+        wires = Wires(registry.find(wire_dtype, casts=True), given, shards, shards < peers.world)
+        if error_feedback and not wires.main.spec.quantizes:
             raise InputError(
                 f"error_feedback: expected wire_dtype=torch.int8 with it, got {wire_dtype!r}"
             )
-        ranks_per_node = nodes.checked_count(ranks_per_node, "ranks_per_node", peers.world, False)
-        shard_ranks = nodes.checked_count(shard_ranks, "shard_ranks", peers.world, True)
         if param_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise InputError(
                 f"param_dtype: expected bfloat16, float16 or float32, got {param_dtype!r}"
@@ -126,7 +130,6 @@ def parallelize(
         seconds = setting("timeout", timeout, parse_timeout)
         path = setting("timeline", timeline, parse_path)
         window = Window.read(timeline_steps, timeline_bytes)
-        given = None if plan is None else parse_plan(plan, "plan")
         optimizers, others = as_optimizers(optimizer), training_states()
         checks.check_free(model, others)
         rules.declare(optimizers, declare, [o for each in others for o in each.optimizers])
@@ -142,26 +145,22 @@ def parallelize(
             allowed |= {p.name: ("parameters",) for p in params if allowed and p.narrowed}
         mode = "auto" if auto else mode_of([param.placement for param in params])
         alike = mode if auto else mode_of([p.placement for p in params if p.placement != "local"])
-        options = Options(
-            mode,
-            bool(overlap_forward) and alike != "parameters",
-            wire_dtype,
-            given,
-            _size(memory_limit_bytes, "memory_limit_bytes"),
-            _size(budget_bytes, "budget_bytes"),
-            forward_sync_buffers is not None or bool(broadcast_buffers),
-            bool(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers),
-            source,
-            drift,
-            param_dtype=param_dtype,
-            cast_forward_inputs=bool(cast_forward_inputs),
-            error_feedback=bool(error_feedback),
-            ranks_per_node=ranks_per_node,
-            shard_ranks=shard_ranks,
+        overlap = bool(overlap_forward) and alike != "parameters"
+        limit = _size(memory_limit_bytes, "memory_limit_bytes")
+        goal = Goal(mode, overlap, given, limit, _size(budget_bytes, "budget_bytes"), allowed)
+        buffers = BufferPolicy(
+            at_start=forward_sync_buffers is not None or bool(broadcast_buffers),
+            in_forward=bool(
+                broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers
+            ),
+            overlaps=overlap,
         )
+        options = Options(
+            goal, wires, buffers, source, drift, param_dtype, bool(cast_forward_inputs),
+            bool(error_feedback), ranks_per_node, shard_ranks,
+        )  # fmt: skip
         checks.check_placed(params, optimizers, options, others)
-        shards = shard_ranks or peers.world
-        options = checks.check_budget(params, optimizers, shards, options, allowed)
+        options = options._replace(goal=checks.check_budget(params, optimizers, shards, options))
     except InputError as error:
         decline(peers, error, _WHAT)
         raise
@@ -169,11 +168,8 @@ def parallelize(
     device = next(placed, None) or peers.compute_device()
     for param in params:
         param.device = device
-    shared = options._replace(shard=alike, plan=None, init=None)._asdict()
-    shared |= {"plan": given and given.fingerprint, "timeout": seconds}
-    shared |= {"the tensors of init": source.digest} if isinstance(source, Pretrained) else {}
-    terms = [(name, str(value)) for name, value in shared.items()]
-    terms += checks.describe(model, params, is_local, options.broadcast_buffers)
+    terms = [*checks.describe_options(options, alike), ("timeout", str(seconds))]
+    terms += checks.describe(model, params, is_local, buffers.at_start)
     terms += rules.describe(optimizers)
     terms.append(("the type of device", device.type))
     session = Session(peers, seconds, terms, path, _WHAT, window)
@@ -181,12 +177,12 @@ def parallelize(
     session.start(queue)
     try:
         training = TrainingState(model, optimizers, params, is_local, options, queue)
-        training.start(allowed)
+        training.start()
     except BaseException as error:
         session.fail(error)
         session.close(cancel="fc.parallelize failed")
         raise
-    _parallels[id(model)] = training
+    _states[id(model)] = training
     return model, optimizer
 
 
@@ -231,7 +227,7 @@ def join(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def synchronize(model: nn.Module) -> None:
-    """Finish every pending transfer and step. It starts no collective, so one rank may call it."""
+    """Finish every deferred transfer and step. It starts no collective, so one rank may call it."""
     training = training_state(model)
     training.synchronize()
     if isinstance(last := training.queue.last, Work):
@@ -258,7 +254,7 @@ def profile_of(model: nn.Module) -> Profile | None:
 def training_state(model: nn.Module) -> TrainingState:
     if isinstance(model, nn.Module):
         for candidate in (model, _torch.uncompiled(model)):
-            if (training := _parallels.get(id(candidate))) is not None:
+            if (training := _states.get(id(candidate))) is not None:
                 return training
     raise InputError(
         f"expected a model from fc.parallelize, got a {type(model).__name__} that is not"
@@ -266,12 +262,12 @@ def training_state(model: nn.Module) -> TrainingState:
 
 
 def training_states() -> list[TrainingState]:
-    return list(_parallels.values())
+    return list(_states.values())
 
 
 def take_down(training: TrainingState, state_on_cpu: bool = False) -> None:
     scopes.release(training, state_on_cpu)
-    del _parallels[id(training.model)]
+    del _states[id(training.model)]
 
 
 def as_optimizers(given: Optimizers) -> list[Optimizer]:

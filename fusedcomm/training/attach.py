@@ -16,7 +16,7 @@ from torch import nn
 
 from .. import _torch
 from ..transport.peers import Peers
-from .params.gates import tensors_in
+from ..trees import tensors_in
 
 SYNC_FLAG = "require_backward_grad_sync"
 

@@ -9,18 +9,47 @@ from torch import nn
 from ..buffers.overlap import overlapping_pairs
 from ..collectives.blocking import describe_tensor
 from ..errors import InputError
+from ..optimizers import Optimizer, tensors_of
 from ..planning.plan import Plan
 from ..units import format_bytes
 from .autotune import profiling
+from .init.pretrained import Pretrained
 from .optim import owners, partial_step, rules
+from .optim.record import record_of
 from .options import Options
-from .params.param import Param, tensors_of
+from .params.param import Param
 from .params.shards import check_apart
-from .schedule.reductions import check_limit
+from .schedule.prefetch import check_limit
 from .state import TrainingState
 
-Optimizer = torch.optim.Optimizer
 _SHARDED = ("optimizer", "parameters")
+_PLAIN_OPTIONS = Options._fields[Options._fields.index("drift") :]
+
+
+def routing(
+    plan: Plan | None, ranks_per_node: object, shard_ranks: object, world: int
+) -> tuple[int | None, int | None]:
+    """The two arguments, checked against each other and the plan. That may supply `shard_ranks`."""
+    per_node, shards = _count(ranks_per_node, "ranks_per_node"), _count(shard_ranks, "shard_ranks")
+    if plan is not None and (route := plan.route) is not None:
+        if route.ranks_per_node and per_node not in (None, route.ranks_per_node):
+            raise InputError(
+                f"ranks_per_node: expected the plan's own, {route.ranks_per_node}, got {per_node}"
+            )
+        if shards not in (None, route.shard_ranks or world):
+            raise InputError(
+                f"shard_ranks: expected the plan's own, {route.shard_ranks}, got {shards}"
+            )
+        shards = route.shard_ranks
+    if shards is not None and world % shards:
+        raise InputError(f"shard_ranks: expected a divisor of the {world} ranks, got {shards}")
+    return per_node, shards
+
+
+def _count(value: object, name: str) -> int | None:
+    if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
+        raise InputError(f"{name}: expected a positive whole number, got {value!r}")
+    return value
 
 
 def check_free(model: nn.Module, others: Iterable[TrainingState]) -> None:
@@ -56,8 +85,8 @@ def place_leanly(
         elif not param.gateable or id(param.parameter) in whole_only:
             allowed[param.name] = ("none",)
         else:
-            allowed[param.name] = ("none", *_SHARDED[: 1 if scripted else 2])
-        param.placement = allowed[param.name][-1]
+            allowed[param.name] = ("none", "optimizer") if scripted else ("none", *_SHARDED)
+        param.place(allowed[param.name][-1])
     return allowed
 
 
@@ -68,38 +97,46 @@ def check_placed(
     others: Iterable[TrainingState],
 ) -> None:
     placements = {param.placement for param in params}
-    for name in ("memory_limit_bytes", "init")[: 1 + callable(options.init)]:
-        if getattr(options, name) is not None and "parameters" not in placements:
-            raise InputError(f'{name}: expected shard="parameters" with it, got {options.shard!r}')
+    goal = options.goal
+    given = {
+        "memory_limit_bytes": goal.memory_limit_bytes is not None,
+        "init": callable(options.init),
+    }
+    for name in given:
+        if given[name] and "parameters" not in placements:
+            raise InputError(f'{name}: expected shard="parameters" with it, got {goal.shard!r}')
     if options.param_dtype is not None and "parameters" not in placements:
         raise InputError(
-            f'param_dtype: expected shard="parameters" with it, got {options.shard!r}. Weights '
+            f'param_dtype: expected shard="parameters" with it, got {goal.shard!r}. Weights '
             "that every rank keeps whole are their own masters: use torch.autocast and wire_dtype."
         )
     for other in others:
         shares = any(each in other.optimizers for each in optimizers)
-        if shares and (other.stepper.sharded or not placements.isdisjoint(_SHARDED)):
+        if shares and (other.sharded_optimizers or not placements.isdisjoint(_SHARDED)):
             raise InputError(
                 "optimizer: a sharded one serves only one call of fc.parallelize; put the models "
                 "in one module"
             )
-    if options.plan is not None:
-        _check_plan(options.plan, params, options)
-    if options.overlap_forward or not placements.isdisjoint(_SHARDED):
+    if goal.plan is not None:
+        _check_plan(goal.plan, params, goal)
+        options.wires.check(params)
+    if goal.overlap_forward or not placements.isdisjoint(_SHARDED):
         for optimizer in optimizers:
             rules.check_parts(optimizer, {id(param.parameter) for param in params})
     if placements.isdisjoint(_SHARDED):
         return
     if not optimizers:
-        raise InputError(f"optimizer: expected one with shard={options.shard!r}, got none")
+        raise InputError(f"optimizer: expected one with shard={goal.shard!r}, got none")
     placed = {id(param.parameter) for param in params if param.placement in _SHARDED}
-    for optimizer in optimizers if options.shard != "auto" else ():
+    for optimizer in optimizers if goal.shard != "auto" else ():
         rules.check(optimizer, placed)
-    sharded = {p: None for p in params if p.placement in _SHARDED[0 if p.trainable else 1 :]}
+    sharded = {
+        p: None for p in params if p.is_freed or (p.placement == "optimizer" and p.trainable)
+    }
     check_apart(list(sharded), [param for param in params if param not in sharded])
     freed = (param for param in params if param.placement == "parameters")
     for _, layer in itertools.groupby(freed, key=lambda param: param.module):
-        check_limit([max(layer, key=lambda param: param.nbytes)], options.memory_limit_bytes)
+        check_limit([max(layer, key=lambda param: param.nbytes)], goal.memory_limit_bytes)
 
 
 def check_budget(
@@ -107,29 +144,47 @@ def check_budget(
     optimizers: list[Optimizer],
     world: int,
     options: Options,
-    allowed: profiling.Allowed,
-) -> Options:
-    """Returns the options with the budget that is left for the plan, which knows no owners.
+) -> profiling.Goal:
+    """Returns the goal with the budget that is left for the plan.
 
-    Nor does it know the residuals of error feedback.
+    That knows neither owners nor the residuals of error feedback.
     """
-    if options.budget_bytes is None or options.plan is not None:
-        return options
-    coded = [p for p in params if p.trainable and p.placement != "local"]
-    reserved = sum(4 * param.numel for param in coded) if options.error_feedback else 0
-    for optimizer in filter(rules.owned.get, optimizers):
+    goal = options.goal
+    if goal.budget_bytes is None or goal.plan is not None:
+        return goal
+    averaged = [p for p in params if p.trainable and p.placement != "local"]
+    reserved = sum(4 * param.numel for param in averaged) if options.error_feedback else 0
+    for optimizer in (each for each in optimizers if record_of(each).has_owners):
         held = set(map(id, tensors_of(optimizer)))
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
         in_rounds = partial_step.why_undivided(optimizer, optimizer.step) is None
         reserved += owners.extra_bytes(owned, world, in_rounds)
-    least = profiling.least_budget_unobserved(params, optimizers, world, options, allowed)
+    least = profiling.least_budget_unobserved(params, optimizers, world, goal, options.wires.main)
     least += reserved
-    if options.budget_bytes < least:
+    if goal.budget_bytes < least:
         raise InputError(
-            f"budget_bytes: no placement fits {options.budget_bytes} on {world} ranks. The least "
+            f"budget_bytes: no placement fits {goal.budget_bytes} on {world} ranks. The least "
             f"budget that does is {least} ({format_bytes(least)})"
         )
-    return options._replace(budget_bytes=options.budget_bytes - reserved)
+    return goal._replace(budget_bytes=goal.budget_bytes - reserved)
+
+
+def describe_options(options: Options, shard: str) -> list[tuple[str, str]]:
+    """The arguments that must be the same on every rank. `shard` leaves out local parameters."""
+    goal, init = options.goal, options.init
+    shared = {
+        "shard": shard,
+        "overlap_forward": goal.overlap_forward,
+        "plan": goal.plan and goal.plan.fingerprint,
+        "wire_dtype": options.wires.main.wire_dtype,
+        "memory_limit_bytes": goal.memory_limit_bytes,
+        "budget_bytes": goal.budget_bytes,
+        "broadcast_buffers": options.buffers.at_start,
+        "forward_sync_buffers": options.buffers.in_forward,
+        "the tensors of init": init.digest if isinstance(init, Pretrained) else None,
+    }
+    shared |= {name: getattr(options, name) for name in _PLAIN_OPTIONS}
+    return [(name, str(value)) for name, value in shared.items()]
 
 
 def describe(
@@ -151,17 +206,15 @@ def describe(
     return terms
 
 
-def _check_plan(plan: Plan, params: list[Param], options: Options) -> None:
+def _check_plan(plan: Plan, params: list[Param], goal: profiling.Goal) -> None:
     # Local parameters are each rank's own, and make its mode "mixed".
     with_local = "local" in {*plan.placements, *(param.placement for param in params)}
-    if plan.shard != options.shard and options.shard != "auto" and not with_local:
-        raise InputError(
-            f"plan: expected one for shard={options.shard!r}, got one for {plan.shard!r}"
-        )
-    if options.memory_limit_bytes not in (None, plan.memory_limit_bytes):
+    if plan.shard != goal.shard and goal.shard != "auto" and not with_local:
+        raise InputError(f"plan: expected one for shard={goal.shard!r}, got one for {plan.shard!r}")
+    if goal.memory_limit_bytes not in (None, plan.memory_limit_bytes):
         raise InputError(
             f"memory_limit_bytes: expected the plan's own, {plan.memory_limit_bytes}, "
-            f"got {options.memory_limit_bytes}"
+            f"got {goal.memory_limit_bytes}"
         )
     planned = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
     entries = [

@@ -14,24 +14,24 @@ def clip(
     training: TrainingState, max_norm: float, order: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
     """Replicated gradients count once. Shards and local ones count on every rank."""
-    scattered = training.stepper.scattered
-    spread = scattered.spread.entries
+    grads = training.stepper.sharded_grads
+    entries = grads.all_norms.entries
     apart = {
         id(p.parameter) for p in training.params if p.shard is not None or p.placement == "local"
     }
     parameters = list(training.model.parameters())
     alike = [g for each in parameters if id(each) not in apart and (g := each.grad) is not None]
-    if not spread:
+    if not entries:
         norm = torch.nn.utils.get_total_norm(alike, order)
     else:
         if order <= 0:
             raise FusedCommError(f"norm_type: expected a positive number with shards, got {order}")
         with no_torch_function():
             norms = own_norms(Norm(alike, order, None)) if alike else []
-            scattered.follow_shards()
+            grads.follow_shards()
             label = f"the norm of fc.clip_grad_norm_ to {max_norm} in the {order:g}-norm"
-            scattered.spread.refresh(order, label)
-            tabled = scattered.spread.table.read(spread, order)
+            grads.all_norms.refresh(order, label)
+            tabled = grads.all_norms.table.read(entries, order)
         norm = torch.linalg.vector_norm(torch.cat([tabled, *map(torch.atleast_1d, norms)]), order)
         wide = any(
             param.master_dtype in (torch.float64, torch.complex128) for param in training.params

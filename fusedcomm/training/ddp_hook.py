@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..buffers import layout
-from ..codecs.int8 import codec
-from ..codecs.int8.quantizer import precompile_codes
+from ..codecs import registry
+from ..codecs.base import Codec, Ranges
 from ..errors import FusedCommError, InputError
 from ..runtime.handshake import decline
 from ..runtime.program_order import ProgramOrderQueue
@@ -43,12 +43,13 @@ def register_ddp_hook(
         )
     peers = Peers.of(ddp_model.process_group)
     try:
-        if wire_dtype is not torch.int8:
-            raise InputError(f"wire_dtype: expected torch.int8, got {wire_dtype!r}")
+        if wire_dtype is None:
+            raise InputError("wire_dtype: expected torch.int8, got None")
+        codec = registry.find(wire_dtype)
         seconds = setting("timeout", timeout, parse_timeout)
         trained = {name: p for name, p in ddp_model.module.named_parameters() if p.requires_grad}
         for name, parameter in trained.items():
-            if problem := codec.flaw("avg", parameter.dtype):
+            if problem := codec.refusal("avg", parameter.dtype):
                 raise InputError(f"parameter {name!r}: {problem}")
         for name, module in ddp_model.module.named_modules():
             if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse:
@@ -57,9 +58,9 @@ def register_ddp_hook(
         decline(peers, error, _WHAT)
         raise
     for dtype, device in {(each.dtype, each.device) for each in trained.values()}:
-        precompile_codes(dtype, device)
+        codec.precompile(dtype, device)
     session = Session(peers, seconds, [("timeout", str(seconds))], None, _WHAT)
-    session.start(order := _Buckets(session))
+    session.start(order := _Buckets(session, codec))
     try:
         ddp_model.register_comm_hook(order, _hook)
     except RuntimeError as error:
@@ -71,8 +72,9 @@ def register_ddp_hook(
 class _Buckets(ProgramOrderQueue):
     """DDP waits for futures, which have no deadline. So a session that stops ends them."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, codec: Codec) -> None:
         super().__init__(session)
+        self.codec = codec
         self.open: dict[_Average, torch.futures.Future[Any]] = {}
 
     def abandon(self) -> None:
@@ -93,16 +95,17 @@ class _Average(Work):
         super().__init__(order.session, label, self._flat.device, self._flat.numel())
 
     def pack(self) -> Collective:
-        route, shapes = self._session.routes.replicated, tuple(t.shape for t in self._tensors)
+        peers, shapes = self._session.peers, tuple(tensor.shape for tensor in self._tensors)
         spans = tuple(layout.whole(shape.numel() for shape in shapes))
-        coder = codec.dealing(shapes, spans, self._flat.dtype, self.device, route.world)
-        self._reduction = codec.Reduction(self._tensors, coder, route, "avg")
-        return self._reduction.collective
+        ranges = Ranges(shapes, spans, self._flat.dtype, self.device, "avg")
+        reducer = registry.flat_reducer(self._order.codec, ranges, peers.rank, peers.world)
+        self._payload = reducer.start(self._tensors)
+        return self._payload.collective
 
     def unpack(self) -> None:
         """A future of a GPU notes the stream on which it is completed."""
-        self._reduction.drain()
-        del self._reduction
+        self._payload.unpack(self._tensors, None)
+        del self._payload
         if (future := self._order.open.pop(self, None)) is not None:
             future.set_result(self._flat)
 

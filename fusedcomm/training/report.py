@@ -59,7 +59,7 @@ def report(model: nn.Module) -> Report:
     """Each rank's compute and waiting in the latest steps. All ranks call it, and get the same."""
     training = training_state(model)
     queue, session = training.queue, training.session
-    training.runner.joining.refuse("fc.report")
+    training.refuse_in_join("fc.report")
     session.meter.skip()
     queue.barrier("fc.report")
     # A row for each of the latest steps, by its number: whether it was timed, and its two times.

@@ -2,22 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from .._torch import no_torch_function
 from ..errors import FusedCommError, InputError
+from ..optimizers import numbers_of, set_numbers
 from ..runtime.program_order import ProgramOrderQueue
 from ..runtime.session import Session
 from ..runtime.work import Work
+from . import placing
 from .autotune import nodes
-from .comm.reduce import Gather, Range, Reduce, check_unchanged
-from .grads.calls import Edit
+from .comm.sharing import broadcast
 from .params import unsharded
-from .params.param import ARRIVING, SUMMONED, Param, numbers_of
+from .params.guard import check_unchanged
+from .params.param import ARRIVING, SUMMONED, Param
 from .params.shards import check_apart
-from .schedule.model_buffers import broadcast
 from .state import TrainingState
 
 _REUNION_SECONDS = 30.0  # After a failure, how long a rank with shards waits for the others.
@@ -28,29 +28,28 @@ _ADVICE = "Build the model anew, and load a checkpoint."
 def gathered(
     training: TrainingState, params: list[Param], read_only: bool = False
 ) -> Iterator[None]:
-    """What an outer block holds already is left to that one."""
+    """Unshard these for the block. What an outer block has unsharded is left to that one."""
     params = [p for p in params if p.placement != "local" and p.state is not SUMMONED]
     freed = [param for param in params if param.placement == "parameters"]
     subject = (
         f"fc.gathered of {len(params)} parameters, from {params[0].name if params else ''!r} on"
     )
-    training.runner.joining.refuse("fc.gathered")
-    training.pending.synchronize()
+    training.refuse_in_join("fc.gathered")
+    training.deferred.synchronize()
     with no_torch_function(), torch.no_grad():
-        training.runner.drop_wholes(freed)
+        training.schedule.prefetcher.free_unsharded(freed)
         training.queue.barrier(subject)
         for param in freed:
-            assert param.shard is not None
-            param.parameter.data = training.shards.join(param, param.shard)
+            param.parameter.data = training.shards.unshard(param)
             param.become(SUMMONED)
-    training.passes.note_held(freed)
+    training.hooks.access.note_summoned(freed)
     training.casts.follow(freed)
     try:
-        with training.passes.saving() if freed else contextlib.nullcontext():
+        with training.hooks.access.saving() if freed else contextlib.nullcontext():
             yield
         if read_only:
             return
-        training.pending.synchronize()
+        training.deferred.synchronize()
         with no_torch_function(), torch.no_grad():
             for param in params:
                 check_unchanged(param, param.parameter, param.master_dtype)
@@ -58,97 +57,49 @@ def gathered(
             training.queue.barrier(f"the end of {subject}")
             broadcast(training.queue, [param.parameter for param in params])
             for param in freed:
-                assert param.shard is not None
-                param.shard.copy_(training.shards.cut(param.parameter))
+                training.shards.fill(param, param.parameter)
     finally:
         with no_torch_function():
             for param in freed:
                 if param.state is SUMMONED:  # Unless the model was released in the block.
                     unsharded.empty_out(param)
-            training.runner.forget_writes()
+            # Writes in the block are not lost, even if that is inside a pass.
+            training.schedule.prefetcher.writes.begin(training.schedule.sharded)
             training.casts.follow(freed)
+
+
+@contextlib.contextmanager
+def keeping_own_edits(training: TrainingState, params: list[Param]) -> Iterator[None]:
+    """Inside a read-only `gathered`, let each rank keep what it edits in its own part of these."""
+    before = [(p, p.stepped.detach().clone()) for p in params if p.state is SUMMONED]
+    yield
+    with no_torch_function(), torch.no_grad():
+        for param, old in before:
+            if (shard := param.shard) is not None:  # Unless the model was released in the block.
+                check_unchanged(param, param.parameter, param.master_dtype)
+                new = training.shards.cut(param.parameter)
+                shard.copy_(new.where(new != old, shard))  # An optimizer may have moved it.
 
 
 @contextlib.contextmanager
 def join(training: TrainingState) -> Iterator[None]:
     """See Note [Joining]."""
-    joining, agreement = training.runner.joining, training.agreement
-    if joining.active:
+    log = training.schedule.join
+    if log.active:
         raise InputError("fc.join is already open for this model")
     training.buffers.take_snapshot()
     training.buffers.restart()
-    joining.reset(active=True)
-    try:
+    with log.opened():
         yield
         training.synchronize()
-        joining.active, joining.listening, agreement.abstains = False, True, True
-        outlasted = False  # Whether any rank went on after this one.
-        while (action := joining.listen()) is not None:
-            outlasted = True
-            with no_torch_function(), torch.no_grad():
-                _follow(training, *action)
-        _rejoin(training, outlasted)
-    finally:
-        joining.reset(active=False)
-        agreement.abstains = False
-
-
-def _follow(
-    training: TrainingState, action: str, details: list[Any], zeroed: list[tuple[int, bool]]
-) -> None:
-    runner, stepper, params = training.runner, training.stepper, training.params
-    for index, set_to_none in zeroed:
-        stepper.scattered.zero([params[index]], set_to_none)
-    if action == "the buffers":
-        training.buffers.share(runner.joining.source)
-    elif action == "a backward pass":
-        training.pending.synchronize()
-        for param in params:
-            if param.shard is None and param.placement != "local":
-                param.parameter.grad = None
-    elif action in ("a gather", "a reduction"):
-        ranges = [Range(params[index], start, stop) for index, start, stop in details[0]]
-        extra, turn, at_once = (0, 0, False) if action == "a gather" else details[1:]
-        operation = runner.cached(action == "a gather", ranges, extra, again=bool(turn))
-        if isinstance(operation, Gather):
-            operation.send({}, details[1])
-        elif isinstance(operation, Reduce):
-            operation.at_once = at_once
-            runner.reduce(operation, [None] * len(operation.params), turn)
-    elif action == "the end of backward":
-        runner.free_staging(0)
-        stepper.end_backward()
-        training.pending.synchronize()
-    elif action == "norms":
-        stepper.scattered.spread.send([details[0]], details[1])
-    elif action == "an edit":
-        edit = Edit(details[1], tuple(details[2]))
-        stepper.scattered.change([params[index] for index in details[0]], edit)
-    elif action == "a step":
-        optimizer = list(stepper.sharded)[details[0]]
-        _set_numbers(optimizer, details[1])
-        with _only_shared(training):
-            optimizer.step()
-
-
-@contextlib.contextmanager
-def _only_shared(training: TrainingState) -> Iterator[None]:
-    """A local parameter must not be stepped again by this rank's last gradient."""
-    kept = [(p.parameter, p.parameter.grad) for p in training.params if p.placement == "local"]
-    for parameter, _ in kept:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in kept:
-            parameter.grad = gradient
+        _rejoin(training, outlasted=log.listen())
 
 
 def _rejoin(training: TrainingState, outlasted: bool) -> None:
     """All ranks take what the last one to run out has."""
-    joining, queue, stepper = training.runner.joining, training.queue, training.stepper
+    schedule, queue = training.schedule, training.queue
     training.synchronize()
-    training.agreement.check(wait=True)
+    schedule.consistency.check(wait=True)
     own = None
     if not outlasted:
         settings = [
@@ -156,16 +107,15 @@ def _rejoin(training: TrainingState, outlasted: bool) -> None:
         ]
         with no_torch_function():
             having = [p.index for p in training.params if p.parameter.grad is not None]
-        own = [settings, list(joining.zeroed.items()), having]
+        own = [settings, schedule.join.unsent, having]
     answer = queue.barrier("leaving fc.join", own, flag=outlasted)
-    settings, zeroed, having = answer.value
+    settings, unsent, having = answer.value
     with no_torch_function(), torch.no_grad():
         alike = [p for p in training.params if p.shard is None and p.placement != "local"]
         if outlasted:
-            for index, set_to_none in zeroed:
-                stepper.scattered.zero([training.params[index]], set_to_none)
+            schedule.join.replay(unsent)
             for optimizer, numbers in zip(training.optimizers, settings):
-                _set_numbers(optimizer, numbers)
+                set_numbers(optimizer, numbers)
         training.buffers.share(answer.source)
         training.buffers.restart()
         if answer.flagged:
@@ -174,33 +124,24 @@ def _rejoin(training: TrainingState, outlasted: bool) -> None:
                 param.parameter.grad = unsharded.empty(param) if param in graded else None
             tensors = [p.parameter for p in alike] + [p.parameter.grad for p in graded]
             broadcast(queue, tensors, answer.source)  # type: ignore[arg-type]
-            training.share_optimizer_state(answer.source)
-            training.agreement.steps = training.agreement.passes = training.runner.trace = 0
-            if training.runner.recorder is not None:
-                training.restart()
-
-
-def _set_numbers(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
-    for group, numbers in zip(optimizer.param_groups, settings):
-        for key, value in numbers.items():
-            if isinstance(group.get(key), torch.Tensor):
-                group[key].fill_(value)
-            else:
-                group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
+            placing.share_optimizer_state(training.stepper, answer.source)
+            schedule.consistency.restart_counts()
+            if schedule.recorder.recording:
+                training.tuner.restart()
 
 
 def release(training: TrainingState, state_on_cpu: bool) -> None:
-    """After a failure it needs no other rank, unless there are shards to gather.
+    """Make the model plain. After a failure that needs no other rank, unless there are shards.
 
     It then refuses a model that may hold half a step, and leaves that as it is.
     """
     session, failed = training.session, False
-    if training.runner.joining.active:
+    if training.schedule.join.active:
         raise InputError("fc.release: expected a call after the block of fc.join, not inside it")
     try:
         training.synchronize()
         training.buffers.take_snapshot()
-        training.agreement.check(wait=True)
+        training.schedule.consistency.check(wait=True)
         training.queue.barrier("fc.release")
     except FusedCommError:
         if session.failure is None and session.stopped is None:
@@ -208,19 +149,18 @@ def release(training: TrainingState, state_on_cpu: bool) -> None:
         failed = True
     with no_torch_function(), torch.no_grad():
         sharded = [param for param in training.params if param.shard is not None]
-        doubt = training.pending.undo.in_doubt if failed else None
+        doubt = training.deferred.undo.in_doubt if failed else None
         if failed and sharded:
             session = _reunite(training, doubt)
         elif doubt is not None:
             raise _half_a_step(f"{doubt} on this rank")
-        training.make_whole(sharded, state_on_cpu=state_on_cpu)
+        placing.unshard(training.stepper, sharded, state_on_cpu=state_on_cpu)
         if sharded and isinstance(last := training.shards.queue.last, Work):
             last.wait_complete()
         training.close(in_doubt=failed)
     for each in {session, training.session}:
-        with contextlib.suppress(
-            FusedCommError
-        ):  # A peer may have gone since; we have all of ours.
+        # A peer may have gone since, but this rank has all that it needs.
+        with contextlib.suppress(FusedCommError):
             each.close()
 
 
@@ -243,15 +183,17 @@ def _reunite(training: TrainingState, doubt: str | None) -> Session:
         raise FusedCommError(
             f"fc.release needs the shards of every rank, but {error}. {_ADVICE}"
         ) from error
-    training.shards.queue = queue = ProgramOrderQueue(session)
+    training.shards.reconnect(queue := ProgramOrderQueue(session))
     session.start(queue)
     nodes.lay_shards(session, training.device, training.options.shard_ranks)
     last = training.queue.last
     if isinstance(last, Work) and old.peers.uses_nccl(training.device) and not last.complete:
         doubt = doubt or "the GPU has run on behind a transfer that never arrived"
-    doubts = queue.barrier(f"fc.release after {training.agreement.steps} steps", doubt, gather=True)
+    doubts = queue.barrier(
+        f"fc.release after {training.schedule.consistency.steps} steps", doubt, gather=True
+    )
     if found := [f"{each} on rank {rank}" for rank, each in zip(old.ranks, doubts.value) if each]:
-        training.shards.queue = training.queue
+        training.shards.reconnect(training.queue)
         with contextlib.suppress(FusedCommError):
             session.close()
         raise _half_a_step(found[0])

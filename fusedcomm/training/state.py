@@ -1,41 +1,52 @@
-"""Builds the parts that train a model, moves parameters between placements, and takes all down."""
+"""`TrainingState`: builds the parts that train one model, and answers for them.
 
+Checkpoints and integrations use its methods and its first attributes, and nothing behind them.
+"""
+
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._torch import no_torch_function
 from ..buffers.layout import storage_order
+from ..codecs import registry
+from ..codecs.feedback import Residuals
 from ..errors import InputError
-from ..planning.plan import Plan
+from ..optimizers import Optimizer, tensors_of
 from ..runtime.program_order import ProgramOrderQueue
-from . import attach
-from .autotune import nodes, profiling
+from . import attach, placing
+from .autotune import nodes
 from .autotune.tuner import Tuner
-from .comm.sharing import share
+from .comm.sharing import broadcast
 from .hooks import precision
-from .hooks.modules import Passes
+from .hooks.modules import ModuleHooks
 from .init import filling
 from .init.materialize import Materializer, reset_module
 from .init.pretrained import Pretrained
-from .optim import rules
-from .optim.deferred import DeferredUpdates
+from .optim import record, rules
+from .optim.notices import Notices
 from .optim.sharded import ShardedOptimizer
 from .optim.step import Stepper
-from .options import Notices, Options
+from .options import Options
 from .params import unsharded
-from .params.param import READY, SUMMONED, Param, flaw, tensors_of
+from .params.param import ARRIVING, READY, SUMMONED, Param, param_of
 from .params.shards import Shards
 from .schedule.consistency import ConsistencyCheck
-from .schedule.model_buffers import BufferSync, broadcast
-from .schedule.reductions import Runner
+from .schedule.join import JoinLog
+from .schedule.model_buffers import BufferSync
+from .schedule.prefetch import MemoryLimit
+from .schedule.step import StepSchedule
 
-Optimizer = torch.optim.Optimizer
+__all__ = ["CALLS_CLOSURE", "Param", "TrainingState", "freed"]
+
+CALLS_CLOSURE = Stepper.step.__code__
+"""The code that calls the closure of `optimizer.step`, before it changes anything."""
 _IN_DOUBT = "_fusedcomm_in_doubt"  # On an optimizer whose ranks may have ended at different steps.
 _started: "weakref.WeakSet[TrainingState]" = weakref.WeakSet()
 
@@ -52,53 +63,41 @@ class TrainingState:
         options: Options,
         queue: ProgramOrderQueue,
     ) -> None:
-        self.model, self.optimizers, self.params, self.options = model, optimizers, params, options
+        self.model, self.optimizers, self.params, self.is_local = (
+            model,
+            optimizers,
+            params,
+            is_local,
+        )
         self.queue, self.session, self.device = queue, queue.session, params[0].device
-        self.is_local = is_local
-        self.notices = Notices(options.overlap_forward)
-        self.agreement = ConsistencyCheck(queue, optimizers, options.drift)
+        # The rest is for this package alone.
+        self.options, goal, wires = options, options.goal, options.wires
+        self.notices = Notices(goal.overlap_forward)
         nodes.lay_shards(self.session, self.device, options.shard_ranks)
-        self.runner = runner = Runner(queue, params, options, self.agreement)
-        self.shards = Shards(queue, self.device, runner.sends_changes)
-        self.buffers = BufferSync(model, queue, runner.joining, options, is_local)
-        self.pending = pending = DeferredUpdates(
-            runner, self.agreement, params, optimizers, self.notices
+        self.shards = shards = Shards(queue, self.device, wires.has_delta)
+        join = JoinLog(queue, params)
+        consistency = ConsistencyCheck(queue, join, self._settings, options.drift)
+        residuals = None
+        if options.error_feedback:
+            residuals = Residuals(registry.quantizing(wires.main).resolution)
+        limit = MemoryLimit(goal.memory_limit_bytes, frugal=goal.budget_bytes is not None)
+        self.schedule = StepSchedule(
+            queue, params, wires, shards.deltas, residuals, limit, join, consistency
         )
-        self.stepper = Stepper(
-            runner, params, self.shards, pending, self.agreement, optimizers, self.notices
-        )
-        self.passes = Passes(
-            model, params, runner, pending, self.stepper, self.agreement, self.buffers,
-            self.notices, self._unfreeze, self._observe,
-        )  # fmt: skip
+        self.buffers = BufferSync(model, queue, join, options.buffers, is_local)
+        self.stepper = Stepper(self.schedule, shards, optimizers, self.notices)
+        self.deferred = self.stepper.deferred
+        self.hooks = ModuleHooks(model, self.stepper, self.buffers, self.notices, self)
         self._unwrap: list[Callable[[], None]] = []
 
-    def start(self, allowed: profiling.Allowed) -> None:
-        """Every rank has the same model; make its values the same, and begin to follow it."""
+    def start(self) -> None:
+        """Every rank has the same model. Make its values the same, and begin to follow it."""
         params, queue, rank = self.params, self.queue, self.session.peers.rank
         shared = [param for param in params if param.placement != "local"]
-        blank = [param for param in params if param.parameter.is_meta]
-        materializer = Materializer(self.model, params, queue, self.shards)
-        freed = [param for param in params if param.placement == "parameters"]
         # The link is measured while the rank holds least: before it fills shards, or after it cuts.
-        tuner = self._make_tuner(allowed) if blank else None
+        tuner = self._make_tuner() if any(param.parameter.is_meta for param in params) else None
         with torch.no_grad():
-            broadcast(queue, [param.parameter for param in shared if not param.parameter.is_meta])
-            for param in freed:
-                self.shards.add([param])
-                unsharded.empty_out(param)
-            if isinstance(init := self.options.init, Pretrained):
-                with precision.as_masters(params):
-                    read = functools.partial(filling.fill, self, self.model, init)
-                    materializer.run(filling.compute_buffers(self.model, init), read)
-                blank = shared
-            elif blank:
-                with precision.as_masters(params):
-                    materializer.run(init or reset_module)
-            if blank:
-                broadcast(
-                    queue, [p.parameter for p in blank if p.placement in ("none", "optimizer")]
-                )
+            self._fill(shared)
             self.buffers.start()
         own = None if rank else [storage_order(unsharded.like(param)) for param in shared]
         in_doubt = [vars(each).pop(_IN_DOUBT, False) for each in self.optimizers]
@@ -106,95 +105,36 @@ class TrainingState:
         for param, order in zip(shared, answer.value):
             param.order = order and tuple(order)
         if answer.flagged:
-            self.share_optimizer_state(source=0)
+            placing.share_optimizer_state(self.stepper, source=0)
 
         with no_torch_function(), torch.no_grad():
             for param in params:
-                param.keeper = self.passes
+                param.serve_by(self.hooks.access)
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
-            self.tuner = tuner or self._make_tuner(allowed)
+            self.tuner = tuner or self._make_tuner()
             self.tuner.restart()
             cast_to = self.options.param_dtype if self.options.cast_forward_inputs else None
             self.casts = precision.Casts(self.model, params, cast_to)
-            self.passes.overlapping = self.options.overlap_forward
-            self.passes.attach(self.is_local)
-            self.passes.check_scripted()
-        if self.options.wire_dtype is torch.int8:
+            self.hooks.attach(self.is_local)
+            self.hooks.check_scripted()
+        if self.options.wires.main.spec.quantizes:
             self._watch_loads()
         _started.add(self)
         weakref.finalize(self, self.session.request_close).atexit = False
 
-    @property
-    def has_shards(self) -> bool:
-        return bool(self.shards.ids)
-
-    def synchronize(self) -> None:
-        """Finish what is pending, for the current stream. Launches nothing."""
-        self.passes.forget_failed()
-        self.pending.synchronize()
-        with no_torch_function():
-            self.runner.drop_wholes()
-
-    def make_whole(
-        self, params: list[Param], keep_shards: bool = False, state_on_cpu: bool = False
-    ) -> None:
-        """The weights, and unless `keep_shards` the gradients and optimizer state too.
-
-        Nothing is pending, and the ranks have met. Call it unguarded.
-        """
-        scattered = self.stepper.scattered
-        scattered.follow_shards()
-        for sharded in self.stepper.sharded.values():
-            sharded.refresh()
-        for param in params:
-            assert param.shard is not None
-            if param.placement == "parameters" and param.state is not SUMMONED:
-                param.parameter.data = self.shards.join(param, param.shard)
-            if param.narrowed and (unsent := param.parameter.grad) is not None:
-                param.parameter.grad = unsent.to(param.master_dtype)
-            param.become(READY)
-            if keep_shards:
-                continue
-            if param.scattered:
-                gradient = self.shards.join(param, scattered.gradients[param])
-                unsent = param.parameter.grad  # As under no_sync.
-                scattered.zero([param], set_to_none=True)
-                param.parameter.grad = gradient if unsent is None else gradient.add_(unsent)
-            for sharded in self.stepper.sharded.values():
-                sharded.restore(param, state_on_cpu)
-            self.shards.remove(param)
-
-    def share_optimizer_state(self, source: int) -> None:
-        """That of the whole parameters which all ranks keep alike. The ranks have met."""
-        alike = {id(p.parameter): p for p in self.params if p.placement != "local"}
-        states = [(each.state, tensor) for each in self.optimizers for tensor in tensors_of(each)]
-        named = [(state, tensor, alike.get(id(tensor))) for state, tensor in states]
-        members = sorted(
-            ((param.index, state, tensor) for state, tensor, param in named if param),
-            key=lambda m: m[0],
-        )
-        own = [state.get(tensor) for _, state, tensor in members]
-        received = share(self.queue, self.device, own, source, "the optimizer's state")
-        if received is own:
-            return
-        for (_, state, tensor), value in zip(members, received):
-            state.pop(tensor, None)
-            state.update({} if value is None else {tensor: value})
-
     def close(self, in_doubt: bool) -> None:
         """Take everything off the model and its optimizers. No parameter has a shard any more."""
         _started.discard(self)
-        self.passes.detach()
+        self.hooks.detach()
         self.casts.close()
         self.stepper.unwatch()
         for unwrap in reversed(self._unwrap):
             unwrap()
         for sharded in self.stepper.sharded.values():
             sharded.close()
-        for holders in self.pending.holders.values():
-            holders.close()
+        self.deferred.close()
         for optimizer in self.optimizers if in_doubt else ():
             vars(optimizer)[_IN_DOUBT] = True
         for param in self.params:
@@ -202,12 +142,208 @@ class TrainingState:
             param.become(READY)
         self.stepper.partial_states.check()
 
-    def _make_tuner(self, allowed: profiling.Allowed) -> Tuner:
-        options, habits = self.options, self.pending.habits
-        levels = nodes.find_levels(
-            self.queue, self.device, options.ranks_per_node, self.notices.say
+    # The loop.
+
+    def synchronize(self) -> None:
+        """Finish what is deferred, for the current stream. It launches nothing."""
+        self.hooks.autograd.forget_failed()
+        self.deferred.synchronize()
+        with no_torch_function():
+            self.schedule.prefetcher.free_unsharded()
+
+    def verify(self) -> None:
+        """As `synchronize`, but also wait for the consistency checks, and take rank 0's buffers."""
+        self.synchronize()
+        if self.session.failure is None:
+            self.schedule.consistency.check(wait=True)
+            self.buffers.take_snapshot()
+        with no_torch_function():
+            self.shards.check_unedited()
+
+    def syncing(self, sends: bool) -> contextlib.AbstractContextManager[None]:
+        """Within it, backward sends its gradients, or keeps them as under `no_sync`."""
+        return self.hooks.sync.syncing() if sends else self.hooks.sync.no_sync()
+
+    def refuse_in_join(self, what: str) -> None:
+        """Raise on all ranks if one has run out of batches, and so cannot take part in `what`."""
+        self.schedule.join.refuse(what)
+
+    # Whether there is a whole step. See Note [Whole steps].
+
+    @property
+    def step_label(self) -> str:
+        """Says where this rank is. It is the same on ranks whose state fits together."""
+        summoned = any(param.state is SUMMONED for param in self.params)
+        return f"{self.schedule.consistency.steps}{' inside fc.gathered' * summoned}"
+
+    @property
+    def progress(self) -> "StepProgress":
+        undo, join = self.deferred.undo, self.schedule.join
+        waiting = [each for each in self.optimizers if not undo.has_stepped(each)]
+        ids = {id(tensor) for each in waiting for tensor in tensors_of(each)}
+        reached = [*self.reached(), *(p for p in self.params if p.placement == "local")]
+        return StepProgress(
+            doubt=undo.in_doubt,
+            cut_short=undo.cut_short,
+            stepping=undo.stepping,
+            miscounted=undo.miscounted,
+            in_join=join.active or join.listening,
+            between_optimizers=len(waiting) < len(self.optimizers)
+            and any(id(param.stepped) in ids for param in reached),
+            in_flight=bool(self.deferred.steps) or any(p.state is ARRIVING for p in self.params),
         )
-        return Tuner(self.runner, self.params, self.optimizers, options, allowed, habits, levels)
+
+    def reached(self) -> list[Param]:
+        """The parameters to which the last backward has given a gradient."""
+        return [param for param in self.params if self.schedule.readiness.fired[param.index]]
+
+    def flush(self) -> None:
+        """Take the deferred step, and leave alone any pass that is under way."""
+        self.deferred.synchronize()
+
+    def clear_doubt(self) -> None:
+        """A load has replaced all state, or the program has been told of half a step."""
+        self.deferred.undo.clear()
+
+    # Weights.
+
+    @property
+    def has_shards(self) -> bool:
+        return bool(self.shards.ids)
+
+    @property
+    def has_local(self) -> bool:
+        """Whether any rank has local parameters."""
+        return bool(self.stepper.sharded_grads.all_norms.columns)
+
+    def unshard(self, param: Param) -> torch.Tensor:
+        """A copy of its weights. All ranks call it, after a barrier."""
+        return self.shards.unshard(param)
+
+    def fill_shard(self, param: Param, weights: torch.Tensor) -> None:
+        self.shards.fill(param, weights)
+
+    def load_pretrained(self, module: nn.Module, folder: str) -> None:
+        """Fill a part of the model from safetensors files. A rank reads only its shards."""
+        with no_torch_function(), torch.no_grad():
+            filling.fill(self.queue, self.params, module, Pretrained(folder, module, "checkpoint"))
+
+    def residuals(self) -> dict[str, torch.Tensor]:
+        """What error feedback has yet to send, by the names of the parameters."""
+        with no_torch_function():
+            return {} if self.schedule.residuals is None else self.schedule.residuals.by_name()
+
+    @property
+    def keeps_residuals(self) -> bool:
+        return self.schedule.residuals is not None
+
+    def weights_replaced(self, residuals: Iterable[tuple[Param, torch.Tensor]] = ()) -> None:
+        """Drop what belonged to the weights and buffers before they were loaded."""
+        self.buffers.discard()
+        self.shards.deltas.zero()
+        if self.schedule.residuals is not None:
+            with no_torch_function():
+                self.schedule.residuals.load(residuals)
+
+    # Optimizer state.
+
+    @property
+    def sharded_optimizers(self) -> list[Optimizer]:
+        return list(self.stepper.sharded)
+
+    def own_state(self, optimizer: Optimizer) -> tuple[dict[str, Any], list[Param | None]]:
+        """This rank's state dict, and for each number in it the parameter, if it is sharded."""
+        if (sharded := self.stepper.sharded.get(optimizer)) is not None:
+            return sharded.own_state_dict(), sharded.members
+        return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
+
+    def state_owners(self, optimizer: Optimizer) -> Mapping[Param, int]:
+        """For each sharded parameter whose state is all on one rank, that rank."""
+        sharded = self.stepper.sharded.get(optimizer)
+        return {} if sharded is None else sharded.owners
+
+    def unshard_state(
+        self, optimizer: Optimizer, param: Param, own: dict[str, Any]
+    ) -> dict[str, Any]:
+        """All of one parameter's state. All ranks call it, each with its own part."""
+        with no_torch_function():
+            return self.stepper.sharded[optimizer].whole_state(param, own)
+
+    def as_own_state(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        """Mark a state dict as this rank's part, so that loading it cuts nothing."""
+        sharded = self.stepper.sharded.get(optimizer)
+        return state if sharded is None else sharded.as_own(state)
+
+    # As the listener of backward.
+
+    def before_backward(self) -> None:
+        """The plan lacks parameters that have been unfrozen, so a new one is made."""
+        if thawed := [param for param in self.schedule.frozen if param.parameter.requires_grad]:
+            placing.unfreeze(self.stepper, thawed)
+            self.tuner.restart()
+
+    def before_sending_last(self) -> None:
+        self.buffers.send_snapshot()
+
+    def after_backward(self) -> None:
+        if self.schedule.join.someone:
+            return
+        try:
+            if self.schedule.recorder.recording:
+                self._observe()
+            elif self.tuner.outdated():
+                self.synchronize()
+                self.tuner.measure_link()
+                self.tuner.restart(under_plan=True)
+        except Exception as error:
+            self.session.fail(error)
+            raise
+
+    def _observe(self) -> None:
+        self.hooks.check_scripted()
+        if (plan := self.tuner.observe(self.deferred.overlaps)) is None:
+            return
+        # With shard="auto", the first steps run with the leanest placements.
+        wanted = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
+        shared = (param for param in self.params if param.placement != "local")
+        if moves := {p: wanted[p.name] for p in shared if wanted[p.name] != p.placement}:
+            self.synchronize()
+            placing.relax(self.stepper, moves)
+            self.hooks.hook_modules()
+        self.tuner.follow()
+
+    def _fill(self, shared: list[Param]) -> None:
+        """Give every rank rank 0's weights, or else initial ones, and cut the shards."""
+        params, queue, init = self.params, self.queue, self.options.init
+        blank = [param for param in params if param.parameter.is_meta]
+        materializer = Materializer(self.model, params, queue, self.shards)
+        broadcast(queue, [param.parameter for param in shared if not param.parameter.is_meta])
+        for param in params:
+            if param.placement == "parameters":
+                self.shards.add([param])
+                unsharded.empty_out(param)
+        if isinstance(init, Pretrained):
+            with precision.as_masters(params):
+                read = functools.partial(filling.fill, queue, params, self.model, init)
+                materializer.run(filling.compute_buffers(self.model, init), read)
+            blank = shared
+        elif blank:
+            with precision.as_masters(params):
+                materializer.run(init or reset_module)
+        broadcast(queue, [p.parameter for p in blank if p.placement in ("none", "optimizer")])
+
+    def _make_tuner(self) -> Tuner:
+        goal, levels = self.options.goal, None
+        route = goal.plan.route if goal.plan else None
+        if route is None or route.ranks_per_node is not None:
+            given, planned = self.options.ranks_per_node, route.ranks_per_node if route else None
+            levels = nodes.find_levels(self.queue, self.device, given, self.notices.say, planned)
+        return Tuner(self.schedule, self.optimizers, goal, self.deferred.grads.usage, levels)
+
+    def _settings(self, ids: Set[int]) -> list[dict[str, Any]]:
+        groups = ((each, group) for each in self.optimizers for group in each.param_groups)
+        shared = (pair for pair in groups if not ids.isdisjoint(map(id, pair[1]["params"])))
+        return [record.settings_of(*pair) for pair in shared]
 
     def _watch_loads(self) -> None:
         """What rounding has left over must not outlast a module's `load_state_dict`."""
@@ -219,12 +355,12 @@ class TrainingState:
                 self._unwrap.append(handle.remove)
 
     def _loaded(self, params: list[Param], *_: object) -> None:
-        if self.runner.residuals is not None:
-            self.runner.residuals.discard(params)
+        if self.schedule.residuals is not None:
+            self.schedule.residuals.discard(params)
         for param in params:
-            if param.owed is not None:
-                param.ready()  # A gather may still be writing what it owes.
-                param.owed.zero_()
+            if (delta := self.shards.deltas.get(param)) is not None:
+                param.ready()  # A gather may still be writing it.
+                delta.zero_()
 
     def _wrap(self, optimizer: Optimizer) -> None:
         wrappers: dict[str, Callable[..., Any]] = {
@@ -232,11 +368,7 @@ class TrainingState:
             "zero_grad": functools.partial(self.stepper.zero_grad, optimizer),
         }
         if any(param.placement in ("optimizer", "parameters") for param in self.params):
-            place = [self.session.routes.sharded.shard, self.session.routes.sharded.shards]
-            number = len(self.stepper.sharded)
-            watch = functools.partial(self.stepper.partial_states.watch, optimizer, number)
-            sharded = ShardedOptimizer(optimizer, self.params, self.shards, place, watch)
-            self.stepper.sharded[optimizer] = sharded
+            sharded = self.stepper.shard(optimizer)
             wrappers["add_param_group"] = functools.partial(_add_group, sharded)
             if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
                 wrappers["load_state_dict"] = sharded.load_state_dict
@@ -245,75 +377,31 @@ class TrainingState:
         self._unwrap += [attach.wrap_method(optimizer, *each) for each in wrappers.items()]
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with self.pending.undo.whole_step(optimizer):
-            self.passes.before_step()
-            if held := [param for param in self.runner.freed if param.state is SUMMONED]:
+        with self.deferred.undo.whole_step(optimizer):
+            self.hooks.autograd.before_step()
+            if summoned := [param for param in self.schedule.sharded if param.state is SUMMONED]:
                 raise InputError(
-                    f"optimizer.step() would not reach {held[0].name!r} inside fc.gathered"
+                    f"optimizer.step() would not reach {summoned[0].name!r} inside fc.gathered"
                 )
             return self.stepper.step(optimizer, *args, **kwargs)
 
-    def _unfreeze(self, params: list[Param]) -> None:
-        """At the start of a backward that sends. The plan lacks them, so a new one is made."""
-        self.runner.joining.refuse(f"unfreezing {params[0].name!r}")
-        for param in params:
-            if param.shard is None and (problem := flaw(param.parameter, None, param.placement)):
-                self.runner.fail(f"parameter {param.name!r}: {problem}")
-        self.queue.barrier(f"unfreezing {len(params)} parameters, from {params[0].name!r} on")
-        for param in params:
-            param.trainable = True
-            if param.shard is not None:
-                param.shard.requires_grad = True
-        self.shards.add([param for param in params if param.placement == "optimizer"])
-        try:
-            for sharded in self.stepper.sharded.values():
-                sharded.convert()
-        except InputError as error:
-            self.runner.fail(str(error))
-        self.restart()
 
-    def restart(self, under_plan: bool = False) -> None:
-        self.pending.defers = False
-        self.tuner.restart(under_plan)
+class StepProgress(NamedTuple):
+    """How far a rank has got with its last step, for whoever would save it now."""
 
-    def _observe(self) -> None:
-        if self.runner.joining.someone:
-            return
-        try:
-            if self.runner.recorder is None:
-                if self.tuner.outdated(self.agreement):
-                    self.synchronize()
-                    self.tuner.measure_link()
-                    self.restart(under_plan=True)
-                return
-            self.passes.check_scripted()
-            if (plan := self.tuner.observe(self.passes.overlapping)) is not None:
-                self._place(plan)
-                self.runner.follow(plan)
-                self.pending.defers = self.passes.overlapping
-        except Exception as error:
-            self.session.fail(error)
-            raise
+    doubt: str | None  # After the ranks have stopped: why its weights may not be a whole step.
+    cut_short: bool  # An exception has left a part of a step applied.
+    stepping: bool  # An optimizer is at work, or has raised.
+    miscounted: bool  # The program has counted a step that will never be taken.
+    in_join: bool
+    between_optimizers: bool  # One has stepped, and another has yet to use its gradients.
+    in_flight: bool  # A step, or its new weights, still wait for a transfer.
 
-    def _place(self, plan: Plan) -> None:
-        """With shard="auto", the first steps run with the leanest placements. Plans only relax."""
-        wanted = {entry.name: place for entry, place in zip(plan.parameters, plan.placements)}
-        wanted |= {p.name: "local" for p in self.params if p.placement == "local"}  # Not rank 0's.
-        moved = [param for param in self.params if wanted[param.name] != param.placement]
-        if not moved:
-            return
-        self.synchronize()
-        copied = [p for p in self.params if wanted[p.name] == "optimizer" and p.trainable]
-        kept = set(copied)
-        self.make_whole([p for p in moved if p.shard is not None and p not in kept])
-        self.make_whole([p for p in copied if p.placement == "parameters"], keep_shards=True)
-        for param in moved:
-            param.placement = wanted[param.name]
-        self.shards.forget_copies()
-        self.shards.add(copied)
-        for sharded in self.stepper.sharded.values():
-            sharded.convert(tried=True)
-        self.passes.hook_modules()
+
+def freed(value: object) -> Param | None:
+    """Its `Param`, if this is a parameter whose values are only in shards."""
+    param = param_of(value)
+    return param if param and param.is_freed else None
 
 
 def _add_group(sharded: ShardedOptimizer, original: Callable[..., None], group: Any) -> None:
@@ -329,19 +417,18 @@ def _add_group(sharded: ShardedOptimizer, original: Callable[..., None], group: 
 
 def _before_fork() -> None:
     for training in list(_started):
-        training.pending.before_fork()
+        training.deferred.before_fork()
 
 
 def _after_fork() -> None:
     """The child, such as a DataLoader's worker, gets a plain model if that has its weights."""
     for training in list(_started):
-        if training.device.type == "cpu" and all(
-            p.state in (READY, SUMMONED) for p in training.params
-        ):
-            training.passes.detach()
+        plain = all(param.state in (READY, SUMMONED) for param in training.params)
+        if training.device.type == "cpu" and plain:
+            training.hooks.detach()
             training.stepper.unwatch()
             for param in training.params:
-                param.scattered = False
+                param.shard_grad(False)
                 param.become(READY)
 
 

@@ -131,7 +131,7 @@ class Routes(NamedTuple):
 
 
 def consecutive(world: int, size: int) -> list[list[int]]:
-    return [list(range(first, first + size)) for first in range(0, world, size)]
+    return [list(range(first, min(first + size, world))) for first in range(0, world, size)]
 
 
 def grouped(nodes: Sequence[Hashable]) -> list[list[int]]:

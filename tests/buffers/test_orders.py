@@ -8,7 +8,6 @@ import torch
 import fusedcomm as fc
 from fusedcomm.buffers.copier import Copier
 from fusedcomm.buffers.layout import storage_order
-from fusedcomm.buffers.staging import Staging
 from tests.kernels.cases import F32, end_to_end
 
 
@@ -46,7 +45,8 @@ def test_staging_uses_a_tensors_memory_only_if_that_is_in_order(stored_so):
     tensor = torch.arange(6.0).view(3, 2).t()
     tensors = [tensor if stored_so else tensor.contiguous()]
     copier = Copier.of(end_to_end(tensors), tensors, F32, orders=[(1, 0)])
-    staging = Staging(tensors, copier, F32, tensor.device)
-    staging.fill()
-    assert staging.flat.tolist() == [0, 1, 2, 3, 4, 5]
-    assert (staging.flat.data_ptr() == tensors[0].data_ptr()) == stored_so
+    own, flat = copier.own_memory(tensors), torch.empty(6)
+    copier.pack(tensors, flat)
+    flat = flat if own is None else own
+    assert flat.tolist() == [0, 1, 2, 3, 4, 5]
+    assert (flat.data_ptr() == tensors[0].data_ptr()) == stored_so

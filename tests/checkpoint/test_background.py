@@ -145,7 +145,7 @@ def test_saves_in_a_row_end_with_the_last(tmp_path):
 def test_the_exit_waits_for_the_save_and_fails_if_nobody_has_seen_its_error(tmp_path):
     start = """
         import atexit, time
-        from fusedcomm.checkpoint import parts
+        from fusedcomm.checkpoint.storage import parts
         from tests.checkpoint.jobs import Job
         atexit.register(print, "an earlier handler has run")
         write, job = parts.write, Job(rank)

@@ -68,7 +68,7 @@ class Loop:
 def _die_at(rank, world, folder, culprit, point, *settings):
     """The culprit launches `point` transfers of the next step, and lets those arrive."""
     loop = Loop(rank, *settings)
-    engine, undo = loop.parallel.session.engine, loop.parallel.pending.undo
+    engine, undo = loop.parallel.session.engine, loop.parallel.deferred.undo
     if rank == culprit:
         launch, count = engine.launch, itertools.count()
 
@@ -86,7 +86,7 @@ def _die_at(rank, world, folder, culprit, point, *settings):
     dropped = fc.dropped_steps(loop.model)
     loop.done -= dropped
     loop.save(folder)
-    return loop.done, dropped, any(ahead), loop.parallel.pending.averages.halved
+    return loop.done, dropped, any(ahead), loop.parallel.deferred.grads.halved
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from fusedcomm.codecs.int8 import blocks
-from fusedcomm.codecs.int8.codec import Reduction
-from fusedcomm.codecs.int8.quantizer import Quantizer, recode
+from fusedcomm.codecs.int8 import codec
+from fusedcomm.codecs.int8.quantizer import Quantizer
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 
@@ -100,14 +99,14 @@ def test_every_call_is_close_and_alike_on_all_ranks(world, simulate):
 @pytest.mark.parametrize("world", [2, 8, 64])
 def test_the_error_does_not_grow_with_the_ranks(world):
     gradients = torch.randn(world, 128, 256, generator=torch.Generator().manual_seed(0))
-    image, cpu = blocks.dealt([(0, 0, 128 * 256)], [False], world), torch.device("cpu")
+    image, cpu = codec.INT8.lay_out([(0, 0, 128 * 256)], [False], world), torch.device("cpu")
     coder = Quantizer(image, [gradients.shape[1:]], torch.float32, cpu)
     sent = torch.stack([image.empty(cpu)] * world)
     for gradient, rows in zip(gradients, sent):
         coder.encode([gradient], rows, 1 / world)
     gathered, average = image.empty(cpu), torch.empty(128, 256)
     for rank in range(world):
-        recode(image.row, sent[:, rank].contiguous(), gathered[rank])
+        codec.INT8.recode(image.row, sent[:, rank].contiguous(), gathered[rank])
     coder.decode([average], gathered)
     assert error(average, gradients.double().mean(0)) < MOST_ERROR
 
@@ -205,14 +204,14 @@ def test_the_hook_names_a_rank_that_stalls():
 
 
 def _hook_outlasts_its_peer(rank, world):
-    model, drain = _ddp(), Reduction.drain
+    model, decode = _ddp(), Quantizer.decode
     fc.register_ddp_hook(model)
 
-    def slowly(reduction):
+    def slowly(*args, **kwargs):
         time.sleep(rank)
-        drain(reduction)
+        decode(*args, **kwargs)
 
-    with mock.patch.object(Reduction, "drain", slowly):
+    with mock.patch.object(Quantizer, "decode", slowly):
         model(torch.ones(1, 8, 4, 4)).sum().backward()
     del model
     gc.collect()

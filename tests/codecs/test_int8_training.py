@@ -172,14 +172,14 @@ def _resume(rank, world, folder):
             fc.load_checkpoint(folder, *again)
             assert torch.equal(_train(*again, rank, 3), _train(*pair, rank, 3))
     fc.load_checkpoint(folder, *again)
-    return training_state(again[0]).runner.residuals.by_name()["weight"]
+    return training_state(again[0]).residuals()["weight"]
 
 
 def _elsewhere(rank, world, folder):
     model, optimizer = _constant(**FEEDBACK)
     fc.load_checkpoint(folder, *_constant())  # A model without feedback leaves them out.
     fc.load_checkpoint(folder, model, optimizer)
-    return training_state(model).runner.residuals.by_name().get("weight", torch.zeros(48, 67))
+    return training_state(model).residuals().get("weight", torch.zeros(48, 67))
 
 
 def test_checkpoints_keep_the_residuals_and_on_other_ranks_their_average(tmp_path):

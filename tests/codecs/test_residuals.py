@@ -129,7 +129,7 @@ def _rolled_back(rank, world):
         assert error(_weight(model), -_average(world)) < 0.02, options
         copy.deepcopy(model).load_state_dict(before)  # A copy's load is no concern of ours.
         if options.get("error_feedback"):
-            assert training_state(model).runner.residuals.by_name()["weight"].any()
+            assert training_state(model).residuals()["weight"].any()
         fc.release(model)
 
 

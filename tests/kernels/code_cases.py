@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fusedcomm.buffers import layout
-from fusedcomm.codecs.int8 import blocks
-from fusedcomm.codecs.int8.quantizer import Quantizer, recode
+from fusedcomm.codecs.images import QuantizedLayout
+from fusedcomm.codecs.int8.codec import INT8
+from fusedcomm.codecs.int8.quantizer import Quantizer
 from fusedcomm.kernels import reference
 from fusedcomm.kernels.codes import BLOCK, DTYPES, Row
 from tests.kernels.cases import F32, KINDS, Arena, assert_same, short, snapshot
@@ -37,9 +38,9 @@ def drawn(arena, shapes):
         size = layout.shard_numel(math.prod(shape), shards)
         cuts = sorted(pick.sample(range(size + 1), 2))
         spans.append((index, *(cuts if pick.random() < 0.3 else (0, size))))
-    part = blocks.dealt(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
+    part = INT8.lay_out(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
     whole = layout.rank_major(part.layout, list(map(math.prod, shapes)), shards)
-    return blocks.QuantizedLayout(whole, part.row, rows)
+    return QuantizedLayout(whole, part.row, rows)
 
 
 def buffer_for(arena, image):
@@ -112,10 +113,10 @@ class CodeCases:
         received = reference.encode(row, image)
         total, expected = reference.recode(row, received)
         sums, errors = arena.tensor((row.numel,), F32), arena.tensor((row.coded,), F32)
-        recode(row, received.to(device), sums=sums)
+        INT8.recode(row, received.to(device), sums=sums)
         assert_same(sums, total[0], any_nan=True)
         own = torch.zeros(row.nbytes, dtype=torch.uint8, device=device)
-        recode(row, received.to(device), own, sums, errors)
+        INT8.recode(row, received.to(device), own, sums, errors)
         assert_same_codes(row, own[None], expected)
         assert_same(sums, reference.decode(row, expected)[0], any_nan=True)
         assert_same(errors, reference.lost(row, total)[0, : row.coded])
@@ -131,7 +132,7 @@ class CodeCases:
         values[6, :2] = torch.tensor([largest, -largest])
         values[7] *= 1e-29
         tensor = values.to(device, copy=True)
-        image = blocks.dealt([(0, 0, values.numel())], [False], 1)
+        image = INT8.lay_out([(0, 0, values.numel())], [False], 1)
         coder, buffer = Quantizer(image, [values.shape], F32, device), image.empty(device)
         coder.encode([tensor], buffer)
         coder.decode([tensor], buffer)

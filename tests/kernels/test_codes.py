@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fusedcomm.buffers import layout
-from fusedcomm.codecs.int8 import aten, blocks
-from fusedcomm.codecs.int8.quantizer import Quantizer, precompile_codes, recode
+from fusedcomm.codecs.int8 import aten
+from fusedcomm.codecs.int8.codec import INT8
+from fusedcomm.codecs.int8.quantizer import Quantizer
 from fusedcomm.kernels.codes import BLOCK, TILE
 from tests.kernels.cases import BF16, F16, F32, KINDS, Arena, short
 from tests.kernels.code_cases import CodeCases
@@ -49,20 +50,20 @@ class TestAten(CodeCases):
 def coder_of(tensors, rows=2):
     shapes = [tensor.shape for tensor in tensors]
     spans = layout.whole(shape.numel() for shape in shapes)
-    image = blocks.dealt(spans, list(map(blocks.is_exact, shapes)), rows)
+    image = INT8.lay_out(spans, list(map(INT8.is_exact, shapes)), rows)
     return Quantizer(image, shapes, tensors[0].dtype, CPU), image.empty(CPU)
 
 
 def test_any_tensors_take_one_launch_of_each_kind_and_no_compiling():
     arena = Arena(CPU)
     with stub_driver() as driver:
-        precompile_codes(F32, CPU)
+        INT8.precompile(F32, CPU)
         variants, before = len(driver.kernels), len(driver.launches)
         for rows in (1, 2, 16):
             tensors = [arena.tensor((8, 16, 3, 3 + rows), F32, kind) for kind in KINDS]
             coder, buffer = coder_of([*tensors, torch.ones(5)], rows)
             coder.encode([*tensors, None], buffer, 1 / rows)
-            recode(coder.image.row, buffer, buffer[0])
+            INT8.recode(coder.image.row, buffer, buffer[0])
             coder.decode([*tensors, None], buffer)
         assert len(driver.launches) - before == 3 * 3
         assert len(driver.kernels) == variants
@@ -79,7 +80,7 @@ def test_wide_accesses_and_no_spills(tmp_path, target, dtype, add):
         coder, buffer = coder_of(tensors)
         coder.encode(tensors, buffer, residuals=[None] if add else None)
         coder.decode(tensors, buffer, add)
-        recode(coder.image.row, buffer)
+        INT8.recode(coder.image.row, buffer)
     kernels = [launch.kernel for launch in driver.launches]
     # The 128-bit accesses of one thread, for each byte of an element.
     each = TILE * BLOCK / 16 / (kernels[0].metadata.num_warps * TARGETS[target].warp_size)

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from fusedcomm.buffers import copier, flatten, path
-from fusedcomm.codecs.int8 import quantizer
+from fusedcomm.codecs.int8 import codec
 from fusedcomm.kernels import gpu, launch, launch_codes, quantize
 
 TARGETS = {
@@ -125,7 +125,7 @@ def stub_runtime():
         mock.patch.multiple(gpu, **{name: getattr(runtime, name) for name in calls}),
         mock.patch.object(path, "uses_triton", lambda device: device.type == "cpu"),
         mock.patch.object(copier, "_compiled", set()),
-        mock.patch.object(quantizer, "_compiled", set()),
+        mock.patch.object(codec, "_compiled", set()),
         mock.patch.object(launch_codes, "_recoders", {}),
         mock.patch.object(flatten, "_known", []),
         mock.patch.object(launch, "_held_for_graphs", {}),

@@ -75,9 +75,9 @@ def _observed(rank, world, shard, folder):
 
     session = training_state(model).session
     fc.barrier()  # Rank 0 has sent its last answer.
-    sent = session.messages_sent
+    sent = session.mailbox.sent
     run.train(model, optimizer)
-    assert session.messages_sent == sent
+    assert session.mailbox.sent == sent
 
     plan.save(folder / f"plan{rank}.json")
     replays = [
@@ -138,7 +138,7 @@ def _narrow(rank, world, shard):
         run.train(model, optimizer, 4, 100)
         loss = model(run.batch(0, 4, 100)).sum()
         before = engine.launched_bytes
-        with mock.patch.object(reduce, "Reducing", wraps=reduce.Reducing) as made:
+        with mock.patch.object(reduce, "ReduceWork", wraps=reduce.ReduceWork) as made:
             loss.backward()
         assert {call.args[1].local.dtype for call in made.mock_calls} == {
             wire_dtype or torch.float32

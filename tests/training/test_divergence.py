@@ -383,19 +383,22 @@ def test_a_collective_call_on_one_rank_is_named_and_aborts_no_process(call):
 
 
 def _other_order(rank, world, folder):
-    def loop(run):
-        def turned(parameters):
-            every = list(parameters)
-            return optim.Adam(every[2 * rank :] + every[: 2 * rank], 0.01)
+    def turned(parameters):
+        every = list(parameters)
+        return optim.Adam(every[2 * rank :] + every[: 2 * rank], 0.01)
 
+    def loop(run):
         run.train(*run.build(optimizer=turned))
 
     same_as_ddp(rank, world, loop)
     run = Run(rank, world, {})
     with quick_plans():
         loop(run)
-    with pytest.raises(fc.MismatchError, match="the optimizer's parameters in the order"):
-        fc.save_checkpoint(folder, run.model, run.optimizer)
+    fc.save_checkpoint(folder, run.model, run.optimizer)
+    saved, resumed = run.result(), Run(rank, world, {})
+    with quick_plans():
+        fc.load_checkpoint(folder, *resumed.build(optimizer=turned))
+    assert_same(resumed.result(), saved, tolerance=0)
 
 
 def test_parameters_in_another_order_on_each_rank(tmp_path):

@@ -131,7 +131,7 @@ def _surprise(rank, world, mode):
     alone = [Part(index, 0, entry.numel) for index, entry in enumerate(plan.parameters)][::-1]
     kinds = ["all_reduce"] if plan.shard == "none" else ["gather", "reduce_scatter"]
     operations = tuple(Operation(kind, (part,)) for kind in kinds for part in alone)
-    training_state(model).runner.follow(fc.Plan(plan.shard, plan.parameters, operations))
+    training_state(model).schedule.follow(fc.Plan(plan.shard, plan.parameters, operations), True)
     memory = model.out.weight.detach().untyped_storage().data_ptr(), model.out.weight.tolist()
     model.times += rank
     with pytest.raises(fc.FusedCommError, match=r"rank 1: .* of 'out\.\w+' 2 times"):

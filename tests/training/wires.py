@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fusedcomm.training.autotune import nodes
-from fusedcomm.transport.routes import Routes
 from tests.codecs.test_int8_collectives import assert_same_on_all
 from tests.training.harness import MODES, assert_same, outcome
 
@@ -82,9 +81,8 @@ LOOPS = {loop.__name__: loop for loop in (plain, clipped_and_accumulated, scaled
 def in_two_levels():
     """Whatever the link is like."""
 
-    def choose(session, device, levels, coded):
-        sharded = session.routes.sharded
-        session.set_routes(Routes(levels, levels if sharded.among is None else sharded))
+    def choose(session, device, levels, codec):
+        nodes.take(session, levels)
         return levels
 
     with mock.patch.object(nodes, "choose", choose):

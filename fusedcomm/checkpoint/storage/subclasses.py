@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...training.params.gates import tensors_in
+from ...trees import tensors_in
 
 _T = TypeVar("_T")
 

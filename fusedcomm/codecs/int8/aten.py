@@ -11,7 +11,7 @@ import torch
 from ...buffers import layout
 from ...buffers.copier import Copier
 from ...kernels.codes import BLOCK, CEILING, FLOOR, LARGEST_CODE, Row
-from .blocks import QuantizedLayout
+from ..images import QuantizedLayout
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor | None]
@@ -24,7 +24,7 @@ class AtenQuantizer:
 
     def __init__(
         self,
-        image: QuantizedLayout,
+        image: QuantizedLayout[Row],
         shapes: Sequence[torch.Size],
         dtype: torch.dtype,
         device: torch.device,

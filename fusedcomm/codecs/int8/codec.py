@@ -1,87 +1,53 @@
-"""Reductions on the int8 wire.
-
-Note [Codes]
-Codes cannot be added on their way. So each rank is sent its own row from every rank, and adds them
-in fp32. For an all-reduce it codes the sum again, and the rows are gathered. A value is rounded
-twice, however many ranks there are, and all ranks decode the same bytes.
-"""
-
-import functools
-from collections.abc import Sequence
+"""The int8 codec: blocks of 256 values, each with a byte for a value and one fp32 scale."""
 
 import torch
 
-from ...buffers import layout
-from ...errors import InputError
-from ...kernels.codes import DTYPES, Row
-from ...transport.collective import Collective, Sequel
-from ...transport.routes import Route
-from . import blocks
-from .quantizer import Quantizer, recode
+from ...buffers import path
+from ...buffers.copier import precompile, unrecorded
+from ...kernels import gpu
+from ...kernels.codes import BLOCK, LARGEST_CODE, Row
+from .. import specs
+from ..quantizing import QuantizingCodec
+from . import aten
+from .quantizer import Quantizer
 
 Tensor = torch.Tensor
-_CODERS_KEPT = 256
+_compiled: set[tuple[torch.dtype, torch.device, bool]] = set()
 
 
-def is_wanted(wire_dtype: object) -> bool:
-    if wire_dtype is not None and wire_dtype is not torch.int8:
-        raise InputError(f"wire_dtype: expected torch.int8 or None, got {wire_dtype!r}")
-    return wire_dtype is not None
+class Int8Codec(QuantizingCodec[Row]):
+    block, resolution = BLOCK, 1 / LARGEST_CODE
+    row = staticmethod(Row)
+    encoder = staticmethod(Quantizer)
 
-
-def flaw(op: str, dtype: torch.dtype) -> str | None:
-    """Why the wire cannot serve; None if it can."""
-    if op not in ("sum", "avg"):
-        return f'expected op "sum" or "avg" with wire_dtype=torch.int8, got "{op}"'
-    if dtype not in DTYPES:
-        return f"expected float32, bfloat16 or float16 with wire_dtype=torch.int8, got {dtype}"
-    return None
-
-
-def add_up(
-    route: Route,
-    row: Row,
-    rows: Tensor,
-    own: Tensor | None,
-    sums: Tensor | None = None,
-    errors: Tensor | None = None,
-    then: Sequel | None = None,
-    received: Tensor | None = None,
-) -> Collective:
-    """The first half of Note [Codes]. The outputs are those of `recode`."""
-    arrived = torch.empty_like(rows) if received is None else received
-
-    def add() -> Collective | None:
-        recode(row, arrived, own, sums, errors)
-        return then() if then else None
-
-    return route.exchange(rows, arrived, add)
-
-
-class Reduction:
-    """One all-reduce of spans of tensors, in place. Its memory belongs to the current stream."""
-
-    def __init__(
-        self, tensors: Sequence[Tensor | None], coder: Quantizer, route: Route, op: str
+    def recode(
+        self,
+        row: Row,
+        received: Tensor,
+        own: Tensor | None = None,
+        sums: Tensor | None = None,
+        errors: Tensor | None = None,
     ) -> None:
-        self._tensors, self._coder = tensors, coder
-        self._rows = rows = coder.image.empty(coder.device)
-        coder.encode(tensors, rows, 1 / route.world if op == "avg" else 1.0)
-        gather = functools.partial(route.all_gather, rows)
-        self.collective = add_up(route, coder.image.row, rows, rows[route.place], then=gather)
+        if path.uses_triton(received.device):
+            from ...kernels import launch_codes  # Triton is slow to import.
 
-    def drain(self) -> None:
-        self._coder.decode(self._tensors, self._rows)
+            return launch_codes.recode(row, received, own, sums, errors)
+        with unrecorded():
+            aten.recode(row, received, own, sums, errors)
+
+    def precompile(self, dtype: torch.dtype, device: torch.device, add: bool = False) -> None:
+        key = dtype, device, add
+        if key in _compiled or not path.uses_triton(device) or gpu.capturing():
+            return
+        precompile([dtype], torch.float32, device)
+        tensors = [torch.zeros(BLOCK, dtype=dtype, device=device)]
+        image = self.lay_out([(0, 0, BLOCK)], [False], 1)
+        encoder, buffer = Quantizer(image, [tensors[0].shape], dtype, device), image.empty(device)
+        for adding in {False, add}:
+            encoder.encode(tensors, buffer, residuals=[None] if adding else None)
+            encoder.decode(tensors, buffer, adding)
+        self.recode(image.row, buffer)
+        _compiled.add(key)
 
 
-@functools.lru_cache(maxsize=_CODERS_KEPT)
-def dealing(
-    shapes: tuple[torch.Size, ...],
-    spans: tuple[layout.Span, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    world: int,
-) -> Quantizer:
-    """The coder of an all-reduce."""
-    image = blocks.dealt(spans, list(map(blocks.is_exact, shapes)), world)
-    return Quantizer(image, shapes, dtype, device)
+INT8 = Int8Codec(specs.INT8, torch.int8)

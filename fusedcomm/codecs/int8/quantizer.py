@@ -1,4 +1,4 @@
-"""Codes tensors for the int8 wire, by whichever path the device has."""
+"""Encodes tensors as int8 and decodes them, by Triton or by torch's operators."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,29 +7,26 @@ from typing import TYPE_CHECKING
 import torch
 from torch.autograd.graph import increment_version
 
-from ...buffers import path
 from ...buffers.checks import Checked
-from ...buffers.copier import Counted, precompile, unrecorded
+from ...buffers.copier import Counted, unrecorded
 from ...buffers.layout import Order
-from ...kernels import gpu
-from ...kernels.codes import BLOCK, Row
+from ...kernels.codes import Row
 from ...kernels.table import Geometry
-from . import aten, blocks
-from .blocks import QuantizedLayout
+from ..images import QuantizedLayout
+from . import aten
 
 if TYPE_CHECKING:
     from ...kernels.launch_codes import CodeLauncher
 
 Tensor = torch.Tensor
-_compiled: set[tuple[torch.dtype, torch.device, bool]] = set()
 
 
 class Quantizer(Counted["CodeLauncher"]):
-    """What a `Copier` is to an image in fp32, this is to its codes. The tensors have one dtype."""
+    """The int8 codec's `Encoder`."""
 
     def __init__(
         self,
-        image: QuantizedLayout,
+        image: QuantizedLayout[Row],
         shapes: Sequence[torch.Size],
         dtype: torch.dtype,
         device: torch.device,
@@ -46,10 +43,6 @@ class Quantizer(Counted["CodeLauncher"]):
         residuals: Sequence[Tensor | None] | None = None,
         checked: Checked | None = None,
     ) -> None:
-        """A residual is flat, in fp32, and counted as its tensor is.
-
-        It is added to the blocks of that tensor, and then holds what their codes leave out.
-        """
         found = self._launcher(tensors, buffer, checked)
         kept = [0 if each is None else each.data_ptr() for each in residuals or ()] if found else []
         if not found or not self._ran(
@@ -68,7 +61,6 @@ class Quantizer(Counted["CodeLauncher"]):
         add: bool = False,
         checked: Checked | None = None,
     ) -> None:
-        """With `add`, blocks are added to the tensors. Exact values replace theirs in any case."""
         found = self._launcher(tensors, buffer, checked)
         if not found or not self._ran(
             found[0].run(found[1], buffer.data_ptr(), encode=False, add=add)
@@ -86,39 +78,3 @@ class Quantizer(Counted["CodeLauncher"]):
 
         part, row, rows = self.image
         return CodeLauncher(part.segments, geometry, row, rows, flat.device)
-
-
-def recode(
-    row: Row,
-    received: Tensor,
-    own: Tensor | None = None,
-    sums: Tensor | None = None,
-    errors: Tensor | None = None,
-) -> None:
-    """Decode the rows of `received`, add them in fp32 and in order, and code the sum into `own`.
-
-    `sums` gets the image of `own`, or without that the sum itself. `errors` gets what the blocks
-    of `own` leave out.
-    """
-    if path.uses_triton(received.device):
-        from ...kernels import launch_codes
-
-        return launch_codes.recode(row, received, own, sums, errors)
-    with unrecorded():
-        aten.recode(row, received, own, sums, errors)
-
-
-def precompile_codes(dtype: torch.dtype, device: torch.device, add: bool = False) -> None:
-    """As `precompile`. With `add`, also the variants with residuals, and those that add."""
-    key = dtype, device, add
-    if key in _compiled or not path.uses_triton(device) or gpu.capturing():
-        return
-    precompile([dtype], torch.float32, device)
-    tensors = [torch.zeros(BLOCK, dtype=dtype, device=device)]
-    image = blocks.dealt([(0, 0, BLOCK)], [False], 1)
-    coder, buffer = Quantizer(image, [tensors[0].shape], dtype, device), image.empty(device)
-    for adding in {False, add}:
-        coder.encode(tensors, buffer, residuals=[None] if adding else None)
-        coder.decode(tensors, buffer, adding)
-    recode(image.row, buffer)
-    _compiled.add(key)

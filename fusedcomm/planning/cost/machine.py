@@ -113,7 +113,7 @@ class Machine:
     def width(self, kind: str, index: int) -> int:
         """Bytes per element on the link."""
         parameter = self.parameters[index]
-        changes = self.placements[index] == "optimizer" and self.profile.is_coded(parameter)
+        changes = self.placements[index] == "optimizer" and self.profile.is_quantized(parameter)
         return self.reduced[index] if kind in REDUCTIONS or changes else parameter.itemsize
 
     def window(self, kind: str, index: int) -> tuple[int, int]:
@@ -178,7 +178,7 @@ class Machine:
         profile, parameter = self.profile, self.parameters[index]
         if not self._costly:
             return self._free
-        coded = nbytes == numel and profile.is_coded(parameter)
+        coded = nbytes == numel and profile.is_quantized(parameter)
         per_byte = profile.seconds_per_coded_byte / 2 if coded else profile.seconds_per_copied_byte
         copy = numel * parameter.itemsize * per_byte
         sending = nbytes * profile.seconds_per_sent_byte

@@ -21,7 +21,7 @@ def lasting_bytes(machine: Machine) -> float:
         total += kept / world if how == "parameters" else kept
         if not p.trainable:
             continue
-        if how in ("none", "optimizer") and machine.profile.is_coded(p):
+        if how in ("none", "optimizer") and machine.profile.is_quantized(p):
             total += 4 * p.numel / world  # The sums for the norms, or what the copies are owed.
         if how in ("none", "local"):
             total += copies * p.nbytes + p.numel * width * (how == "none")

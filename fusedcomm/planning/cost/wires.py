@@ -17,7 +17,7 @@ def routed(profile: Profile, nodes: Nodes | None, two_levels: bool) -> Profile:
     """With links that hold for its `wire_itemsize` on that route."""
     if nodes is None:
         return profile
-    world, inner, coded = profile.world, nodes.ranks, profile.wire_itemsize == 1
+    world, inner, coded = profile.world, nodes.ranks, profile.codec.quantizes
     links = {}
     for name, link in profile.links.items():
         per_byte = 1 / link.bytes_per_second

@@ -5,11 +5,13 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ...codecs.int8 import codec
-from ...codecs.int8.quantizer import recode
+from ...codecs import registry
+from ...codecs.base import Codec
+from ...codecs.quantizing import QuantizingCodec
 from ...planning.profile import Profile
 from ...runtime.probe import Speed
 from ...transport.launchers import find_launch
@@ -19,11 +21,9 @@ _UNCACHED = 4  # A copy in a step finds neither side in the cache, and the one t
 _CPU = torch.device("cpu")
 
 
-def charged(profile: Profile, speeds: dict[str, Speed], world: int, under_plan: bool) -> Profile:
-    """Steps that were timed `under_plan` have the costs in their times already."""
-    if under_plan:
-        return profile
-    copied, coding = _seconds_per_byte()
+def charged(profile: Profile, speeds: dict[str, Speed], world: int, codec: Codec) -> Profile:
+    """The profile with the costs of copying, encoding and sending a byte on this machine."""
+    copied, coding = _seconds_per_byte(registry.quantizing(codec))
     sent = 0.0
     if _shares_cores(world):
         kind, speed = min(speeds.items())
@@ -45,17 +45,17 @@ def _shares_cores(world: int) -> bool:
 
 
 @functools.cache
-def _seconds_per_byte() -> tuple[float, float]:
+def _seconds_per_byte(codec: QuantizingCodec[Any]) -> tuple[float, float]:
     """Of a copy, and of all the coding in an all-reduce."""
     values = torch.ones(1, _NUMEL, dtype=torch.float32, device=_CPU)
     target = torch.zeros_like(values)
-    coder = codec.dealing((values.shape,), ((0, 0, _NUMEL),), values.dtype, _CPU, 2)
-    rows = coder.image.empty(_CPU)
+    image = codec.lay_out([(0, 0, _NUMEL)], [False], 2)
+    encoder, rows = codec.encoder(image, [values.shape], values.dtype, _CPU), image.empty(_CPU)
 
     def code() -> None:
-        coder.encode([values], rows)
-        recode(coder.image.row, rows, torch.empty_like(rows[0]))
-        coder.decode([target], rows)
+        encoder.encode([values], rows)
+        codec.recode(image.row, rows, torch.empty_like(rows[0]))
+        encoder.decode([target], rows)
 
     return _least(lambda: target.copy_(values)) / values.nbytes, _least(code) / values.nbytes
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import InputError
+from ...codecs.base import Codec
+from ...codecs.cast import EXACT
+from ...planning.wiring import Routing
 from ...runtime import probe
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.session import Session
@@ -22,16 +24,6 @@ from ...units import format_bytes
 _log = logging.getLogger("fusedcomm")
 _FEWEST_RANKS = 4  # Two nodes of two.
 _CLEAR_GAIN = 1.05  # Two levels launch more, and so must be ahead by more than noise.
-
-
-def checked_count(value: object, name: str, world: int, must_divide: bool) -> int | None:
-    if value is None:
-        return None
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise InputError(f"{name}: expected a positive whole number, got {value!r}")
-    if must_divide and world % value:
-        raise InputError(f"{name}: expected a divisor of the {world} ranks, got {value}")
-    return value
 
 
 def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) -> None:
@@ -49,18 +41,24 @@ def find_levels(
     device: torch.device,
     ranks_per_node: int | None,
     warn: Callable[[str], None],
+    planned: int | None = None,
 ) -> TwoLevels | None:
-    """All ranks call it. None unless there are several equal nodes, of several ranks each."""
+    """All ranks call it. None unless there are several equal nodes, of several ranks each.
+
+    Nodes of another size than a plan has `planned` are replaced by runs of that many ranks.
+    """
     session = queue.session
     rank, world = session.peers.rank, session.peers.world
     if ranks_per_node is not None:
-        table = routes.grouped([each // ranks_per_node for each in range(world)])
+        table = routes.consecutive(world, ranks_per_node)
     elif world < _FEWEST_RANKS:
         return None
     else:
         rows = torch.full((world, 1), _node(), device=device)
         queue.start(Collective("all_gather", rows[rank], rows), "the names of the nodes")()
         table = routes.grouped(rows.view(-1).tolist())
+    if planned is not None and any(len(node) != planned for node in table):
+        table = routes.consecutive(world, planned)
     if len(sizes := sorted(set(map(len, table)))) > 1:
         warn(
             f"the nodes have from {sizes[0]} to {sizes[-1]} ranks, and two levels need equal "
@@ -83,20 +81,23 @@ class Rates(NamedTuple):
     two_levels: float
 
 
-def measure(session: Session, device: torch.device, levels: TwoLevels, coded: bool) -> Rates:
-    """All ranks are here, and get the same. With `coded`, the last two are for the int8 wire."""
-    kind: probe.Pattern = "codes" if coded else "all_reduce"
-    ways: list[tuple[probe.Pattern, Route]] = [
-        ("all_reduce", _Alone(levels, levels.inner)),
-        ("all_reduce", _Alone(levels, levels.outer)),
-        (kind, Route(levels.shard, levels.world)),
-        (kind, levels),
+def measure(session: Session, device: torch.device, levels: TwoLevels, codec: Codec) -> Rates:
+    """All ranks call it, and get the same. The last two rates are those of `codec`."""
+    ways: list[tuple[Route, Codec]] = [
+        (_Alone(levels, levels.inner), EXACT),
+        (_Alone(levels, levels.outer), EXACT),
+        (Route(levels.shard, levels.world), codec),
+        (levels, codec),
     ]
-    return Rates(*(probe.measure(session, device, *way).bytes_per_second for way in ways))
+    speeds = (
+        probe.measure(session, device, "all_reduce", route, probe.MOST_BYTES, sent_as)
+        for route, sent_as in ways
+    )
+    return Rates(*(speed.bytes_per_second for speed in speeds))
 
 
 def choose(
-    session: Session, device: torch.device, levels: TwoLevels, coded: bool
+    session: Session, device: torch.device, levels: TwoLevels, codec: Codec
 ) -> TwoLevels | None:
     """Set the session's routes to the faster way. Returns `levels` if they can be chosen again.
 
@@ -104,23 +105,34 @@ def choose(
     """
     on_nccl = session.peers.uses_nccl(device)
     if torch.are_deterministic_algorithms_enabled():  # The route decides the order of a sum.
-        faster = coded or not on_nccl  # NCCL's own all-reduce knows of nodes.
+        faster = codec.spec.quantizes or not on_nccl  # NCCL's own all-reduce knows of nodes.
     else:
-        rates = measure(session, device, levels, coded)
+        rates = measure(session, device, levels, codec)
         faster = rates.two_levels > _CLEAR_GAIN * rates.flat
         _log.info(
             "an all-reduce runs at %s within a node, %s across nodes for each rank, %s flat and %s "
             "in two levels: it goes %s",
             *(f"{format_bytes(rate)}/s" for rate in rates), "in two levels" if faster else "flat",
         )  # fmt: skip
-    best, sharded = levels if faster else Route(levels.shard, levels.world), session.routes.sharded
-    session.set_routes(Routes(best, best if sharded.among is None else sharded))
+    take(session, levels if faster else Route(levels.shard, levels.world))
     if faster or not on_nccl:
         return levels
     for team in levels.inner, levels.outer:
         if team not in (session.routes.sharded.inner, session.routes.sharded.outer):
             session.disband(team)
     return None
+
+
+def take(session: Session, route: Route) -> None:
+    """Send everything along it, but for the shards of `shard_ranks`, which have their own."""
+    sharded = session.routes.sharded
+    session.set_routes(Routes(route, route if sharded.among is None else sharded))
+
+
+def routing_of(session: Session) -> Routing:
+    """The session's routes, as a plan records them."""
+    inner, among = session.routes.replicated.inner, session.routes.sharded.among
+    return Routing(inner.size if inner else None, among.size if among else None)
 
 
 class _Alone(Route):

@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 
+from ...codecs.base import Codec
+from ...optimizers import state_of
 from ...planning.plan import Plan
 from ...planning.profile import Link, Parameter, Profile
 from ...planning.search import least_budget, search
 from ...runtime.probe import Speed
 from ...transport.collective import Kind
-from ..optim import partial_step, rules
-from ..options import Options
+from ..optim.record import record_of
 from ..params.param import Param
 from ..schedule.access_log import Usage
 from ..schedule.prefetch import LEAST_WINDOW_BYTES
@@ -21,6 +23,17 @@ from .times import Times
 Allowed = Mapping[str, Sequence[str]]
 # What a plan from shapes alone assumes: the seconds of forward for each weight, and the link.
 _NOMINAL_CPU, _NOMINAL_GPU = (2e-9, Speed(5e-4, 1e9, 1e-4)), (1e-10, Speed(3e-5, 2e10, 5e-5))
+
+
+class Goal(NamedTuple):
+    """What the user asks of a plan."""
+
+    shard: str  # A placement that all share, "mixed" or "auto".
+    overlap_forward: bool
+    plan: Plan | None  # To follow instead of searching.
+    memory_limit_bytes: int | None
+    budget_bytes: int | None
+    allowed: Allowed  # The placements that "auto" may pick for each parameter.
 
 
 def collectives(placements: Iterable[str]) -> list[Kind]:
@@ -68,24 +81,22 @@ def in_merged_order(times: Times, usage: Usage) -> Times:
     return times._replace(parameters=(*sharded, *others), forward=forward, backward=backward)
 
 
-def choose_plan(
-    profile: Profile, options: Options, placements: dict[str, str], allowed: Allowed
-) -> Plan:
-    overlap, limit = options.overlap_forward, options.memory_limit_bytes
-    if options.shard != "auto":
-        shard = placements if options.shard == "mixed" else options.shard
+def choose_plan(profile: Profile, goal: Goal, placements: dict[str, str]) -> Plan:
+    overlap, limit = goal.overlap_forward, goal.memory_limit_bytes
+    if goal.shard != "auto":
+        shard = placements if goal.shard == "mixed" else goal.shard
         plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
         if limit is None and 0 < (plan.memory_limit_bytes or 0) < LEAST_WINDOW_BYTES:
             limit = LEAST_WINDOW_BYTES
             plan = search(profile, shard=shard, overlap_forward=overlap, memory_limit_bytes=limit)
         return plan
-    budget = options.budget_bytes
+    budget = goal.budget_bytes
     if budget is not None:
         # Set-up has accepted it, by layers that it could only guess.
-        budget = max(budget, least_budget(profile, allowed, overlap_forward=overlap))
+        budget = max(budget, least_budget(profile, goal.allowed, overlap_forward=overlap))
     return search(
         profile, shard="auto", overlap_forward=overlap, memory_limit_bytes=limit,
-        budget_bytes=budget, allowed=allowed,
+        budget_bytes=budget, allowed=goal.allowed,
     )  # fmt: skip
 
 
@@ -95,7 +106,7 @@ def make_profile(
     params: list[Param],
     optimizers: list[torch.optim.Optimizer],
     world: int,
-    wire_dtype: torch.dtype | None,
+    codec: Codec,
 ) -> Profile:
     trained = [param for param in params if param.trainable]
     stepped = sum(param.nbytes / (1 if param.shard is None else world) for param in trained)
@@ -107,7 +118,7 @@ def make_profile(
         world,
         {kind: Link(speed.latency, speed.bytes_per_second) for kind, speed in speeds.items()},
         launch_seconds=max(speed.host_seconds for speed in speeds.values()),
-        wire_itemsize=wire_dtype.itemsize if wire_dtype else None,
+        wire_itemsize=codec.spec.itemsize,
         optimizer_copies=max((_state_copies(each, params) for each in optimizers), default=2.0),
         other_seconds=times.other,
         master_itemsize=max((p.master_dtype.itemsize for p in params if p.narrowed), default=None),
@@ -118,8 +129,8 @@ def least_budget_unobserved(
     params: list[Param],
     optimizers: list[torch.optim.Optimizer],
     world: int,
-    options: Options,
-    allowed: Allowed,
+    goal: Goal,
+    codec: Codec,
 ) -> int:
     """Before any step: each module is taken to be a layer, and to be used in its turn."""
     last = params[-1].module + 1.0
@@ -131,14 +142,14 @@ def least_budget_unobserved(
         for p in params
     )  # fmt: skip
     times, speeds = Times(parameters, last, last, 0.0), {"all_reduce": Speed(0.0, 1e9, 0.0)}
-    profile = make_profile(times, speeds, params, optimizers, world, options.wire_dtype)
-    return least_budget(profile, allowed, overlap_forward=options.overlap_forward)
+    profile = make_profile(times, speeds, params, optimizers, world, codec)
+    return least_budget(profile, goal.allowed, overlap_forward=goal.overlap_forward)
 
 
 def _state_copies(optimizer: torch.optim.Optimizer, params: list[Param]) -> float:
     """The size of its state in copies of the weights. Before it has any, as Adam's but for SGD."""
-    state = partial_step.state_of(optimizer)
-    owned = params if rules.owned.get(optimizer) else []  # Their state is that of the whole.
+    state = state_of(optimizer)
+    owned = params if record_of(optimizer).has_owners else []  # Their state is that of the whole.
     whole = {id(param.shard): param.numel * param.master_dtype.itemsize for param in owned}
     weights = sum(whole.get(id(t), t.nbytes) for t in state if isinstance(t, torch.Tensor))
     if weights:

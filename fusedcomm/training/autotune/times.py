@@ -1,33 +1,14 @@
-"""Times the first steps, on the device's own clock, and turns them into a profile."""
+"""Turns the recorded marks of the first steps into the times that a profile has."""
 
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate, groupby
 from statistics import mean, median_low
 from typing import NamedTuple
 
-import torch
-
-from ... import _torch
-from ...errors import DeadlineError
 from ...planning.profile import Parameter
 from ...transport.streams import Moment
 from ..params.param import Param
+from ..schedule.recorder import Mark, Recorder
 
-
-class _Moment(Moment):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.compiling = _torch.seconds_compiling()  # Up to here.
-
-    def computed_since(self, earlier: "_Moment") -> float:
-        compiling = max(self.compiling - earlier.compiling, 0.0)
-        return max(self.seconds_since(earlier) - compiling, 0.0)
-
-
-_Mark = tuple[_Moment, str, Param | None]
 _Seconds = dict[tuple[str, Param | None], float]  # Into its own pass, for each kind of mark.
 
 
@@ -39,164 +20,107 @@ class Times(NamedTuple):
     other: float = 0.0
 
 
-class Recorder:
-    """Marks are ("forward" | "turn" | "end", None), or ("use" | "enter" | "ready", param).
+def measured(recorder: Recorder, params: list[Param]) -> Times:
+    """The times of the fastest step but the first, stretched to the mean of the fastest two.
 
-    "enter" has all the parameters of a compiled module, which needs them at once. "received"
-    follows "end", once the gradients are there.
+    One that has compiled something counts only if all have, and then less the time for that.
     """
+    steps = recorder.steps[1:] or recorder.steps
+    steady = [s for s in steps if s[0][0].compiling == s[-1][0].compiling]
+    resolved = sorted(map(_resolve, steady or steps), key=_length)
+    scale = mean(map(_length, resolved[:2])) / (_length(resolved[0]) or 1.0)
+    step = {mark: seconds * scale for mark, seconds in resolved[0].items()}
+    spent = {
+        number: sum(end.computed_since(began) for began, end in spans)
+        for number, spans in recorder.optimizer_spans.items()
+    }
+    others = [
+        max(_resolve(gap)["end", None] - spent.get(number, 0.0), 0.0)
+        for number, gap in recorder.gaps.items()
+    ]
+    optimizer = median_low(spent.values() or [0.0])
+    return _profiled(recorder, step, params, optimizer, min(others, default=0.0))
 
-    def __init__(self, device: torch.device) -> None:
-        self.steps: list[list[_Mark]] = []
-        self._device = device
-        self._marks: list[_Mark] = []
-        self._gaps: dict[int, list[_Mark]] = {}  # From one step's gradients to the next step.
-        self._optimizer: dict[int, list[tuple[_Moment, _Moment]]] = defaultdict(list)
 
-    def mark(self, kind: str, *params: Param) -> None:
-        moment = self._now()
-        if kind == "forward" and self._marks and self._marks[0][1] == "received":
-            self._gaps[len(self.steps)] = [*self._marks, (moment, "end", None)]
-        if kind in ("forward", "received"):
-            self._marks = []  # Of several passes in a step, the last is the one that sends.
-        self._marks += [(moment, kind, param) for param in params or [None]]
-        if kind == "end":
-            self.steps.append([mark for mark in self._marks if mark[1] != "received"])
-            self._marks = []
+def by_shape(recorder: Recorder, params: list[Param], seconds_per_element: float) -> Times:
+    """Times from no clock: the last step's order, with each weight as slow as it is large."""
+    marks, total = recorder.steps[-1], sum(param.numel for param in params)
+    step: _Seconds = {("forward", None): total, ("end", None): 2 * total}
+    forward = backward = 0
+    for _, call in groupby(marks, key=lambda mark: mark[0]):
+        began = forward
+        for _, kind, param in call:
+            if param is None:
+                continue
+            if kind == "ready":
+                backward += 2 * param.numel * (("ready", param) not in step)
+                step["ready", param] = backward
+            elif not backward:
+                known = ("first", param) in step or ("enter", param) in step
+                forward += param.numel * (not known)
+                again = ("first", param) in step
+                key = "enter" if kind == "enter" else "last" if again else "first"
+                step[key, param] = step.get((key, param), began) if key == "enter" else began
+    step = {mark: elements * seconds_per_element for mark, elements in step.items()}
+    return _profiled(recorder, step, params, total * seconds_per_element / 4, 0.0)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Time spent waiting for the link is not compute."""
-        self.mark("pause")
-        yield
-        self.mark("resume")
 
-    @contextmanager
-    def left_out(self) -> Iterator[None]:
-        """For a call that no backward follows. Any number of those may come before a step."""
-        marks, self._marks = self._marks, []
-        try:
-            yield
-        finally:
-            self._marks = marks
+def _profiled(
+    recorder: Recorder, step: _Seconds, params: list[Param], optimizer: float, other: float
+) -> Times:
+    def seen(kind: str, param: Param | None, otherwise: float) -> float:
+        return step.get((kind, param), otherwise)
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        began = self._now()
-        yield
-        self._optimizer[len(self.steps)].append((began, self._now()))
-
-    def wait(self, timeout: float) -> None:
-        """Until the device has passed every mark."""
-        moments = [mark[0] for step in (*self.steps, *self._gaps.values()) for mark in step]
-        moments += [each for spans in self._optimizer.values() for span in spans for each in span]
-        deadline = time.monotonic() + timeout
-        while not all(moment.passed() for moment in moments):
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"{self._device} did not finish a step in {timeout:g} s")
-            time.sleep(0.001)
-
-    def times(self, params: list[Param]) -> Times:
-        """Those of the fastest step but the first, stretched to the mean of the fastest two.
-
-        One that has compiled something counts only if all have, and then less the time for that.
-        """
-        steps = self.steps[1:] or self.steps
-        steady = [s for s in steps if s[0][0].compiling == s[-1][0].compiling]
-        resolved = sorted(map(self._resolve, steady or steps), key=_length)
-        scale = mean(map(_length, resolved[:2])) / (_length(resolved[0]) or 1.0)
-        step = {mark: seconds * scale for mark, seconds in resolved[0].items()}
-        spent = {
-            number: sum(end.computed_since(began) for began, end in spans)
-            for number, spans in self._optimizer.items()
-        }
-        others = [
-            max(self._resolve(gap)["end", None] - spent.get(number, 0.0), 0.0)
-            for number, gap in self._gaps.items()
-        ]
-        optimizer = median_low(spent.values() or [0.0])
-        return self._profiled(step, params, optimizer, min(others, default=0.0))
-
-    def times_by_shape(self, params: list[Param], seconds_per_element: float) -> Times:
-        """Times from no clock: the last step's order, with each weight as slow as it is large."""
-        marks, total = self.steps[-1], sum(param.numel for param in params)
-        step: _Seconds = {("forward", None): total, ("end", None): 2 * total}
-        forward = backward = 0
-        for _, call in groupby(marks, key=lambda mark: mark[0]):
-            began = forward
-            for _, kind, param in call:
-                if param is None:
-                    continue
-                if kind == "ready":
-                    backward += 2 * param.numel * (("ready", param) not in step)
-                    step["ready", param] = backward
-                elif not backward:
-                    known = ("first", param) in step or ("enter", param) in step
-                    forward += param.numel * (not known)
-                    again = ("first", param) in step
-                    key = "enter" if kind == "enter" else "last" if again else "first"
-                    step[key, param] = step.get((key, param), began) if key == "enter" else began
-        step = {mark: elements * seconds_per_element for mark, elements in step.items()}
-        return self._profiled(step, params, total * seconds_per_element / 4, 0.0)
-
-    def _profiled(
-        self, step: _Seconds, params: list[Param], optimizer: float, other: float
-    ) -> Times:
-        def seen(kind: str, param: Param | None, otherwise: float) -> float:
-            return step.get((kind, param), otherwise)
-
-        forward, backward = seen("forward", None, 0.0), step["end", None]
-        ready = {param: min(seen("ready", param, backward), backward) for param in params}
-        layers = _layers(self.steps[-1])
-        order = sorted(params, key=lambda param: layers.get(param, (len(params), -1)))
-        # Backward mirrors forward: a gradient is complete when its first use has been reached.
-        mirrored = {s: forward * (1 - ready[s] / backward) if backward else 0.0 for s in layers}
-        firsts = (seen("first", s, seen("enter", s, mirrored.get(s, forward))) for s in order)
-        needed = accumulate(firsts, max)
-        parameters = tuple(
-            Parameter(
-                param.name,
-                param.numel,
-                param.dtype_name,
-                param.dtype.itemsize,
-                needed=first,
-                ready=ready[param],
-                layer=layers.get(param, (0, -1))[1],
-                trainable=param.trainable,
-                released=seen("last", param, 0.0) or None,
-            )
-            for param, first in zip(order, needed)
+    forward, backward = seen("forward", None, 0.0), step["end", None]
+    ready = {param: min(seen("ready", param, backward), backward) for param in params}
+    layers = _layers(recorder.steps[-1])
+    order = sorted(params, key=lambda param: layers.get(param, (len(params), -1)))
+    # Backward mirrors forward: a gradient is complete when its first use has been reached.
+    mirrored = {s: forward * (1 - ready[s] / backward) if backward else 0.0 for s in layers}
+    firsts = (seen("first", s, seen("enter", s, mirrored.get(s, forward))) for s in order)
+    needed = accumulate(firsts, max)
+    parameters = tuple(
+        Parameter(
+            param.name,
+            param.numel,
+            param.dtype_name,
+            param.dtype.itemsize,
+            needed=first,
+            ready=ready[param],
+            layer=layers.get(param, (0, -1))[1],
+            trainable=param.trainable,
+            released=seen("last", param, 0.0) or None,
         )
-        return Times(parameters, forward, backward, optimizer, other)
+        for param, first in zip(order, needed)
+    )
+    return Times(parameters, forward, backward, optimizer, other)
 
-    def _now(self) -> _Moment:
-        return _Moment(self._device)
 
-    def _resolve(self, step: list[_Mark]) -> _Seconds:
-        times: _Seconds = {}
-        now, before = 0.0, step[0][0]
-        # Submodules that the program calls after the model, as for its loss, continue the pass.
-        turn = max((at for at, mark in enumerate(step) if mark[1] == "turn"), default=None)
-        for at, (moment, kind, param) in enumerate(step):
-            if kind != "resume":
-                now += moment.computed_since(before)
-            before = moment
-            if at == turn:
-                times["forward", None], now = now, 0.0
-            elif kind == "use":
-                times["last" if ("first", param) in times else "first", param] = now
-            elif kind == "enter" and turn is not None and at < turn:
-                times.setdefault((kind, param), now)
-            elif kind in ("ready", "end"):
-                times[kind, param] = now
-        return times
+def _resolve(step: list[Mark]) -> _Seconds:
+    times: _Seconds = {}
+    now, before = 0.0, step[0][0]
+    # Submodules that the program calls after the model, as for its loss, continue the pass.
+    turn = max((at for at, mark in enumerate(step) if mark[1] == "turn"), default=None)
+    for at, (moment, kind, param) in enumerate(step):
+        if kind != "resume":
+            now += moment.computed_since(before)
+        before = moment
+        if at == turn:
+            times["forward", None], now = now, 0.0
+        elif kind == "use":
+            times["last" if ("first", param) in times else "first", param] = now
+        elif kind == "enter" and turn is not None and at < turn:
+            times.setdefault((kind, param), now)
+        elif kind in ("ready", "end"):
+            times[kind, param] = now
+    return times
 
 
 def _length(times: _Seconds) -> float:
     return times.get(("forward", None), 0.0) + times["end", None]
 
 
-def _layers(step: list[_Mark]) -> dict[Param, tuple[int, int]]:
+def _layers(step: list[Mark]) -> dict[Param, tuple[int, int]]:
     """The position and the layer of each parameter.
 
     Where uses were seen, a layer is what one call used first. Otherwise it is what one module

@@ -1,59 +1,61 @@
-"""Watches the first steps, offers all ranks the same plan, and tells when that is outdated."""
+"""Observes the first steps, gives all ranks the same plan, and tells when that is outdated."""
 
 import logging
 from dataclasses import replace
 
 import torch
 
+from ...optimizers import Optimizer
 from ...planning.plan import Plan
 from ...planning.profile import Profile
 from ...runtime import probe
 from ...runtime.work import Work
 from ...transport.routes import TwoLevels
-from ..options import Options
-from ..params.param import Param
-from ..schedule.consistency import ConsistencyCheck
-from ..schedule.reductions import Runner
-from . import costs, nodes, profiling
-from .replanning import KEEP_NORMS, NEW_NORMS, NEW_PACE, Habits
-from .times import Recorder
+from ..grads.usage import GradUsage
+from ..schedule.step import StepSchedule
+from . import costs, nodes, profiling, times
+from .profiling import Goal
+from .replanning import KEEP_NORMS, NEW_NORMS, NEW_PACE, Voter
 
 _log = logging.getLogger("fusedcomm")
 _OBSERVED_STEPS = 4
 
 
 class Tuner:
+    """Owns the plan. All ranks make each of its calls together."""
+
     def __init__(
         self,
-        runner: Runner,
-        params: list[Param],
-        optimizers: list[torch.optim.Optimizer],
-        options: Options,
-        allowed: profiling.Allowed,
-        habits: Habits,
+        schedule: StepSchedule,
+        optimizers: list[Optimizer],
+        goal: Goal,
+        usage: GradUsage,
         levels: TwoLevels | None,
     ) -> None:
-        """Measures the link, unless a plan is given. `allowed` narrows what "auto" may pick."""
-        self.plan = options.plan
+        """Measures the link, as far as a given plan leaves anything to decide."""
+        self.plan = goal.plan
         self.profile: Profile | None = None
-        self._runner, self._params, self._optimizers = runner, params, optimizers
-        self._options, self._allowed, self._habits = options, allowed, habits
-        self._levels = levels
-        self._patterns: set[tuple[int, ...]] = set()  # Of firings, in the observed steps.
+        self._schedule, self._params, self._optimizers = schedule, schedule.params, optimizers
+        self._goal, self._usage, self._levels = goal, usage, levels
+        self._voter = Voter(usage, self._params[0].device)
+        self._patterns: set[tuple[int, ...]] = set()  # Of gradients, in the observed steps.
+        if levels is not None and goal.plan is not None and goal.plan.route is not None:
+            nodes.take(schedule.queue.session, levels)
+            self._levels = None
         self.measure_link()
 
     def measure_link(self) -> None:
-        """All ranks are here."""
-        options, queue = self._options, self._runner.queue
+        """Choose the route, and time the collectives that a step makes on it."""
+        goal, queue = self._goal, self._schedule.queue
         placements = {param.placement for param in self._params}
-        placements |= {"none"} if options.shard == "auto" else set()
-        kinds = [] if options.plan else profiling.collectives(placements)
+        placements |= {"none"} if goal.shard == "auto" else set()
+        kinds = [] if goal.plan else profiling.collectives(placements)
         if (kinds or self._levels) and isinstance(queue.last, Work):
             queue.last.wait_complete()
         session, device = queue.session, self._params[0].device
         if self._levels is not None:
-            coded = options.wire_dtype is torch.int8
-            self._levels = nodes.choose(session, device, self._levels, coded)
+            codec = self._schedule.launcher.wires.main
+            self._levels = nodes.choose(session, device, self._levels, codec)
         replicated, sharded = session.routes
         shared = sum(param.nbytes for param in self._params if param.placement != "local")
         self._speeds: dict[str, probe.Speed] = {
@@ -64,83 +66,89 @@ class Tuner:
         }
 
     def restart(self, under_plan: bool = False) -> None:
-        """Observe anew: under the plan, which keeps to its memory, or else the default one."""
-        runner, self._under_plan = self._runner, under_plan
-        runner.recorder = Recorder(self._params[0].device)
-        if not under_plan:
-            self.plan, runner.early, runner.orders = self._options.plan, False, ()
-            self._patterns.clear()
-        runner.follow(self.plan if under_plan else None)
+        """Observe anew: under the plan, which keeps to its memory, or else under none."""
+        self._under_plan = under_plan
+        self._schedule.recorder.reset(recording=True)
+        if under_plan:
+            return self.follow()
+        self.plan = self._goal.plan
+        self._patterns.clear()
+        self._schedule.follow(None)
 
-    def outdated(self, agreement: ConsistencyCheck) -> bool:
-        """After each backward under a plan, with one answer on all ranks. See Note [Wishes]."""
-        planned = self._runner.orders
-        agreement.wishes = self._habits.wishes(planned)
-        if torch.are_deterministic_algorithms_enabled():  # A new plan would round otherwise.
-            agreement.wishes &= ~NEW_PACE
-        if (wishes := agreement.wished()) is None:
+    def follow(self) -> None:
+        """Have the schedule take up the plan, once the parameters are placed as that says."""
+        self._schedule.follow(self.plan, self._early, self._orders)
+
+    def outdated(self) -> bool:
+        """Call it after each backward under a plan. All ranks get one answer: see Note [Votes]."""
+        planned, consistency = self._orders, self._schedule.consistency
+        own = self._voter.votes(planned)
+        # A new plan would round otherwise.
+        consistency.vote(own & ~NEW_PACE if torch.are_deterministic_algorithms_enabled() else own)
+        if (votes := consistency.tally()) is None:
             return False
-        if wishes & NEW_PACE and self._options.plan is None:
+        if votes & NEW_PACE and self._goal.plan is None:
             _log.info("the step's time has changed for good, so the plan is made anew")
             return True
-        return self._may_halve and bool(wishes & NEW_NORMS or (planned and not wishes & KEEP_NORMS))
+        return self._may_halve and bool(votes & NEW_NORMS or (planned and not votes & KEEP_NORMS))
 
     def observe(self, overlapping: bool) -> Plan | None:
-        """After each observed backward. After the last, it returns rank 0's plan."""
-        runner, recorder, plan = self._runner, self._runner.recorder, self._options.plan
-        queue, session = runner.queue, runner.queue.session
-        assert recorder is not None
-        for param in runner.averaged:
-            param.firings = max(param.firings, param.fired, 1)
-        self._patterns.add(tuple(param.fired for param in runner.averaged))
-        if len(recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
+        """Call it after each observed backward. After the last, it returns rank 0's plan."""
+        schedule, plan = self._schedule, self._goal.plan
+        queue, session = schedule.queue, schedule.queue.session
+        self._patterns.add(schedule.readiness.learn(schedule.averaged))
+        if len(schedule.recorder.steps) < (_OBSERVED_STEPS if plan is None else 1):
             return None
         patterns, own = str(sorted(self._patterns)), None
-        runner.usage = runner.fetcher.log.merge(queue, runner.freed)
-        orders = queue.barrier("the loop's norms", self._habits.orders() or None).value or []
+        schedule.merge_usage()
+        orders = queue.barrier("the loop's norms", self._usage.orders() or None).value or []
         if session.peers.rank == 0:
-            own = [patterns, None if plan else self._search(recorder, overlapping, bool(orders))]
+            own = [patterns, None if plan else self._search(overlapping, bool(orders))]
         first, found = queue.barrier("the end of the observed steps", own).value
         varies = len(self._patterns) > 1 or patterns != first
         irregular = queue.barrier("the start of the plan", flag=varies).flagged
         if plan is None:
             self.profile, plan = Profile.from_json(found[0]), Plan.from_json(found[1])
+        schedule.recorder.reset(recording=False)
         # A gradient that one rank lacks moves its launch past any other collective in backward,
         # such as SyncBatchNorm's, on that rank alone. NCCL would then mix the two up.
-        unsafe = irregular and session.peers.uses_nccl(self._params[0].device)
-        runner.recorder, runner.early = None, not unsafe
-        if not runner.early:
+        self._early = not (irregular and session.peers.uses_nccl(self._params[0].device))
+        if not self._early:
             _log.info("gradients are sent after backward, since which parameters get one varies")
         self._may_halve = overlapping and session.peers.world > 1
-        runner.orders = tuple(orders) if self._may_halve else ()
-        self._habits.restart(replanned=self._under_plan)
+        self._orders: tuple[float, ...] = tuple(orders) if self._may_halve else ()
+        self._voter.restart(replanned=self._under_plan)
         self.plan = plan
         return plan
 
-    def _search(self, recorder: Recorder, overlapping: bool, clips: bool) -> list[object]:
-        session, params = self._runner.queue.session, self._params
-        options = self._options._replace(overlap_forward=overlapping)
-        if self.profile is not None and options.shard == "auto":  # It has placed them already.
-            options = options._replace(shard="mixed", memory_limit_bytes=self._limit)
+    def _search(self, overlapping: bool, clips: bool) -> list[object]:
+        schedule, params = self._schedule, self._params
+        session, recorder, wires = (
+            schedule.queue.session,
+            schedule.recorder,
+            schedule.launcher.wires,
+        )
+        goal = self._goal._replace(overlap_forward=overlapping)
+        if self.profile is not None and goal.shard == "auto":  # It has placed them already.
+            goal = goal._replace(shard="mixed", memory_limit_bytes=self._limit)
         device, speeds = params[0].device, self._speeds
         timed = not torch.are_deterministic_algorithms_enabled()
         if timed:
             recorder.wait(session.timeout)
-            times = recorder.times(params)
+            seen = times.measured(recorder, params)
         else:  # With three ranks or more, the rounding of a sum follows the plan.
             seconds_per_element, speed = profiling.nominal(device)
-            times = recorder.times_by_shape(params, seconds_per_element)
+            seen = times.by_shape(recorder, params, seconds_per_element)
             speeds = dict.fromkeys(speeds, speed)
-        if self._runner.usage.reordered:
-            times = profiling.in_merged_order(times, self._runner.usage)
-        profile = profiling.make_profile(
-            times, speeds, params, self._optimizers, session.routes.sharded.shards,
-            options.wire_dtype,
-        )  # fmt: skip
-        profile = replace(profile, clips=clips, passes=self._habits.passes)
-        placements = {param.name: param.placement for param in params}
-        if timed and device.type == "cpu":
-            profile = costs.charged(profile, self._speeds, session.peers.world, self._under_plan)
-        plan = profiling.choose_plan(profile, options, placements, self._allowed)
+        if schedule.usage.reordered:
+            seen = profiling.in_merged_order(seen, schedule.usage)
+        shards = session.routes.sharded.shards
+        profile = profiling.make_profile(seen, speeds, params, self._optimizers, shards, wires.main)
+        profile = replace(profile, clips=clips, passes=self._usage.passes)
+        # Steps under a plan have the costs in their times already.
+        if timed and device.type == "cpu" and not self._under_plan:
+            profile = costs.charged(profile, self._speeds, session.peers.world, wires.main)
+        plan = profiling.choose_plan(profile, goal, {p.name: p.placement for p in params})
+        plan = wires.recorded(plan, params, nodes.routing_of(session))
         self._limit: int | None = plan.memory_limit_bytes
         return [profile.to_json(), plan.to_json()]

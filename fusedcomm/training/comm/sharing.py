@@ -1,13 +1,23 @@
-"""Gives all ranks a value that only one has, such as an optimizer's state of unknown shapes."""
+"""Gives all ranks what one has: tensors, or a value such as an optimizer's state."""
 
 import io
 from typing import Any
 
 import torch
 
+from ...collectives.buckets import broadcast_buckets, plan_buckets
 from ...errors import InputError
 from ...runtime.program_order import ProgramOrderQueue
-from ..schedule.model_buffers import broadcast
+
+
+def broadcast(queue: ProgramOrderQueue, tensors: list[torch.Tensor], source: int = 0) -> None:
+    """Overwrite them in place. Autograd is not told: BatchNorm never reads what it has saved."""
+    peers = queue.session.peers
+    if peers.world > 1:
+        tensors = [tensor.data for tensor in tensors]
+        buckets = plan_buckets(tuple((each.shape, each.dtype, each.device) for each in tensors))
+        backends = {bucket.ranges.device: queue for bucket in buckets}
+        broadcast_buckets(buckets, tensors, backends, source, peers.rank == source)
 
 
 def share(

@@ -8,8 +8,9 @@ gradients, which every rank has, that bring us into those calls.
 
 All ranks make a call that edits shared gradients, so in `clip_grad_norm_` and in an unscale they
 exchange what each has found in its own. `get_total_norm` may be one rank's call alone, and reads
-the table of `spread.py`. There a rank cannot see whether the others have listed gradients that it
-lacks, and guesses. So in `clip_grads_with_norm_` all take the factor of the rank that lacks least.
+the table of `sharded_norms`. There a rank cannot see whether the others have listed gradients that
+it lacks, and guesses. So in `clip_grads_with_norm_` all take the factor of the rank that lacks
+least.
 """
 
 import weakref
@@ -20,11 +21,13 @@ from typing import Any
 import torch
 
 from ... import _torch
+from ...buffers.edits import Edit
+from ...optimizers import tensors_of
 from ...transport import streams
 from ...transport.collective import Collective
-from ..params.param import Param, tensors_of
-from ..schedule.reductions import Runner
-from .calls import Edit, Norm
+from ..params.param import Param
+from ..schedule.step import StepSchedule
+from .calls import Norm
 from .norms import measure
 from .proxy import Source, WatchedGrad, mark, own_norms, unmark
 from .sharded_norms import ShardedNorms
@@ -41,20 +44,19 @@ class _Call:
 
 
 class LocalGrads:
-    """The source of local gradients. See Note [Local gradients]. Call it unguarded."""
+    """The source of local gradients. See Note [Local gradients]."""
 
     def __init__(
         self,
-        runner: Runner,
-        params: list[Param],
+        schedule: StepSchedule,
         optimizers: list[torch.optim.Optimizer],
-        spread: ShardedNorms,
+        norms: ShardedNorms,
         link_is_busy: Callable[[], bool],
     ) -> None:
         """`link_is_busy` tells, alike on all ranks, whether averages may travel past the step."""
-        self._runner, self._params, self._optimizers = runner, params, optimizers
-        self._spread, self._link_is_busy = spread, link_is_busy
-        self._device = params[0].device
+        self._schedule, self._params, self._optimizers = schedule, schedule.params, optimizers
+        self._norms, self._link_is_busy = norms, link_is_busy
+        self._device = schedule.params[0].device
         self._watched: dict[Param, Tensor] = {}
         self._idle = False  # Whether an optimizer of local parameters may have nothing to unscale.
         self._unscaled = False  # Whether the table has followed GradScaler since backward.
@@ -68,7 +70,7 @@ class LocalGrads:
     def watch(self) -> None:
         """After a backward that has sent the table."""
         self.unwatch()
-        for param in self._spread.versions:
+        for param in self._norms.versions:
             self._watch(param)
         having = {id(param.parameter) for param in self._watched}
         apart = [each for each in self._optimizers if not self._steps_shared(each)]
@@ -109,15 +111,15 @@ class LocalGrads:
             return
         self._watch_replacements()
         first = self._params[next(each.number for each in gradients if self._is_ours(each))]  # type: ignore[attr-defined]
-        held = id(first.parameter if first.shard is None else first.shard)
+        held = id(first.stepped)
         optimizer = next((o for o in self._optimizers if held in map(id, tensors_of(o))), None)
-        flag = ~self._spread.table.read(self._spread.columns, 2.0).isfinite().all()
+        flag = ~self._norms.table.read(self._norms.columns, 2.0).isfinite().all()
         if first.placement != "local" or (optimizer and self._steps_shared(optimizer)):
             # Every rank must back its scale off, also one that has nothing else to unscale.
             ids = set(map(id, tensors_of(optimizer))) if optimizer else None
             own = [
                 gradient.coalesce().values() if gradient.is_sparse else gradient
-                for param in self._spread.column_of
+                for param in self._norms.column_of
                 if (gradient := param.parameter.grad) is not None
                 if ids is None or id(param.parameter) in ids or self._is_written(param)
             ]
@@ -128,7 +130,7 @@ class LocalGrads:
 
     def agree_on(self, edit: Edit) -> Edit:
         """Before each edit. Returns the one to make, which the table then follows if it can."""
-        table, columns = self._spread.table, self._spread.columns
+        table, columns = self._norms.table, self._norms.columns
         if edit.name == "unscale":  # A rank with nothing to unscale for an optimizer sees no call.
             table.follow(() if self._unscaled else columns, edit.kept())
             self._unscaled = True
@@ -163,7 +165,7 @@ class LocalGrads:
         params = [self._params[gradient.number] for gradient in gradients]
         unwritten = [p for p in params if p in self._watched and not self._is_written(p)]
         edit.apply(list(gradients))
-        self._spread.versions |= {p: _torch.version(self._watched[p]) for p in unwritten}
+        self._norms.note_versions({p: _torch.version(self._watched[p]) for p in unwritten})
 
     def whole(self, gradient: WatchedGrad, func: Any) -> Tensor:
         return gradient
@@ -176,38 +178,38 @@ class LocalGrads:
         """The program may have set a `.grad` anew, as by `p.grad = p.grad / 8`."""
         for param in [p for p, old in self._watched.items() if p.parameter.grad is not old]:
             unmark(self._watched.pop(param))
-            self._spread.versions.pop(param, None)
+            self._norms.note_versions({param: None})
             self._watch(param)
 
     def _total(self, shared: list[WatchedGrad], local: list[WatchedGrad], asked: Norm) -> Tensor:
         shared = sorted(shared, key=lambda gradient: gradient.number)
         norms = torch.stack(own_norms(Norm(shared, asked.order, asked.dtype)))
         if _torch.clipped_parameters() and not _torch.clips_to_infinity():
-            rest = self._norms_by_rank(local, asked.order)
+            rest = self._by_rank(local, asked.order)
         else:
             rest = self._read_table(shared, local, asked.order)
-        dtype = asked.dtype or torch.promote_types(norms.dtype, self._spread.local_dtype)
+        dtype = asked.dtype or torch.promote_types(norms.dtype, self._norms.local_dtype)
         total: Tensor = torch.linalg.vector_norm(torch.cat([norms.double(), rest]), asked.order)
         return total.to(dtype.to_real())
 
     def _read_table(
         self, shared: list[WatchedGrad], local: list[WatchedGrad], order: float
     ) -> Tensor:
-        spread = self._spread
+        norms = self._norms
         listed = {self._params[gradient.number] for gradient in local}
-        wanted = {spread.column_of[param] for param in listed}
+        wanted = {norms.column_of[param] for param in listed}
         if self._has_all(shared, local):
-            wanted = set(spread.columns)
-        elif any(spread.column_of[param] in wanted for param in self._watched.keys() - listed):
-            self._runner.queue.barrier("a norm of some local gradients, which all must ask for")
-            return self._norms_by_rank(local, order)
+            wanted = set(norms.columns)
+        elif any(norms.column_of[param] in wanted for param in self._watched.keys() - listed):
+            self._schedule.queue.barrier("a norm of some local gradients, which all must ask for")
+            return self._by_rank(local, order)
         if not wanted:
             return torch.zeros(1, dtype=torch.float64, device=self._device)
         if any(map(self._is_written, listed)):
-            spread.table.follow(spread.columns, None)
-        return spread.read([column for column in spread.columns if column in wanted], order)
+            norms.table.follow(norms.columns, None)
+        return norms.read([column for column in norms.columns if column in wanted], order)
 
-    def _norms_by_rank(self, local: Sequence[Tensor], order: float) -> Tensor:
+    def _by_rank(self, local: Sequence[Tensor], order: float) -> Tensor:
         return self._exchange(self._norm(local, order), 0, "the norm of the local gradients")[:, 0]
 
     def _norm(self, gradients: Sequence[Tensor], order: float) -> Tensor:
@@ -224,8 +226,8 @@ class LocalGrads:
         A collective would queue behind the averages, and end their overlap. Nor would a rank that
         has run out of batches launch it. A meeting has neither fault, but the host waits for it.
         """
-        queue, joining = self._runner.queue, self._runner.joining
-        if self._link_is_busy() or (joining.active and joining.someone):
+        queue, join = self._schedule.queue, self._schedule.join
+        if self._link_is_busy() or (join.active and join.someone):
             given = queue.barrier(subject, [value.item(), float(number)], gather=True).value
             rows = torch.tensor(list(filter(None, given)), dtype=torch.float64, device="cpu")
             return streams.upload(rows, self._device)
@@ -240,8 +242,8 @@ class LocalGrads:
         if self._watched:
             return {each.number for each in local} >= {param.index for param in self._watched}
         listed = {gradient.number for gradient in shared}
-        others = (param for param in self._runner.averaged if param.index not in listed)
-        return all(param.keeper.get_grad(param) is None for param in others)
+        others = (param for param in self._schedule.averaged if param.index not in listed)
+        return all(param.handler.get_grad(param) is None for param in others)
 
     def _split(self, tensors: Sequence[Any]) -> tuple[list[WatchedGrad], list[WatchedGrad]]:
         """The model's shared gradients among them, and its local ones."""
@@ -256,8 +258,8 @@ class LocalGrads:
     def _is_written(self, param: Param) -> bool:
         """Whether the table may be wrong about its gradient."""
         gradient = param.parameter.grad
-        return gradient is None or self._spread.versions.get(param) != _torch.version(gradient)
+        return gradient is None or self._norms.versions.get(param) != _torch.version(gradient)
 
     def _steps_shared(self, optimizer: torch.optim.Optimizer) -> bool:
-        shared = {id(p.parameter if p.shard is None else p.shard) for p in self._runner.averaged}
+        shared = {id(p.stepped) for p in self._schedule.averaged}
         return not shared.isdisjoint(map(id, tensors_of(optimizer)))

@@ -6,17 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 
 from ... import _torch
+from ...buffers.edits import Edit
 from ...runtime.program_order import ProgramOrderQueue
 from ...transport import streams
 from ...transport.collective import Collective
-from ..comm.reduce import Reducing
+from ..comm.reduce import ReduceWork
 from ..params.param import Param
-from .calls import Edit
 
 Tensor = torch.Tensor
 _INDICES_KEPT = 16
@@ -31,24 +30,18 @@ class Column:
 
 
 Entry = Param | Column
-
-
-class Piece(NamedTuple):
-    """Elements of a gradient that count on this rank alone, once multiplied by `scale`."""
-
-    param: Entry
-    tensor: Tensor
-    scale: float = 1.0
+Piece = tuple[Entry, Tensor, float]
+"""Elements of a gradient that count on this rank alone, once multiplied by the scale."""
 
 
 class NormTable:
-    """They are in float64, so a norm is finite just if its gradient is. Call it unguarded."""
+    """The norms, by parameter and order. In float64, one is finite just if its gradient is."""
 
     def __init__(self, queue: ProgramOrderQueue, count: int, device: torch.device) -> None:
         self.orders: tuple[float, ...] = ()
         self._queue, self._count, self._device = queue, count, device
         self._known: set[Entry] = set()
-        self._tickets: list[Reducing] = []
+        self._works: list[ReduceWork] = []
         self._sent: list[Tensor] = []  # Sums of powers with a last row of flags; then the maxima.
         self._table: Tensor | None = None  # A row for each order,
         self._written: streams.Event | None = None
@@ -102,7 +95,7 @@ class NormTable:
         self._known = set(params)
 
     def forget(self) -> None:
-        self._known, self._tickets, self._sent, self._edits = set(), [], [], []
+        self._known, self._works, self._sent, self._edits = set(), [], [], []
         self._table = self._flags = None
 
     def knows(self, param: Entry, order: float) -> bool:
@@ -111,7 +104,7 @@ class NormTable:
     def anyone_has(self, param: Entry) -> bool:
         """For one that was `lacking`. The host waits for the table, and for nothing behind it."""
         if self._flags is None:
-            self._flags = self._tickets[0].read_trailer()
+            self._flags = self._works[0].read_trailer()
         return bool(self._flags[param.index])
 
     def follow(self, params: Sequence[Entry], edit: Edit | None) -> None:
@@ -144,7 +137,7 @@ class NormTable:
         return table
 
     def _receive(self) -> Tensor:
-        for work in self._tickets:
+        for work in self._works:
             work.wait()
         sums = self._sent[0]
         rows = [sums[row].pow(1 / p) for row, p in enumerate(self.orders) if math.isfinite(p)]
@@ -154,9 +147,9 @@ class NormTable:
 
     def _launch(self, tensor: Tensor, op: str, label: str, flags: Tensor | None) -> None:
         collective = Collective("all_reduce", tensor.view(-1), op=op)
-        work = Reducing(self._queue.session, collective, label, flags)
+        work = ReduceWork(self._queue.session, collective, label, flags)
         self._queue.put(work)
-        self._tickets.append(work)
+        self._works.append(work)
         self._sent.append(tensor)
 
 

@@ -1,7 +1,7 @@
 """What the program is given as a `.grad` that is in flight, sharded, or only being watched.
 
 Note [Gradients]
-Each of these has a *source*, which gets the first go at a norm or an edit of `grad_calls.py`. So
+Each of these has a *source*, which gets the first go at a norm or an edit of `calls`. So
 torch's own clipping and GradScaler work on gradients that no rank has whole. For any other call the
 source gives the whole gradient, waiting for it if it must, or raises.
 """
@@ -15,10 +15,13 @@ import torch
 
 from ... import _torch
 from ..._torch import no_torch_function
+from ...buffers.edits import Edit
 from ...errors import FusedCommError
-from ..params.gates import GET_DATA, PASSIVE, SET_DATA, substitute
+from ...trees import substitute
+from ..params.gates import GET_DATA, PASSIVE, SET_DATA
+from ..params.guard import Placeholder
 from ..params.param import Param
-from .calls import Edit, Norm, as_edit, as_norm
+from .calls import Norm, as_edit, as_norm
 
 Tensor = torch.Tensor
 
@@ -37,7 +40,7 @@ class Locals(Protocol):
 
 
 class Source(Protocol):
-    """Called unguarded, with gradients of its own."""
+    """Answers for one kind of gradient. It is called under `no_torch_function`."""
 
     @property
     def local(self) -> Locals | None:
@@ -104,16 +107,25 @@ class WatchedGrad(Tensor):
                 return f"<sharded gradient of shape {tuple(self.shape)}>"
 
 
-class GradProxy(WatchedGrad):
-    """Has a gradient's shape and no memory."""
+class GradProxy(WatchedGrad, Placeholder):
+    """Stands for a gradient that is in flight or sharded. It has its shape, and no memory."""
 
     @staticmethod
-    def of(param: Param, source: "weakref.ref[Source]") -> "GradProxy":
+    def of(
+        param: Param, source: "weakref.ref[Source]", origin: Tensor | None = None
+    ) -> "GradProxy":
         made: GradProxy = _torch.without_memory(
             GradProxy, param.shape, param.strides, dtype=param.master_dtype, device=param.device
         )
-        made.source, made.number, made.origin = source, param.index, None
+        made.source, made.number, made.origin = source, param.index, origin
         return made
+
+    def stand_for(self, gradient: Tensor | None) -> None:
+        self.origin = gradient
+
+    def resolve(self) -> Tensor:
+        whole: Tensor = _wholes(self, Tensor.copy_)
+        return whole
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -154,12 +166,6 @@ def own(gradient: WatchedGrad) -> Tensor:
     return gradient if gradient.origin is None else gradient.origin
 
 
-def real(tensor: Tensor) -> Tensor:
-    """For a stand-in that the program has made some parameter's `.grad`. Call it unguarded."""
-    whole: Tensor = _wholes(tensor, Tensor.copy_) if type(tensor) is GradProxy else tensor
-    return whole
-
-
 def _same(first: object, second: object) -> bool:
     return (
         isinstance(first, WatchedGrad)
@@ -196,7 +202,7 @@ def _locals_of(sources: Iterable[tuple[Source | None, torch.dtype]]) -> list[Loc
 
 
 def own_norms(asked: Norm) -> list[Tensor]:
-    """The norm of each gradient, from its source or its elements. Call it unguarded."""
+    """The norm of each gradient, from its source or its elements."""
     norms = _norms(asked, in_total=False)
     return norms or _torch.foreach_norm(_wholes(asked.tensors, None), asked.order, asked.dtype)  # type: ignore[return-value]
 

@@ -1,31 +1,33 @@
-"""The source of replicated gradients under overlap. See Note [Gradients] and Note [Halves].
+"""Answers norms of gradients whose all-reduce is in flight, and records scalings for later.
 
-While an average is in flight the program gets a stand-in, whose edits wait for it. After that it
-gets the real tensor, which is watched until the step for two reasons. The loop's habits show on it.
-And a rank that alone has waited for a gradient must take its norm from the same table as the
-others: one taken from the elements differs in the last bits, and so would the weights.
+While an average is in flight the program gets a proxy, whose edits wait for it. After that it gets
+the real tensor, which is watched until the step for two reasons. The loop's usage shows on it. And
+a rank that alone has waited for a gradient must take its norm from the same table as the others:
+one taken from the elements differs in the last bits, and so would the weights.
+
+See Note [Gradients] and Note [Halves].
 """
 
 import contextlib
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
 from ... import _torch
+from ...buffers.edits import Edit, apply_in_turn
 from ...errors import FusedCommError
-from ..autotune.replanning import Habits
-from ..comm.halves import SplitAllReduce, pieces_of
-from ..comm.reduce import Reduce
-from ..optim import partial_step
-from ..params.param import REDUCING, Param, tensors_of
-from ..schedule.reductions import Runner
-from .calls import Edit, apply_in_turn
-from .norms import NormTable
+from ...optimizers import tensors_of, writes_gradients
+from ...transport import streams
+from ..comm.reduce import Reduce, SplitAllReduce
+from ..params.param import REDUCING, Param
+from ..schedule.step import StepSchedule
+from .norms import NormTable, Piece
 from .proxy import GradProxy, Locals, Source, WatchedGrad, mark, own, unmark
+from .usage import GradUsage
 
 Tensor = torch.Tensor
 # A norm of the elements that is further than this from the table's shows a write that no version
@@ -33,39 +35,54 @@ Tensor = torch.Tensor
 _ROUNDING = 1e-3
 
 
+class DeferredStep(Protocol):
+    """A call of `optimizer.step()` that has yet to be taken."""
+
+    writes_gradients: bool
+
+
 class ReplicatedGrads:
-    """Call it unguarded."""
+    """The source of replicated gradients. Call it under `no_torch_function`."""
 
     def __init__(
         self,
-        runner: Runner,
-        params: list[Param],
-        habits: Habits,
+        schedule: StepSchedule,
         lock: threading.RLock,
+        steps: Mapping[Param, tuple[DeferredStep, int]],
+        zeroings: Mapping[Param, bool],
         note_stream: Callable[[], None],
     ) -> None:
-        """`note_stream` is called on the stream whose work the noted edits must follow."""
+        """`steps` and `zeroings` are those that wait for an average, with their `set_to_none`.
+
+        `note_stream` is called on the stream whose work the recorded edits must follow.
+        """
         self.halved = False  # Whether the last backward's all-reduces were.
         self.local: Locals | None = None
-        self._runner, self._params, self._habits = runner, params, habits
+        self.usage = GradUsage()
+        self._schedule, self._params = schedule, schedule.params
+        self._steps, self._zeroings = steps, zeroings
         self._lock, self._note_stream = lock, note_stream
-        shared = sum(param.placement != "local" for param in params)
-        self._norms = NormTable(runner.queue, shared, params[0].device)
+        shared = sum(param.placement != "local" for param in self._params)
+        self._norms = NormTable(schedule.queue, shared, self._params[0].device)
         self._self: weakref.ref[Source] = weakref.ref(self)
         self.past_step: set[Param] = set()  # Those that stay watched, though they are stepped.
-        self._stand_ins: dict[Param, weakref.ref[GradProxy]] = {}
+        self._proxies: dict[Param, weakref.ref[GradProxy]] = {}
         self._edits: dict[Param, list[Edit]] = defaultdict(list)
         self._watched: dict[Param, Tensor] = {}
         self._versions: dict[Param, int] = {}  # Of those, as the table has them,
         self._edited: dict[Param, int] = {}  # and after the last edit that we saw.
 
+    def count_local(self, local: Locals) -> None:
+        self.local = local
+
     @property
     def always_watched(self) -> bool:
         """Whether residuals or local gradients need us to see every norm and edit."""
-        return self._runner.residuals is not None or self.local is not None
+        return self._schedule.residuals is not None or self.local is not None
 
     def end_backward(self, flying: list[Reduce]) -> list[Reduce]:
         """Launch the norms and the second halves, if any. Returns all in the order of arrival."""
+        self.usage.end_backward()
         self._norms.forget()
         self.past_step = set()
         halves = [operation for operation in flying if isinstance(operation, SplitAllReduce)]
@@ -73,54 +90,54 @@ class ReplicatedGrads:
         if not halves:
             return flying
         # An average that is sent again, off the plan, replaces the first.
-        again = [operation for operation in flying if not operation.halved]
+        again = [operation for operation in flying if not operation.split]
         params = {p for each in halves for p in each.params}
         lacking = {p for each in halves for p, has in zip(each.params, each.present) if not has}
         self._norms.send(
-            pieces_of(halves, self._params[0].device),
+            _pieces_of(halves),
             params.difference(*(each.params for each in again)),
-            self._runner.orders,
+            self._schedule.launcher.orders,
             "the norms of the averages",
             lacking,
         )
-        position = self._runner.forward_order
-        late = [operation for operation in halves if not operation.at_once]
+        position = self._schedule.forward_order
+        late = [operation for operation in halves if operation.first_half_only]
         late.sort(key=lambda each: min([position[param] for param in each.params]))
         for operation in late:
-            operation.gather()
-        return [*(operation for operation in halves if operation.at_once), *late, *again]
+            operation.send_second_half()
+        return [*(each for each in halves if not each.first_half_only), *late, *again]
 
-    def stand_in(self, param: Param, last: Reduce) -> Tensor | None:
+    def proxy(self, param: Param, last: Reduce) -> Tensor | None:
         """The `.grad` of a parameter that is REDUCING, whose last all-reduce is given."""
-        if param.set_to_none:
+        if self._zeroings.get(param):
             return None
         if (held := self.held(param)) is not None:
             return held
         if param.parameter.grad is None:
-            if last.halved and not self._norms.anyone_has(param):
+            if last.split and not self._norms.anyone_has(param):
                 return None
-            if not last.halved and not last.arrived()[last.params.index(param)]:
+            if not last.split and not last.arrived()[last.params.index(param)]:
                 return None
         made = GradProxy.of(param, self._self)
-        self._stand_ins[param] = weakref.ref(made)
+        self._proxies[param] = weakref.ref(made)
         return made
 
     def held(self, param: Param) -> GradProxy | None:
-        """The stand-in that the program still has."""
-        reference = self._stand_ins.get(param)
+        """The proxy that the program still has."""
+        reference = self._proxies.get(param)
         return None if reference is None else reference()
 
     def arrived(self, params: Sequence[Param]) -> None:
         """Their averages are in their `.grad`, and get the edits that were noted."""
         noted = [(p, edits) for p in params if self._edits and (edits := self._edits.pop(p, None))]
         apply_in_turn([(g, edits) for p, edits in noted if (g := p.parameter.grad) is not None])
-        for param in params if self._stand_ins else ():
+        for param in params if self._proxies else ():
             if (held := self.held(param)) is not None:
-                held.origin = param.parameter.grad
-            self._stand_ins.pop(param, None)
+                held.stand_for(param.parameter.grad)
+            self._proxies.pop(param, None)
 
     def abandon(self) -> None:
-        self._stand_ins.clear()
+        self._proxies.clear()
         self._edits.clear()
 
     def watch(self, params: Iterable[Param]) -> None:
@@ -147,7 +164,7 @@ class ReplicatedGrads:
             return
         ids = set(map(id, tensors_of(optimizer)))
         params = [p for p in self._params if id(p.parameter) in ids and p.placement == "none"]
-        writes = partial_step.writes_gradients(optimizer)
+        writes = writes_gradients(optimizer)
         with self._lock:
             if writes:
                 self._norms.follow(params, None)
@@ -157,8 +174,8 @@ class ReplicatedGrads:
         with self._lock, _torch.no_torch_function():
             for param in () if writes else params:
                 gradient = param.parameter.grad
-                settled = param.state is not REDUCING and param in self._versions
-                if settled and type(gradient) is Tensor:
+                arrived = param.state is not REDUCING and param in self._versions
+                if arrived and type(gradient) is Tensor:
                     self._watched[param] = mark(gradient, self._self, param.index)
 
     def replaced(self) -> list[Param]:
@@ -170,7 +187,7 @@ class ReplicatedGrads:
 
         def is_intact(param: Param) -> bool:
             if param.state is REDUCING:
-                return param.set_to_none is None
+                return param not in self._zeroings
             if (gradient := self._watched.get(param)) is None:
                 return False
             unwritten = _torch.version(gradient) == self._edited[param]
@@ -184,7 +201,7 @@ class ReplicatedGrads:
         self, gradients: list[WatchedGrad], order: float, dtype: torch.dtype
     ) -> list[Tensor | None]:
         with self._lock:
-            self._habits.ask(order)
+            self.usage.note_call(order)
             known = [at for at, each in enumerate(gradients) if self._tabled(each, order)]
             norms: list[Tensor | None] = [None] * len(gradients)
             if known:
@@ -195,14 +212,14 @@ class ReplicatedGrads:
 
     def non_finite(self, gradients: list[WatchedGrad]) -> Tensor | None:
         with self._lock:
-            self._habits.ask(2.0)
+            self.usage.note_call(2.0)
             if not all(self._tabled(each, 2.0) for each in gradients):
                 return None
             return ~self._read(gradients, 2.0).isfinite().all()
 
     def edit(self, gradients: list[WatchedGrad], edit: Edit) -> None:
         with self._lock:
-            self._habits.ask()
+            self.usage.note_call()
             edit = edit.kept()
             self._note_stream()
             followed, now = [], []
@@ -210,7 +227,8 @@ class ReplicatedGrads:
                 param = self._params[gradient.number]
                 if self._tabled(gradient, 2.0):
                     followed.append(param)
-                if self._flies(gradient) and param.step is None and param.set_to_none is None:
+                deferred = param in self._steps or param in self._zeroings
+                if self._flies(gradient) and not deferred:
                     self._edits[param].append(edit)
                 else:
                     now.append(gradient)
@@ -224,7 +242,7 @@ class ReplicatedGrads:
                 self._edited |= {
                     p: _torch.version(self._watched[p]) for p in seen if p in self._watched
                 }
-            if (residuals := self._runner.residuals) is not None:
+            if (residuals := self._schedule.residuals) is not None:
                 residuals.follow([self._params[each.number] for each in gradients], edit)
             self._norms.follow(followed, edit)
             for param in followed if self._watched else ():
@@ -235,8 +253,9 @@ class ReplicatedGrads:
         with self._lock:
             param = self._params[gradient.number]
             current = self._flies(gradient) or self._watched.get(param) is own(gradient)
-            if current and func is not None and param.step is None and param not in self.past_step:
-                self._habits.spoil()
+            stepped = param in self._steps or param in self.past_step
+            if current and func is not None and not stepped:
+                self.usage.note_read()
                 if not (self.halved or self.always_watched):
                     self.unwatch()
             if type(gradient) is not GradProxy:
@@ -257,8 +276,8 @@ class ReplicatedGrads:
         if not self._norms.knows(param, order):
             return False
         if self._flies(gradient):
-            written = param.step is not None and param.step.writes_gradients
-            return param.set_to_none is not False and not written
+            written = param in self._steps and self._steps[param][0].writes_gradients
+            return self._zeroings.get(param) is not False and not written
         tensor = own(gradient)
         return (
             self._watched.get(param) is tensor and _torch.version(tensor) == self._versions[param]
@@ -274,3 +293,11 @@ class ReplicatedGrads:
                 slack = max(_ROUNDING, 2 * torch.finfo(whole.dtype).eps)
                 values[at] = values[at].where(found.isclose(values[at], slack, 0.0), found)
         return values
+
+
+def _pieces_of(operations: Sequence[SplitAllReduce]) -> Iterator[Sequence[Piece]]:
+    """The host measures each while it waits for the next. A GPU measures all in one launch."""
+    if streams.runtime(operations[0].params[0].device) is None:
+        yield from (operation.own_pieces() for operation in operations)
+    else:
+        yield [piece for operation in operations for piece in operation.own_pieces()]

@@ -10,26 +10,31 @@ import torch
 
 from ... import _torch
 from ..._torch import no_torch_function
+from ...buffers.edits import ZERO, Edit
 from ...buffers.layout import shard_numel
 from ...errors import FusedCommError
 from ...transport import alignment
 from ..comm.reduce import Reduce
 from ..params.param import Param
-from ..schedule.reductions import Runner
-from .calls import ZERO, Edit, edits_elementwise
+from ..schedule.step import StepSchedule
+from .calls import edits_elementwise
 from .proxy import GradProxy, Locals, Source, WatchedGrad, mark, own
 from .sharded_norms import ShardedNorms
 
 
 class ShardedGrads:
-    """Also their source: see Note [Gradients]. Call it unguarded."""
+    """Owns the shards of gradients, and is their source. Call it under `no_torch_function`."""
 
-    def __init__(self, runner: Runner, params: list[Param]) -> None:
+    def __init__(self, schedule: StepSchedule) -> None:
         self.gradients: dict[Param, torch.Tensor] = {}  # Each is its shard's `.grad`.
-        self.spread = ShardedNorms(runner, params, self.gradients)
+        self.all_norms = ShardedNorms(schedule, self.gradients)
         self.local: Locals | None = None
-        self._runner, self._params = runner, params
+        self._schedule, self._params = schedule, schedule.params
+        schedule.join.register(self.zero, self._replay_edit)
         self._self: weakref.ref[Source] = weakref.ref(self)
+
+    def count_local(self, local: Locals) -> None:
+        self.local = local
 
     def receive(self, sent: list[tuple[Reduce, int]]) -> None:
         """Wait for the reduce-scatters, and add them to the gradients."""
@@ -49,8 +54,7 @@ class ShardedGrads:
             for param, gradient in incoming.items():
                 assert param.shard is not None
                 param.shard.grad = gradients[param] = mark(gradient, self._self, param.index)
-                param.scattered = True
-                param.become(param.state)
+                param.shard_grad(True)
 
     def follow_shards(self) -> None:
         """The program may have dropped a gradient through an optimizer's groups."""
@@ -62,8 +66,9 @@ class ShardedGrads:
             self._forget(param)
 
     def zero(self, params: Iterable[Param], set_to_none: bool) -> None:
-        """Also the whole gradients that wait under no_sync."""
-        zeroed, joining = [], self._runner.joining
+        """Zero their shards' gradients, and drop the unsharded ones that wait under no_sync."""
+        zeroed, params = [], list(params)
+        self._schedule.join.defer(self.zero, params, set_to_none)
         for param in params:
             self._drop_residual(param)
             assert param.shard is not None
@@ -73,19 +78,15 @@ class ShardedGrads:
                 self._forget(param)
             elif param.shard.grad is not None and param in self.gradients:
                 zeroed.append(param)
-            if joining.active:
-                joining.zeroed[param.index] = set_to_none or joining.zeroed.get(param.index, False)
         if zeroed:
             ZERO.apply([self.gradients[param] for param in zeroed])
-            self.spread.table.follow(zeroed, ZERO)
+            self.all_norms.table.follow(zeroed, ZERO)
 
-    def stand_in(self, param: Param) -> torch.Tensor | None:
+    def proxy(self, param: Param) -> torch.Tensor | None:
         """What the parameter shows as its `.grad`."""
         if param.shard is None or (gradient := param.shard.grad) is None:
             return param.parameter.grad
-        made = GradProxy.of(param, self._self)
-        made.origin = gradient
-        return made
+        return GradProxy.of(param, self._self, gradient)
 
     @contextmanager
     def stepping(self, plain: bool) -> Iterator[None]:
@@ -103,7 +104,7 @@ class ShardedGrads:
                 gradient.__class__ = WatchedGrad
             with no_torch_function():
                 if versions != list(map(_torch.version, gradients.values())):
-                    self.spread.table.follow(list(gradients), None)
+                    self.all_norms.table.follow(list(gradients), None)
 
     def follow_fused(self, optimizer: torch.optim.Optimizer, in_place: bool) -> None:
         """After a step. Under GradScaler a fused one unscales the gradients, and counts no write.
@@ -118,30 +119,32 @@ class ShardedGrads:
             edit = Edit("div", (torch.where(skipped, 1.0, scale).reshape(()),))
             if not in_place:
                 edit.apply([self.gradients[param] for param in params])
-            self.spread.table.follow(params, edit)
+            self.all_norms.table.follow(params, edit)
 
     def change(self, params: list[Param], edit: Edit) -> None:
-        """Every rank must, or their shards would part."""
+        """Edit their gradients. Every rank must, or the shards would no longer fit together."""
         numbers = [number for number in edit.numbers if not isinstance(number, torch.Tensor)]
-        self._runner.note(f"{edit.name} {numbers} {[param.index for param in params]}")
-        if (joining := self._runner.joining).active and joining.someone:
+        self._schedule.consistency.note(
+            f"{edit.name} {numbers} {[param.index for param in params]}"
+        )
+        if (join := self._schedule.join).active and join.someone:
             plain = [n.item() if isinstance(n, torch.Tensor) else n for n in edit.numbers]
             name = "mul" if edit.name == "unscale" else edit.name
-            joining.announce("an edit", [param.index for param in params], name, plain)
+            join.record("an edit", self._replay_edit, params, name, plain)
         edit.apply([self.gradients[param] for param in params])
-        self.spread.table.follow(params, edit := edit.kept())
-        if self._runner.residuals is not None:
-            self._runner.residuals.follow(params, edit)
+        self.all_norms.table.follow(params, edit := edit.kept())
+        if self._schedule.residuals is not None:
+            self._schedule.residuals.follow(params, edit)
 
     # As a source.
 
     def norms(
         self, gradients: list[WatchedGrad], order: float, dtype: torch.dtype
     ) -> list[torch.Tensor | None]:
-        return list(self.spread.read(self._current(gradients), order).to(dtype).unbind())
+        return list(self.all_norms.read(self._current(gradients), order).to(dtype).unbind())
 
     def non_finite(self, gradients: list[WatchedGrad]) -> torch.Tensor:
-        return ~self.spread.read(self._current(gradients), 2.0).isfinite().all()
+        return ~self.all_norms.read(self._current(gradients), 2.0).isfinite().all()
 
     def edit(self, gradients: list[WatchedGrad], edit: Edit) -> None:
         if edit != ZERO:
@@ -152,8 +155,8 @@ class ShardedGrads:
     def whole(self, gradient: WatchedGrad, func: Any) -> torch.Tensor:
         param = self._params[gradient.number]
         if type(gradient) is not GradProxy and edits_elementwise(func):
-            self._runner.joining.refuse(f"{_name(func)} on a sharded gradient", ask=False)
-            self.spread.table.follow([param], None)
+            self._schedule.join.refuse(f"{_name(func)} on a sharded gradient", ask=False)
+            self.all_norms.table.follow([param], None)
             self._drop_residual(param)
             return gradient
         raise FusedCommError(
@@ -161,6 +164,9 @@ class ShardedGrads:
             "the ranks. It can be zeroed, scaled or clamped, and asked for its norm, as by "
             "torch's clipping. Pass every optimizer to fc.parallelize."
         )
+
+    def _replay_edit(self, params: list[Param], name: str, numbers: list[Any]) -> None:
+        self.change(params, Edit(name, tuple(numbers)))
 
     def _current(self, gradients: list[WatchedGrad]) -> list[Param]:
         params = [self._params[gradient.number] for gradient in gradients]
@@ -178,22 +184,21 @@ class ShardedGrads:
 
     def _forget(self, param: Param) -> None:
         if self.gradients.pop(param, None) is not None:
-            param.scattered = False
-            param.become(param.state)
+            param.shard_grad(False)
             self._drop_residual(param)
 
     def _drop_residual(self, param: Param) -> None:
-        if self._runner.residuals is not None:
-            self._runner.residuals.dropped([param])
+        if self._schedule.residuals is not None:
+            self._schedule.residuals.dropped([param])
 
     def _allocate(self, params: list[Param]) -> list[torch.Tensor]:
-        """As views of one buffer, which is quicker. They share a dtype."""
+        """Memory for gradients of one dtype, as views of one buffer, which is quicker."""
         if not params:
             return []
         dtype, device, world = (
             params[0].master_dtype,
             params[0].device,
-            self._runner.queue.session.routes.sharded.shards,
+            self._schedule.queue.session.routes.sharded.shards,
         )
         sizes, align = (
             [shard_numel(param.numel, world) for param in params],

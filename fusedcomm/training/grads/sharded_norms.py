@@ -12,23 +12,24 @@ import torch
 
 from ... import _torch
 from ..params.param import Param
-from ..schedule.reductions import Runner
+from ..schedule.step import StepSchedule
 from .norms import Column, Entry, NormTable, Piece
 
 Tensor = torch.Tensor
 
 
 class ShardedNorms:
-    """Sends the table and reads it. All ranks make it together. Call it unguarded."""
+    """Sends the table and reads it. All ranks make it together."""
 
-    def __init__(self, runner: Runner, params: list[Param], shards: Mapping[Param, Tensor]) -> None:
-        self._runner, self._shards = runner, shards
+    def __init__(self, schedule: StepSchedule, shards: Mapping[Param, Tensor]) -> None:
+        self._schedule, self._shards, params = schedule, shards, schedule.params
+        schedule.join.register(self.send)
         self._shared = [param for param in params if param.placement != "local"]
         own = sorted(params[len(self._shared) :], key=lambda param: param.name)
         digest = zlib.crc32(repr([param.name for param in own]).encode())
         dtypes = sorted({param.dtype_name for param in own if param.trainable})
         note = [digest, dtypes] if own else None
-        notes = runner.queue.barrier("the ranks' local parameters", note, gather=True).value
+        notes = schedule.queue.barrier("the ranks' local parameters", note, gather=True).value
         alike = all(each and each[0] == digest for each in notes)
         count = len(own) if alike else int(any(notes))
         self.columns = [Column(len(self._shared) + at) for at in range(count)]
@@ -38,7 +39,7 @@ class ShardedNorms:
         self.local_dtype: torch.dtype = functools.reduce(torch.promote_types, trained, torch.bool)
         """The widest of any rank's local gradients."""
         self.versions: dict[Param, int] = {}  # Of the local gradients, as the table has them.
-        self.table = NormTable(runner.queue, len(self._shared) + count, params[0].device)
+        self.table = NormTable(schedule.queue, len(self._shared) + count, params[0].device)
 
     @property
     def entries(self) -> list[Entry]:
@@ -46,23 +47,29 @@ class ShardedNorms:
 
     def send(self, orders: Iterable[float] = (), label: str = "the norms of the shards") -> None:
         """All ranks call it. An order that has once been asked for is sent from then on."""
-        counts = self._runner.queue.session.routes.sharded.counts
-        pieces = [Piece(param, gradient) for param, gradient in self._shards.items() if counts]
+        counts = self._schedule.queue.session.routes.sharded.counts
+        pieces: list[Piece] = [(param, each, 1.0) for param, each in self._shards.items() if counts]
         self.versions = {}
-        for param, column in () if self._runner.joining.listening else self.column_of.items():
+        for param, column in () if self._schedule.join.listening else self.column_of.items():
             if (gradient := param.parameter.grad) is not None and not gradient.is_sparse:
-                pieces.append(Piece(column, gradient))
+                pieces.append((column, gradient, 1.0))
                 self.versions[param] = _torch.version(gradient)
         known: list[Entry] = [*self._shared, *self.columns]
         self.table.send([pieces], known, {*self.table.orders, *orders}, label)
 
+    def note_versions(self, versions: Mapping[Param, int | None]) -> None:
+        """The table holds for these versions of local gradients, and for none where it is None."""
+        merged = {**self.versions, **versions}.items()
+        self.versions = {param: version for param, version in merged if version is not None}
+
     def refresh(self, order: float, label: str) -> None:
-        self._runner.joining.announce("norms", order, label, always=True)
+        """Send the table again, outside backward."""
+        self._schedule.join.record("norms", self.send, [order], label, always=True)
         self.send([order], label)
 
     def read(self, entries: Sequence[Entry], order: float) -> Tensor:
         if not all(self.table.knows(entry, order) for entry in entries):
             subject = f"the {order:g}-norm of sharded or local gradients, which all must ask for"
-            self._runner.queue.barrier(subject)
+            self._schedule.queue.barrier(subject)
             self.refresh(order, subject)
         return self.table.read(entries, order)

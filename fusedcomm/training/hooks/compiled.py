@@ -18,22 +18,34 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from ... import _torch
+from ...trees import tensors_in
 from .. import attach
 from ..params import gates, unsharded
-from ..params.param import Param
-from ..schedule.reductions import Runner
-
-if TYPE_CHECKING:
-    from .modules import Passes
+from ..params.param import Param, param_of
+from ..schedule.step import StepSchedule
+from .access import WeightAccess
+from .calls import CallStack
 
 _SPLIT_ABOVE = 1 / 3  # Of the trained bytes. A smaller region has others to overlap with.
 _PIECES = 24  # The gradients of the last one travel with nothing to hide them.
+_watching: "weakref.WeakSet[Regions]" = weakref.WeakSet()
+_hook: list[object] = []
+
+
+class ForwardHooks(Protocol):
+    """What the hooks of the `followed` modules would have called."""
+
+    followed: dict[nn.Module, None]
+
+    def begin_call(self, module: nn.Module, compiled: bool) -> None: ...
+
+    def end_call(self, module: nn.Module) -> None: ...
 
 
 class Entry:
@@ -57,21 +69,24 @@ class _Region(NamedTuple):
 
 
 class Regions:
-    """See Note [Regions]."""
+    """Finds a model's compiled modules, and opens each for its calls. See Note [Regions]."""
 
-    def __init__(self, model: nn.Module, passes: "Passes", runner: Runner) -> None:
-        self.running: list[nn.Module] = []  # Those whose call has come through an `Entry`.
-        self._model, self._passes, self._runner = model, passes, runner
-        self._by_id = {id(param.parameter): param for param in passes.params}
+    def __init__(
+        self,
+        model: nn.Module,
+        hooks: ForwardHooks,
+        calls: CallStack,
+        access: WeightAccess,
+        schedule: StepSchedule,
+    ) -> None:
+        self._model, self._hooks, self._calls = model, hooks, calls
+        self._access, self._schedule = access, schedule
+        self._by_id = {id(param.parameter): param for param in schedule.params}
         self._known: weakref.WeakKeyDictionary[nn.Module, _Region] = weakref.WeakKeyDictionary()
         self._entered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._modules: list[nn.Module] = []
         self._seen: object = None
-        # A wrapper of the model is no part of it, and so can only be seen as it is made.
-        watch = nn.modules.module.register_module_module_registration_hook(
-            functools.partial(_registered, weakref.ref(self))
-        )
-        self._unwatch = weakref.finalize(self, watch.remove)
+        _watch_wrappers(self)
         own = functools.partial(type(model).compile, model)
         vars(model)["compile"] = attach.Attached(functools.partial(self._compile, own), own)
 
@@ -95,7 +110,7 @@ class Regions:
         self._known.clear()
 
     def close(self) -> None:
-        self._unwatch()
+        _watching.discard(self)
         vars(self._model).pop("compile", None)
         for module in self._entered:
             if (entry := self._entry(module)) is not None:
@@ -116,11 +131,10 @@ class Regions:
         if _torch.uncompiled(module) is self._model:
             module = self._model
         with contextlib.ExitStack() as stack:
-            if module in self._passes.followed or self._region(module).sharded:
-                self.running.append(module)
-                stack.callback(self.running.pop)
-                stack.callback(self._passes.end_call, module)
-                self._passes.begin_call(module, compiled=True)
+            if module in self._hooks.followed or self._region(module).sharded:
+                stack.enter_context(self._calls.diverted(module))
+                stack.callback(self._hooks.end_call, module)
+                self._hooks.begin_call(module, compiled=True)
             stack.enter_context(self.opened(module, arguments))
             yield
 
@@ -129,17 +143,17 @@ class Regions:
         self, module: nn.Module, arguments: Any = (), hooked: bool = False
     ) -> Iterator[None]:
         """Within it, the region looks plain. `hooked` says that its own hooks are running."""
-        region, passes = self._region(module), self._passes
-        given = filter(None, map(gates.param_of, gates.tensors_in(arguments)))
+        region, access = self._region(module), self._access
+        given = filter(None, map(param_of, tensors_in(arguments)))
         params = [p for p in region.params if type(p.parameter) is gates.Gated]
-        params = list(dict.fromkeys(params + [p for p in given if p.keeper is passes]))
-        freed = passes.await_whole(params)
+        params = list(dict.fromkeys(params + [p for p in given if p.handler is access]))
+        freed = access.await_unsharded(params)
         with contextlib.ExitStack() as stack:
             if freed:
-                stack.enter_context(unsharded.lent(freed, passes.fetch(freed)))
-            if self._runner.recorder is not None and not _torch.in_backward():
-                self._runner.recorder.mark("enter", *region.params)
-            stack.enter_context(gates.opened(params))
+                stack.enter_context(unsharded.lent(freed, access.fetch(freed)))
+            if self._schedule.recorder.recording and not _torch.in_backward():
+                self._schedule.recorder.mark("enter", *region.params)
+            stack.enter_context(gates.opened([param.parameter for param in params]))
             hooks = [each for each in region.hooks if not (hooked and each.owner == id(module))]
             stack.enter_context(_torch.without_hooks(hooks))
             stack.enter_context(_torch.without_mode(gates.Watch))
@@ -163,20 +177,29 @@ class Regions:
     def _region(self, module: nn.Module) -> _Region:
         if (region := self._known.get(module)) is None:
             params = list(filter(None, map(self._by_id.get, map(id, module.parameters()))))
-            averaged = set(self._runner.averaged)
+            averaged = set(self._schedule.averaged)
             nbytes = sum(param.nbytes for param in params if param in averaged)
             splits = nbytes > _SPLIT_ABOVE * sum(param.nbytes for param in averaged)
             region = self._known[module] = _Region(
                 params,
                 _torch.forward_hooks(module, attach.Attached),
                 any(param.placement == "parameters" for param in params),
-                nbytes // _PIECES if splits and self._runner.queue.session.peers.world > 1 else 0,
+                nbytes // _PIECES if splits and self._schedule.queue.session.peers.world > 1 else 0,
             )
         return region
 
 
-def _registered(
-    alive: "weakref.ref[Regions]", parent: nn.Module, _: str, child: nn.Module | None
-) -> None:
-    if child is not None and _torch.is_wrapper(parent) and (regions := alive()) is not None:
-        regions.wrapped(parent, child)
+def _watch_wrappers(regions: Regions) -> None:
+    """A wrapper of a model is no part of it, and so can only be seen as it is made.
+
+    One hook serves all models, and stays: the collector could remove it while torch calls them.
+    """
+    _watching.add(regions)
+    if not _hook:
+        _hook.append(nn.modules.module.register_module_module_registration_hook(_registered))
+
+
+def _registered(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    if child is not None and _watching and _torch.is_wrapper(parent):
+        for regions in list(_watching):
+            regions.wrapped(parent, child)

@@ -26,7 +26,7 @@ from ..params.param import SUMMONED, Param
 def narrow(params: list[Param], dtype: torch.dtype) -> None:
     for param in params:
         if param.placement == "parameters" and param.dtype in FLOATS:
-            param.dtype, param.nbytes = dtype, param.numel * dtype.itemsize
+            param.compute_in(dtype)
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def as_masters(params: list[Param]) -> Iterator[None]:
     """While a model is initialized, its freed parameters show their own dtype."""
 
     def show(param: Param, dtype: torch.dtype) -> None:
-        param.dtype, param.decoy = dtype, None
+        param.compute_in(dtype)
         with no_torch_function():
             unsharded.empty_out(param)
 

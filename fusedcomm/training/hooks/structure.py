@@ -38,7 +38,7 @@ class Structure:
         self._look()
 
     def check(self) -> None:
-        """Before a pass. Call it unguarded.
+        """Before a pass.
 
         A new parameter is no fault until it gets a gradient while it is still in the model: it may
         be unused, or be lent for one call by `torch.func.functional_call`.

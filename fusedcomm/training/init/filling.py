@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from ...errors import InputError
+from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.slow_io import on_all
-from ..params.param import SUMMONED
+from ..params.param import Param
 from .materialize import reset_module
 from .pretrained import Pretrained, Stored, named_tensors
-
-if TYPE_CHECKING:
-    from ..state import TrainingState
 
 
 class _Read(NamedTuple):
@@ -23,12 +21,13 @@ class _Read(NamedTuple):
     start: int
 
 
-def fill(training: "TrainingState", module: nn.Module, pretrained: Pretrained) -> set[int]:
-    """Returns the ids of the tensors filled. All ranks call it, unguarded, with nothing pending."""
+def fill(
+    queue: ProgramOrderQueue, params: list[Param], module: nn.Module, pretrained: Pretrained
+) -> set[int]:
+    """Returns the ids of the tensors filled. All ranks call it, with nothing deferred."""
     own = named_tensors(module)
-    freed = (p for p in training.params if p.placement == "parameters" and p.state is not SUMMONED)
-    shards = {id(param.parameter): param.shard for param in freed}
-    reads, place = [], training.session.routes.sharded.shard
+    shards = {id(param.parameter): param.shard for param in params if param.is_freed}
+    reads, place = [], queue.session.routes.sharded.shard
     for name, sources in pretrained.sources.items():
         if (shard := shards.get(id(own[name]))) is None:
             reads.append(_Read(sources, own[name].detach(), -1))
@@ -36,7 +35,7 @@ def fill(training: "TrainingState", module: nn.Module, pretrained: Pretrained) -
             reads.append(_Read(sources, shard.detach(), place * shard.numel()))
     for batch in _batches(reads):
         action: Callable[[], list[torch.Tensor]] = functools.partial(list, map(_values, batch))
-        values = on_all(training, f"reading {pretrained.path.name}", action)
+        values = on_all(queue, f"reading {pretrained.path.name}", action)
         for read in reversed(batch):
             if read.start < 0:
                 read.target.copy_(values.pop().view(read.target.shape))

@@ -1,7 +1,7 @@
 """Initializes a model that was built on the meta device, one module at a time, into shards."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from ... import _torch
 from ..._torch import no_torch_function
 from ...errors import InputError
 from ...runtime.program_order import ProgramOrderQueue
+from ..comm.sharing import broadcast
 from ..params import unsharded
 from ..params.param import Param
 from ..params.shards import Shards
-from ..schedule.model_buffers import broadcast
 
 
 def reset_module(module: nn.Module) -> None:
@@ -26,7 +26,7 @@ def reset_module(module: nn.Module) -> None:
 class Materializer:
     """The `AccessHandler` of the sharded weights while `init` visits each module, children first.
 
-    What a visit uses becomes whole. Afterwards rank 0's values are cut into the shards. Parameters
+    What a visit uses is unsharded. Afterwards rank 0's values are cut into the shards. Parameters
     that are placed otherwise, and buffers, get their memory before the first visit.
     """
 
@@ -51,12 +51,11 @@ class Materializer:
             used, self._used = self._used, {}
             broadcast(self._queue, list(used.values()))
             for param, whole in used.items():
-                assert param.shard is not None
-                param.shard.copy_(self._shards.cut(whole))
+                self._shards.fill(param, whole)
                 (self._blank.add if _is_blank(whole) else self._blank.discard)(param)
 
         for param in self._params:
-            param.keeper = self
+            param.serve_by(self)
         with torch.no_grad():
             self._model.apply(visit)
         self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
@@ -79,17 +78,16 @@ class Materializer:
             if param not in self._used and param in self._blank:
                 self._used[param] = _blanked(unsharded.empty(param))
             elif param not in self._used:
-                assert param.shard is not None
                 self._queue.barrier(f"initializing {param.name!r}")
                 with no_torch_function():
-                    self._used[param] = self._shards.join(param, param.shard)
+                    self._used[param] = self._shards.unshard(param)
         return {id(param.parameter): self._used[param] for param in params}
 
     def used(self, result: object = None) -> None:
         """What a visit has used stays until it ends."""
 
-    def settle(self, params: Sequence[Param]) -> None:
-        """Nothing is pending before the first step."""
+    def flush(self, param: Param) -> None:
+        """Nothing is deferred before the first step."""
 
     def get_grad(self, param: Param) -> None:
         return None

@@ -14,7 +14,7 @@ from torch import nn
 
 from ... import _torch, jsonfile
 from ...errors import InputError
-from .names import plain
+from ...names import plain
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 20  # Names of one kind in an error.

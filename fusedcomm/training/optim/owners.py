@@ -22,14 +22,16 @@ import torch
 from ... import _torch
 from ...buffers import layout
 from ...buffers.copier import Copier
-from ...runtime.program_order import ProgramOrderQueue
+from ...optimizers import state_of
 from ...runtime.work import FlatWork
 from ...transport import alignment
 from ...transport.collective import Collective
-from ..autotune.times import Recorder
+from ...trees import substitute
+from ..comm.buckets import label_of
 from ..params import unsharded
-from ..params.gates import substitute
 from ..params.param import Param
+from ..params.shards import Shards
+from ..schedule.recorder import Recorder
 from . import partial_step
 
 Optimizer = torch.optim.Optimizer
@@ -89,21 +91,19 @@ def extra_bytes(params: list[Param], world: int, in_rounds: bool) -> int:
 class Owners:
     """See Note [Owners]. All ranks take part in a step, even one that owns nothing."""
 
-    def __init__(
-        self, optimizer: Optimizer, queue: ProgramOrderQueue, ranks: dict[Param, int]
-    ) -> None:
-        self._optimizer, self._session = optimizer, queue.session
+    def __init__(self, optimizer: Optimizer, shards: Shards, ranks: dict[Param, int]) -> None:
+        self._optimizer, self._session = optimizer, shards.queue.session
         self._shards = {id(param.shard) for param in ranks}
         self._rounds: list[list[_Exchange]] = []
-        for owned in rounds_of(ranks, queue.session.routes.sharded.shards):
+        for owned in rounds_of(ranks, self._session.routes.sharded.shards):
             kinds: dict[object, list[list[Param]]] = defaultdict(lambda: [[] for _ in owned])  # noqa: B023
             for owner, own in enumerate(owned):
                 for param in own:
                     kinds[param.master_dtype, param.placement][owner].append(param)
-            self._rounds.append([_Exchange(queue, each) for each in kinds.values()])
+            self._rounds.append([_Exchange(shards, each) for each in kinds.values()])
 
     @contextlib.contextmanager
-    def stepping(self, original: Callable[..., Any], recorder: Recorder | None) -> Iterator[None]:
+    def stepping(self, original: Callable[..., Any], recorder: Recorder) -> Iterator[None]:
         """Around the optimizer's own step, whose groups have only what is left for it to do."""
         optimizer = self._optimizer
         arrived: _Wholes = {}
@@ -127,17 +127,16 @@ class Owners:
             self._session.fail(error)
             raise
 
-    def _step_in_rounds(self, recorder: Recorder | None) -> None:
+    def _step_in_rounds(self, recorder: Recorder) -> None:
         groups = enumerate(self._optimizer.param_groups)
         numbers = {id(shard): number for number, group in groups for shard in group["params"]}
         step = partial_step.Step(self._optimizer, counts=False)
 
         def take(arrived: _Wholes) -> dict[Param, torch.Tensor]:
-            members = defaultdict(list)
+            members: dict[int, list[torch.Tensor]] = defaultdict(list)
             for param in arrived:
-                members[numbers[id(param.shard)]].append(_shard(param))
-            timed = contextlib.nullcontext() if recorder is None else recorder.stepping()
-            with _lent(arrived, self._optimizer) as stepped, timed:
+                members[numbers[id(param.shard)]].append(param.stepped)
+            with _lent(arrived, self._optimizer) as stepped, recorder.stepping():
                 step.apply(members)
             return stepped
 
@@ -166,8 +165,9 @@ class Owners:
 class _Exchange:
     """Moves parameters of one dtype and placement between their shards and their owners."""
 
-    def __init__(self, queue: ProgramOrderQueue, owned: list[list[Param]]) -> None:
-        self._queue, route = queue, queue.session.routes.sharded
+    def __init__(self, shards: Shards, owned: list[list[Param]]) -> None:
+        self._queue, self._deltas = shards.queue, shards.deltas
+        route = shards.queue.session.routes.sharded
         self._params = [param for own in owned for param in own]
         self._own, first = owned[route.shard], self._params[0]
         self._dtype, self._device = dtype, device = first.master_dtype, first.device
@@ -184,27 +184,24 @@ class _Exchange:
         rows = layout.rank_major(row(self._own), [p.numel for p in self._own], route.shards)
         by_owner = [row(own).numel for own in owned]
         # The two ends: each has a copier, and the sizes of its buffer's parts.
-        self._spread = copier(row(self._params), [_shard(p).shape for p in self._params]), by_owner
+        self._spread = copier(row(self._params), [p.stepped.shape for p in self._params]), by_owner
         self._joined = (
             copier(rows, [param.shape for param in self._own]),
             [by_owner[route.shard]] * route.shards,
         )
         self._nbytes = sum(by_owner) * dtype.itemsize
-        self._names = repr(first.name) + f" and {len(self._params) - 1} more" * (
-            len(self._params) > 1
-        )
 
     def bring(self) -> Callable[[], _Wholes]:
         """Start the way to the owners. What it returns waits, and returns this rank's wholes."""
-        shards = list(map(_shard, self._params))
+        shards = [param.stepped for param in self._params]
         gradients = self._start([shard.grad for shard in shards], "gradients", inward=True)
         freed = self._params[0].placement == "parameters"
         weights = self._start(shards, "weights", inward=True) if freed else None
 
         def arrive() -> _Wholes:
             empty = functools.partial(unsharded.empty, dtype=self._dtype)
-            own = [empty(p) if freed else _to_step(p) for p in self._own]
-            graded = [None if _shard(p).grad is None else empty(p) for p in self._own]
+            own = [empty(p) if freed else self._to_step(p) for p in self._own]
+            graded = [None if p.stepped.grad is None else empty(p) for p in self._own]
             gradients(graded)
             if weights is not None:
                 weights(own)
@@ -215,11 +212,16 @@ class _Exchange:
     def give_back(self, stepped: dict[Param, torch.Tensor]) -> Callable[[], None]:
         """Start the way back. What it returns waits, and fills the shards."""
         arrive = self._start([stepped.pop(p) for p in self._own], "new weights", inward=False)
-        return functools.partial(arrive, list(map(_shard, self._params)))
+        return functools.partial(arrive, [param.stepped for param in self._params])
+
+    def _to_step(self, param: Param) -> torch.Tensor:
+        """The gather after the step adds a delta to the weights, also on the owner."""
+        weights = param.parameter.data
+        return weights if self._deltas.get(param) is None else weights.clone()
 
     def _start(self, sources: _Tensors, what: str, inward: bool) -> Callable[[_Tensors], None]:
         """Both buffers are the current stream's, which waits for the transfer before they go."""
-        ends = (self._spread, self._joined)[:: 1 if inward else -1]
+        ends = (self._spread, self._joined) if inward else (self._joined, self._spread)
         (packer, sent), (unpacker, received) = ends
         out, into = (
             torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
@@ -227,11 +229,10 @@ class _Exchange:
         )
         if out.numel():
             packer.pack(sources, out)
-        label = f"the {what} of {self._names}, {'to' if inward else 'from'} their owners"
+        label = f"{label_of(what, self._params)}, {'to' if inward else 'from'} their owners"
         among = self._queue.session.routes.sharded.among
         collective = Collective("all_to_all", out, into, splits=(sent, received), among=among)
-        work = FlatWork(self._queue.session, collective, label)
-        work.nbytes = self._nbytes  # The ranks compare it.
+        work = FlatWork(self._queue.session, collective, label, self._nbytes)
         self._queue.put(work)
 
         def arrive(targets: _Tensors) -> None:
@@ -241,12 +242,6 @@ class _Exchange:
                 unpacker.unpack(targets, into)
 
         return arrive
-
-
-def _to_step(param: Param) -> torch.Tensor:
-    """The gather after the step adds any change that is owed, also on the owner."""
-    weights = param.parameter.data
-    return weights if param.owed is None else weights.clone()
 
 
 def _finish(leaving: list[Callable[[], None]]) -> None:
@@ -259,15 +254,15 @@ def _lent(arrived: _Wholes, optimizer: Optimizer) -> Iterator[dict[Param, torch.
     """Within it the shards are those wholes. Afterwards, what it yields has their weights."""
     stepped: dict[Param, torch.Tensor] = {}
     with _torch.no_torch_function():
-        kept = {param: _swap(_shard(param), *arrived.pop(param)) for param in list(arrived)}
+        kept = {param: _swap(param.stepped, *arrived.pop(param)) for param in list(arrived)}
     try:
         yield stepped
     finally:
         with _torch.no_torch_function():
-            stepped |= {param: _swap(_shard(param), *own)[0] for param, own in kept.items()}
+            stepped |= {param: _swap(param.stepped, *own)[0] for param, own in kept.items()}
             for param, weights in stepped.items():
                 if param.placement == "optimizer" and not weights.is_set_to(param.parameter):
-                    _detach_state(partial_step.state_of(optimizer).get(param.shard, {}), param)
+                    _detach_state(state_of(optimizer).get(param.shard, {}), param)
 
 
 def _detach_state(state: dict[str, Any], param: Param) -> None:
@@ -288,11 +283,6 @@ def _swap(
     shard.grad, shard.data = None, weights
     shard.grad = gradient
     return before
-
-
-def _shard(param: Param) -> torch.Tensor:
-    assert param.shard is not None
-    return param.shard
 
 
 @contextlib.contextmanager

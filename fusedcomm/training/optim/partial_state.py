@@ -21,7 +21,7 @@ import torch
 from ...errors import FusedCommError
 from ...runtime.exiting import fail_if
 from ...runtime.program_order import ProgramOrderQueue
-from ...transport.control.detector import uncaught
+from ...transport.control.progress import uncaught
 from ...transport.peers import name_ranks
 
 _POST_SECONDS = 5.0  # How far a post may lag behind a transfer that its rank has made since.
@@ -141,12 +141,9 @@ class PartialStates:
             return
         for post in sorted(due):
             if missing := self._missing(post):
-                error = FusedCommError(
-                    f"rank {session.ranks[session.peers.rank]} has {post.subject} in step "
-                    f"{post.step}, and {name_ranks(missing)} did not. {_ADVICE}"
-                )
-                session.fail(error)
-                raise error
+                deed = f"rank {session.rank} has {post.subject} in step {post.step}"
+                message = f"{deed}, and {name_ranks(missing)} did not. {_ADVICE}"
+                session.raise_on_all(FusedCommError(message))
 
     def _expect(self, post: _Post, optimizer: torch.optim.Optimizer) -> None:
         if self._session.failure is not None or not self._missing(post):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
@@ -11,25 +10,19 @@ from typing import Any
 import torch
 
 from ... import _torch
-from ..params.gates import substitute
+from ...optimizers import INDEPENDENT, OWN_CLASS, own_class, state_of, writes_gradients
+from ...trees import substitute
+from .record import record_of
 
 Optimizer = torch.optim.Optimizer
 
-ELEMENTWISE = frozenset(
-    getattr(torch.optim, name)
-    for name in "SGD ASGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop".split()  # noqa: SIM905
-)
-"""Those that update each element from its own gradient and state. Subclasses may not."""
-INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon}
-declared: "weakref.WeakKeyDictionary[Optimizer, str | None]" = weakref.WeakKeyDictionary()
-"""Others that the program says are, with what a trial has against a step in parts, if anything."""
 _READS_STATE = frozenset(
     ("state", "state_dict", "load_state_dict", "add_param_group", "__reduce_ex__", "__getstate__")
 )
 _KEY = "_fusedcomm_finish"
 
 
-def why_whole(
+def why_not_in_parts(
     optimizer: Optimizer, original: Callable[..., Any], has_arguments: bool
 ) -> str | None:
     """Why this step cannot be taken in parts; None if it can. `original` is its `step`."""
@@ -45,14 +38,14 @@ def why_whole(
 
 
 def why_undivided(optimizer: Optimizer, original: Callable[..., Any]) -> str | None:
-    """Those reasons of `why_whole` that hold for every step, and on every rank."""
-    kind = own_class(optimizer)
-    if kind not in INDEPENDENT and optimizer not in declared:
+    """Those reasons of `why_not_in_parts` that hold for every step, and on every rank."""
+    kind, record = own_class(optimizer), record_of(optimizer)
+    if kind not in INDEPENDENT and not record.tried_in_parts:
         return (
             f"{kind.__name__} is not known to treat each parameter on its own. If it does, pass "
             f'declare={{{kind.__name__}: "per-parameter"}}'
         )
-    if flaw := declared.get(optimizer):
+    if flaw := record.flaw_in_parts:
         return f"{kind.__name__} cannot be stepped in parts: {flaw}"
     if not _is_own_step(original, kind):
         return "optimizer.step has been replaced"
@@ -66,15 +59,6 @@ def _is_own_step(step: Any, kind: type[Optimizer]) -> bool:
     return inner is kind.step or (released is not None and _is_own_step(released, kind))
 
 
-def writes_gradients(optimizer: Optimizer) -> bool:
-    """Whether its step may, as far as can be told before it is taken."""
-    return (
-        own_class(optimizer) not in INDEPENDENT
-        or getattr(optimizer, "grad_scale", None) is not None  # GradScaler's, if it is fused.
-        or any(group.get("nesterov") for group in optimizer.param_groups)
-    )
-
-
 def is_complete(optimizer: Optimizer) -> bool:
     """Whether it has the state and hooks of `Optimizer.__init__`, which many wrappers skip."""
     try:
@@ -84,13 +68,7 @@ def is_complete(optimizer: Optimizer) -> bool:
     return "state" in vars(optimizer)
 
 
-def state_of(optimizer: Optimizer) -> dict[Any, Any]:
-    """Without finishing a pending step. A wrapper may have it as a property."""
-    state: dict[Any, Any] = object.__getattribute__(optimizer, "state")
-    return state
-
-
-def stand_in(
+def copy_over(
     optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any] | None
 ) -> Optimizer:
     """An optimizer like this one, over other parameters."""
@@ -128,7 +106,7 @@ class Step:
     def __init__(self, optimizer: Optimizer, counts: bool = True) -> None:
         # The program may replace the state before we step, and a scheduler edits a tensor rate.
         self.settings = groups = [_settings(group) for group in optimizer.param_groups]
-        self._then = stand_in(optimizer, groups, state_of(optimizer))
+        self._then = copy_over(optimizer, groups, state_of(optimizer))
         self._foreign = type(self._then) not in INDEPENDENT
         self.state = self._then.state
         self.writes_gradients = writes_gradients(optimizer)
@@ -137,7 +115,7 @@ class Step:
                 type(self._then).step(optimizer)
 
     def apply(self, members: Mapping[int, list[torch.Tensor]]) -> None:
-        """Step these parameters, given by the number of their group. Call it unguarded."""
+        """Step these parameters, given by the number of their group. The gates must be open."""
         if not members:
             return
         then = self._then
@@ -146,7 +124,7 @@ class Step:
             groups = [{**_settings(own), "params": members.get(at, [])} for at, own in every]
         else:
             groups = [{**then.param_groups[at], "params": each} for at, each in members.items()]
-        stand_in(then, groups, then.state).step()
+        copy_over(then, groups, then.state).step()
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -161,29 +139,32 @@ class StateHolders:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.reached = True  # Whether the program may have been at the state since the last look.
+        self._reached = True  # Whether the program may have been at the state since the last look.
         self._hook = None
         if is_complete(optimizer):  # The step of no other is ever deferred.
             self._note_loaded(optimizer)
             self._hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
+
+    def note_reached(self) -> None:
+        self._reached = True
 
     def close(self) -> None:
         if self._hook is not None:
             self._hook.remove()
 
     def any(self, optimizer: Optimizer) -> bool:
-        """Call it with no step pending."""
+        """Whether the program holds any. Call it with no step deferred."""
         counts = _references(vars(optimizer), self._loaded)
         if any(held > free for held, free in zip(counts, _UNHELD)):
             return True
-        if self.reached:  # Looking for aliases is too slow for every step.
+        if self._reached:  # Looking for aliases is too slow for every step.
             owns = vars(optimizer)["state"].values()
             tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
             # A view always has an alias, and some optimizers keep views of their temporaries.
             bases = (v for v in tensors if id(v) not in self._loaded and _torch.base(v) is None)
             # Only a local parameter has sparse state, and its step is never put off.
-            self.reached = any(_torch.has_alias(v) for v in bases if not v.is_sparse)
-        return self.reached
+            self._reached = any(_torch.has_alias(v) for v in bases if not v.is_sparse)
+        return self._reached
 
     def _note_loaded(self, optimizer: Optimizer) -> None:
         owns = (own for own in vars(optimizer)["state"].values() if isinstance(own, dict))
@@ -217,11 +198,6 @@ def release_state(optimizer: Optimizer) -> None:
     vars(optimizer).pop(_KEY, None)
 
 
-def own_class(optimizer: Optimizer) -> type[Optimizer]:
-    own: type[Optimizer] = vars(type(optimizer)).get("_fusedcomm_own", type(optimizer))
-    return own
-
-
 @functools.cache
 def _watched(kind: Any) -> type[Optimizer]:
     def get(self: Optimizer, name: str) -> Any:
@@ -229,4 +205,4 @@ def _watched(kind: Any) -> type[Optimizer]:
             finish()
         return object.__getattribute__(self, name)
 
-    return type(kind.__name__, (kind,), {"__getattribute__": get, "_fusedcomm_own": kind})
+    return type(kind.__name__, (kind,), {"__getattribute__": get, OWN_CLASS: kind})

@@ -1,19 +1,20 @@
 """Decides how an optimizer's work may be divided: by elements, by parameters, or not at all.
 
 One that is known or declared to be elementwise steps flat shards. Any other gets whole parameters,
-by `owners.py`. Only if owners cannot serve it does one that merely looks elementwise get shards.
+by `owners`. Only if owners cannot serve it does one that merely looks elementwise get shards.
 """
 
 import inspect
-import weakref
 from collections.abc import Container, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from ...errors import InputError
+from ...optimizers import ELEMENTWISE, INDEPENDENT, own_class
 from ...planning.placement import nearest
-from . import partial_step
+from . import partial_step, record
+from .record import record_of
 from .trials import Flaw, Trial
 
 Optimizer = torch.optim.Optimizer
@@ -22,9 +23,6 @@ _WAYS = ("elementwise", "per-parameter")
 _INCOMPLETE = "its constructor does not call that of torch's Optimizer, or its state is a property"
 _COMMUNICATES = "it makes collectives of its own, which expect whole parameters on every rank"
 _SLACK = 0.02  # For a declared one, which may round otherwise when it batches other matrices.
-_declared: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
-owned: "weakref.WeakKeyDictionary[Optimizer, bool]" = weakref.WeakKeyDictionary()
-"""Whether it has owners. Decided for its first sharded parameters, and kept for later ones."""
 
 
 def declare(
@@ -33,7 +31,7 @@ def declare(
     """Forget what was known of them, unless they are `taken` by another model, and note `given`."""
     if not isinstance(given := {} if given is None else given, Mapping):
         raise InputError(f"declare: expected a dict by optimizer or by class, got {given!r}")
-    keys = {each: (each, partial_step.own_class(each)) for each in optimizers}
+    keys = {each: (each, own_class(each)) for each in optimizers}
     for key, way in given.items():
         if not any(key in own for own in keys.values()):
             name = getattr(key, "__name__", type(key).__name__)
@@ -45,38 +43,38 @@ def declare(
             )
     for optimizer, own in keys.items():
         if optimizer not in taken:
-            for table in (_declared, owned, partial_step.declared):
-                table.pop(optimizer, None)
+            record.forget(optimizer)
         if ways := [given[key] for key in own if key in given]:
-            _declared[optimizer] = ways[0]
+            record.note(optimizer, declared=ways[0])
 
 
 def check_parts(optimizer: Optimizer, ids: Container[int]) -> None:
     """If it is declared, find out whether its step may be taken in parts."""
-    if optimizer not in _declared or partial_step.own_class(optimizer) in partial_step.INDEPENDENT:
-        return
+    if record_of(optimizer).declared and own_class(optimizer) not in INDEPENDENT:
+        record.note(optimizer, tried_in_parts=True, flaw_in_parts=_flaw_in_parts(optimizer, ids))
+
+
+def _flaw_in_parts(optimizer: Optimizer, ids: Container[int]) -> str | None:
     if not partial_step.is_complete(optimizer):
-        partial_step.declared[optimizer] = _INCOMPLETE
-        return
-    trial = Trial(optimizer, ids)
-    if trial.examples and trial.communicates():
-        partial_step.declared[optimizer] = _COMMUNICATES
-        return
-    flaw = trial.in_parts() if trial.examples else None
+        return _INCOMPLETE
+    if not (trial := Trial(optimizer, ids)).examples:
+        return None
+    if trial.communicates():
+        return _COMMUNICATES
+    flaw = trial.in_parts()
     if flaw and flaw.shown and (coupled := trial.apart(_SLACK)) and coupled.shown:
         flaw = coupled
-    partial_step.declared[optimizer] = flaw.why if flaw and flaw.shown else None
+    return flaw.why if flaw and flaw.shown else None
 
 
 def check(optimizer: Optimizer, sharded: Container[int]) -> None:
-    """Refuse it unless the parameters with these ids can be sharded. `owned` then says how."""
-    kind, way = partial_step.own_class(optimizer), _declared.get(optimizer)
+    """Refuse it unless the parameters with these ids can be sharded. Its record then says how."""
+    kind, (way, decided, *_) = own_class(optimizer), record_of(optimizer)
     if not (trial := Trial(optimizer, sharded)).examples:
         return
-    if kind in partial_step.ELEMENTWISE or (
-        kind in partial_step.INDEPENDENT and way != "elementwise"
-    ):
-        owned.setdefault(optimizer, way == "per-parameter" or kind not in partial_step.ELEMENTWISE)
+    if kind in ELEMENTWISE or (kind in INDEPENDENT and way != "elementwise"):
+        if decided is None:
+            record.note(optimizer, has_owners=way == "per-parameter" or kind not in ELEMENTWISE)
         return
     if not partial_step.is_complete(optimizer):
         _refuse(optimizer, Flaw(_INCOMPLETE, True))
@@ -89,13 +87,13 @@ def check(optimizer: Optimizer, sharded: Container[int]) -> None:
     if trial.communicates():
         _refuse(optimizer, Flaw(_COMMUNICATES, True))
 
-    has_owners = owned.get(optimizer, way != "elementwise")
+    has_owners = way != "elementwise" if decided is None else decided
     flaw = _why_no_owners(optimizer, trial) if has_owners else trial.on_halves()
-    if flaw and way is None and optimizer not in owned and not trial.on_halves():
+    if flaw and way is None and decided is None and not trial.on_halves():
         flaw, has_owners = None, False
     if flaw and (flaw.shown or way is None):
         _refuse(optimizer, flaw)
-    owned[optimizer] = has_owners
+    record.note(optimizer, has_owners=has_owners)
 
 
 def check_flat(optimizer: Optimizer, parameters: Mapping[int, torch.Tensor]) -> None:
@@ -104,7 +102,7 @@ def check_flat(optimizer: Optimizer, parameters: Mapping[int, torch.Tensor]) -> 
         {**group, "params": [parameters[id(e)] for e in group["params"] if id(e) in parameters]}
         for group in optimizer.param_groups
     ]
-    whole = partial_step.stand_in(optimizer, groups, None)
+    whole = partial_step.copy_over(optimizer, groups, None)
     if flaw := Trial(whole, set(map(id, parameters.values()))).on_halves():
         raise InputError(f"this optimizer state is in flat shards, but {flaw.why}")
 
@@ -112,16 +110,16 @@ def check_flat(optimizer: Optimizer, parameters: Mapping[int, torch.Tensor]) -> 
 def describe(optimizers: list[Optimizer]) -> list[tuple[str, str]]:
     """What must be the same on every rank, since it decides which transfers a step makes."""
     ways = [
-        partial_step.own_class(each).__name__ + ", declared" * (each in _declared)
+        own_class(each).__name__ + ", declared" * bool(record_of(each).declared)
         for each in optimizers
-        if owned.get(each)
+        if record_of(each).has_owners
     ]
     return [("the optimizers with owners", str(ways))]
 
 
 def mode_switches(optimizer: Optimizer) -> list[str]:
     """Its `train` and `eval`, if it has such and they may move the weights."""
-    kind = partial_step.own_class(optimizer)
+    kind = own_class(optimizer)
     names = [name for name in ("train", "eval") if inspect.isfunction(getattr(kind, name, None))]
     return names if names and _outside_step(kind) else []
 
@@ -129,9 +127,9 @@ def mode_switches(optimizer: Optimizer) -> list[str]:
 def _why_no_owners(optimizer: Optimizer, trial: Trial) -> Flaw | None:
     if any(isinstance(each, Optimizer) for each in vars(optimizer).values()):
         return Flaw("it is not elementwise, and wraps another optimizer", True)
-    if flaw := trial.apart(_SLACK if optimizer in _declared else 0.0):
+    if flaw := trial.apart(_SLACK if record_of(optimizer).declared else 0.0):
         return flaw
-    if method := _outside_step(partial_step.own_class(optimizer)):
+    if method := _outside_step(own_class(optimizer)):
         return Flaw(f"its {method}() may need whole parameters and state outside step()", False)
     return None
 
@@ -154,7 +152,7 @@ def _outside_step(kind: type[Optimizer]) -> str | None:
 
 
 def _refuse(optimizer: Optimizer, flaw: Flaw) -> NoReturn:
-    name, way = partial_step.own_class(optimizer).__name__, _declared.get(optimizer)
+    name, way = own_class(optimizer).__name__, record_of(optimizer).declared
     advice = 'Use shard="none" for its parameters.'
     if flaw.why == _INCOMPLETE:
         advice += " If it only passes calls on, give fc.parallelize the optimizer that it wraps."

@@ -10,28 +10,18 @@ import torch
 
 from ... import _torch
 from ...errors import FusedCommError, InputError
-from ..autotune.times import Recorder
+from ...optimizers import is_per_element, state_of, tensors_of
 from ..comm.sharing import share
 from ..params import unsharded
-from ..params.param import Param, tensors_of
+from ..params.param import Param
 from ..params.shards import Shards
-from . import partial_step, rules
+from ..schedule.recorder import Recorder
+from . import record, rules
 from .owners import Owners, deal
 from .partial_state import PartialStateDict
 
 Optimizer = torch.optim.Optimizer
-# State of torch's optimizers that is one number per parameter, whatever the parameter's shape.
-_SCALARS = ("step", "eta", "mu", "mu_product")
 _MARK, _OWNERS = "fusedcomm_shard", "fusedcomm_owners"
-
-
-def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
-    """Whether this entry of a parameter's state has a value for each of its elements."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.shape == shape
-        and (bool(shape) or key not in _SCALARS)
-    )
 
 
 def _is_misordered(value: torch.Tensor, param: Param) -> bool:
@@ -139,7 +129,7 @@ class ShardedOptimizer:
         for added in filter(None, (sharded.get(id(each)) for each in tensors_of(optimizer))):
             if added in seen:
                 raise InputError(f"{added.name!r} is in more than one parameter group")
-        if rules.owned.get(optimizer):
+        if record.record_of(optimizer).has_owners:
             found = (by_shard.get(id(e)) or sharded.get(id(e)) for e in tensors_of(optimizer))
             self.owners |= deal(list(filter(None, found)), self._place[1], self.owners)
         for group in optimizer.param_groups:
@@ -158,7 +148,7 @@ class ShardedOptimizer:
         self._watch_state()
 
     def stepping(
-        self, original: Callable[..., Any], recorder: Recorder | None
+        self, original: Callable[..., Any], recorder: Recorder
     ) -> contextlib.AbstractContextManager[None]:
         """Around each step of the optimizer."""
         if not self.owners:
@@ -166,12 +156,15 @@ class ShardedOptimizer:
         if self._stepping is None:
             with _torch.no_torch_function():
                 ranks = {param: self.owners[param] for param in filter(None, self.members)}
-                self._stepping = Owners(self.optimizer, self._shards.queue, ranks)
+                self._stepping = Owners(self.optimizer, self._shards, ranks)
         return self._stepping.stepping(original, recorder)
+
+    def note_mode(self, name: str) -> None:
+        self.mode = name
 
     def refresh(self) -> None:
         """The program may have edited the groups by hand, or replaced the state."""
-        state = partial_step.state_of(self.optimizer)
+        state = state_of(self.optimizer)
         if self._known != list(map(id, tensors_of(self.optimizer))):
             self.convert()
         elif type(state) is not _State and self._replaced:
@@ -205,7 +198,7 @@ class ShardedOptimizer:
             return dict(share(self._shards.queue, param.device, own, self.owners[param], what))
         shape = param.shard.shape
         joined = {
-            key: self._shards.join(param, own[key])
+            key: self._shards.unshard(param, own[key])
             for key in sorted(own, key=str)
             if is_per_element(key, own[key], shape)
         }
@@ -237,7 +230,7 @@ class ShardedOptimizer:
                 )
 
     def _watch_state(self) -> None:
-        state = partial_step.state_of(self.optimizer)
+        state = state_of(self.optimizer)
         if self._replaced:
             state = state if type(state) is _State else _State(dict, state)
             state.replaced, state.cut = self._replaced, self.own_part
@@ -348,7 +341,7 @@ class ShardedOptimizer:
         self.mode = None
         if self._loading is not None and self._loading != self.owners:
             self.owners, self._stepping = self._loading, None
-            rules.owned[self.optimizer] = bool(self.owners)
+            record.note(self.optimizer, has_owners=bool(self.owners))
         self._watch_state()
 
     def as_own(self, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Steps copies of an optimizer on small tensors, whole and divided, and compares the updates.
 
 No trial can prove that a division is harmless. What slips through still shows if the settings come
-to differ among the ranks: see `agreement.py`.
+to differ among the ranks: see Note [Fingerprints].
 """
 
 import contextlib
 import copy
 import inspect
 import math
-import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _torch
-from ..params.param import numbers_of
-from . import overrides, partial_step
+from ...optimizers import numbers_of, state_of
+from . import overrides, partial_step, record
 
 Optimizer = torch.optim.Optimizer
 _Cut = Callable[[int, torch.Tensor], torch.Tensor | None]  # Of the example with that number.
@@ -38,18 +37,6 @@ class _Size(NamedTuple):
 # Some change their ways after a warm-up, and some skip a step that has an infinity.
 _SMALL = _Size(64, 120), _Size(64, 2, overflows=True)
 _LARGE = _Size(1 << 17, 4)  # Above the sizes from which optimizers factor or quantize their state.
-# By optimizer, the keys of its groups that its step adds, and those that are only a record: they
-# came out differently when divided, though the weights did not.
-_keys: "weakref.WeakKeyDictionary[Optimizer, tuple[set[str], set[str]]]" = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """The numbers in a group that steer its step, and so must be alike on all ranks."""
-    made, logged = _keys.get(optimizer, (set(), set()))
-    numbers = numbers_of(group).items()
-    return {k: v for k, v in numbers if (k in optimizer.defaults or k in made) and k not in logged}
 
 
 class _NoCollectives(_torch.DispatchMode):
@@ -68,7 +55,7 @@ class Trial:
     """On tensors shaped like those of its parameters that have the given ids."""
 
     def __init__(self, optimizer: Optimizer, ids: Container[int]) -> None:
-        self._optimizer, self._state = optimizer, partial_step.state_of(optimizer)
+        self._optimizer, self._state = optimizer, state_of(optimizer)
         self._groups: _Settings = []
         self.examples: list[tuple[int, torch.Tensor]] = []  # With the number of each one's group.
         seen: Counter[str] = Counter()
@@ -112,7 +99,7 @@ class Trial:
         return self._compare(why, _SMALL, cuts, slack=slack)
 
     def in_parts(self) -> Flaw | None:
-        """As `deferred.Step` takes a step."""
+        """As `partial_step.Step` takes a step."""
         why = "it counts its steps in a place that all parameters share, or keeps a gradient"
         return self._compare(why, _SMALL[:1], [lambda _, draw: draw], step=_step_in_parts)
 
@@ -159,15 +146,18 @@ class Trial:
 
     def _note_keys(self, settings: _Settings, divided: list[_Settings]) -> str | None:
         """Returns a key that differs only in the third of `divided`, which had no parameters."""
-        made, logged = _keys.setdefault(self._optimizer, (set(), set()))
+        known, stalled = record.record_of(self._optimizer), []
+        added, logged = set(known.added_keys), set(known.logged_keys)
         for number, (before, after) in enumerate(zip(self._groups, settings)):
-            made |= after.keys() - before.keys()
+            added |= after.keys() - before.keys()
             for key, value in after.items():
                 same = [each[number].get(key) == value for each in divided]
                 if same == [True, True, False] and key not in logged:
-                    return key
-                logged.update(() if all(same) else [key])
-        return None
+                    stalled.append(key)
+                elif not all(same):
+                    logged.add(key)
+        record.note(self._optimizer, added_keys=frozenset(added), logged_keys=frozenset(logged))
+        return next(iter(stalled), None)
 
     def _draw(self, size: _Size, device: torch.device) -> list[torch.Tensor]:
         """For each example, its weights and then its gradients."""
@@ -215,7 +205,7 @@ class Trial:
         groups = [{**copy.deepcopy(group), "params": []} for group in self._groups]
         for group in groups:  # A warm-up may start from a rate of zero, which would hide all.
             group |= {"lr": 0.1} if isinstance(group.get("lr"), (int, float)) else {}
-        trial = partial_step.stand_in(self._optimizer, groups, None)
+        trial = partial_step.copy_over(self._optimizer, groups, None)
         shared = {id(self._optimizer.param_groups): groups, id(self._state): vars(trial)["state"]}
         shared |= {id(each): each for each in shared.values()}
         own = {key: value for key, value in vars(trial).items() if "hooks" not in key}

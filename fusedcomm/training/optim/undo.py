@@ -6,15 +6,15 @@ those may never come. So what such a part overwrites is copied first, and put ba
 stop, along with the settings that the step found. The copies go as soon as the last average is
 there.
 
-That needs a wire whose host knows what has arrived. On NCCL the host queues steps behind transfers
-that have yet to run, and an aborted one lets them run on what it leaves. Nothing can be put back
-then, and `in_doubt` says so. Nor can a step that an exception has cut short, within one optimizer
-or between two.
+That needs a backend whose host knows what has arrived. On NCCL the host queues steps behind
+transfers that have yet to run, and an aborted one lets them run on what it leaves. Nothing can be
+put back then, and `in_doubt` says so. Nor can a step that an exception has cut short, within one
+optimizer or between two.
 """
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ _Group = dict[str, Any]
 
 
 class Undo:
-    """See Note [Whole steps]. Call it unguarded."""
+    """Copies what a deferred step overwrites, and knows whether a step has been cut short."""
 
     def __init__(self, session: Session, device: torch.device) -> None:
         self.dropped = False  # Whether a step whose call has returned will never be taken.
@@ -83,6 +83,13 @@ class Undo:
             raise
         self._stepped[id(optimizer)] = self._session.step
         self._unfinished = self._halfway = False
+
+    def apply(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Let an optimizer work. If it raises, `stepping` stays set."""
+        self.stepping = True
+        result = step(*args, **kwargs)
+        self.stepping = False
+        return result
 
     def clear(self) -> None:
         """Drop all doubt: a load has replaced the state, or the program has been told."""

@@ -12,16 +12,14 @@ use seen at all, as from a C++ extension that takes its address.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from ... import _torch
 from ..._torch import no_torch_function
-
-if TYPE_CHECKING:
-    from .param import Param
+from ...trees import substitute, tensors_in
 
 KEY = "_fusedcomm_param"
 """While a parameter is gated, its attribute of this name is its `Param`."""
@@ -29,8 +27,8 @@ KEY = "_fusedcomm_param"
 _GET_GRAD, _SET_GRAD = torch.Tensor.grad.__get__, torch.Tensor.grad.__set__  # type: ignore[union-attr]
 GET_DATA, SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
-# Unlike `.data`, these let us see that a stand-in was written.
-_ON_STAND_INS = {GET_DATA: torch.Tensor.detach, SET_DATA: torch.Tensor.copy_}
+# Unlike `.data`, these let us see that an alias was written.
+_ON_ALIASES = {GET_DATA: torch.Tensor.detach, SET_DATA: torch.Tensor.copy_}
 
 
 def accessors(properties: str, methods: str) -> frozenset[Any]:
@@ -54,6 +52,8 @@ PASSIVE = accessors(
 
 
 class Gated(nn.Parameter):
+    """The class of a parameter whose uses go to its `AccessHandler` first."""
+
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,29 +64,29 @@ class Gated(nn.Parameter):
         # Most calls have only tensors and numbers, all by position.
         flat = not kwargs and _SIMPLE.issuperset(map(type, args))
         # Another thread may open a gate at any moment, so each is read just once.
-        found = map(param_of, args if flat else tensors_in((args, kwargs)))
+        found = map(attached, args if flat else tensors_in((args, kwargs)))
         params = list(dict.fromkeys(filter(None, found)))
         if params and func == _GET_GRAD:
-            return params[0].keeper.get_grad(params[0])
+            return params[0].handler.get_grad(params[0])
         if params and func == _SET_GRAD:
-            return params[0].keeper.set_grad(params[0], args[1])
-        stand_ins: dict[int, torch.Tensor] = {}
-        keepers = dict.fromkeys([param.keeper for param in params])  # There may be two models.
-        for keeper in keepers:
-            stand_ins |= keeper.use([param for param in params if param.keeper is keeper], func)
-        if not stand_ins:
+            return params[0].handler.set_grad(params[0], args[1])
+        aliases: dict[int, torch.Tensor] = {}
+        handlers = dict.fromkeys([param.handler for param in params])  # There may be two models.
+        for handler in handlers:
+            aliases |= handler.use([param for param in params if param.handler is handler], func)
+        if not aliases:
             return _call_plainly(func, types, args, kwargs)
         if flat:
-            args = [stand_ins.get(id(each), each) for each in args]
+            args = [aliases.get(id(each), each) for each in args]
         else:
-            args, kwargs = substitute((args, kwargs), lambda each: stand_ins.get(id(each), each))
-        func = _ON_STAND_INS.get(func, func)
-        if len(stand_ins) == len(params):
+            args, kwargs = substitute((args, kwargs), lambda each: aliases.get(id(each), each))
+        func = _ON_ALIASES.get(func, func)
+        if len(aliases) == len(params):
             result = func(*args, **kwargs)
         else:
             result = _call_plainly(func, types, args, kwargs)
-        for keeper in keepers:
-            keeper.used(result)
+        for handler in handlers:
+            handler.used(result)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -112,11 +112,11 @@ _torch.keep_out_of_graphs(Gated)
 
 
 class Watch(_torch.DispatchMode):
-    """See Note [Unseen reads]."""
+    """Reports gated parameters that reach an operator. See Note [Unseen reads]."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, on_unseen: Callable[["Param"], None]) -> None:
+    def __init__(self, on_unseen: Callable[[Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_unseen = on_unseen
 
@@ -126,7 +126,7 @@ class Watch(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        gated = list(filter(None, map(param_of, tensors_in((args, kwargs)))))
+        gated = list(filter(None, map(attached, tensors_in((args, kwargs)))))
         for param in gated:
             self._on_unseen(param)
         if not gated:
@@ -136,39 +136,21 @@ class Watch(_torch.DispatchMode):
 
 
 @contextlib.contextmanager
-def opened(params: list["Param"]) -> Iterator[None]:
-    """For one call of a graph, whatever their states. Their weights must be there."""
+def opened(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Make them plain for one call of a compiled graph. Their weights must be there."""
     try:
-        for param in params:
-            param.parameter.__class__ = nn.Parameter
+        for parameter in parameters:
+            parameter.__class__ = nn.Parameter
         yield
     finally:
-        for param in params:
-            if param.gated:
-                param.parameter.__class__ = Gated
+        for parameter in parameters:
+            if KEY in parameter.__dict__:
+                parameter.__class__ = Gated
 
 
-def param_of(tensor: object) -> "Param | None":
-    """None unless it is gated."""
+def attached(tensor: object) -> Any:
+    """What a gated parameter has under `KEY`, and None for anything else."""
     return tensor.__dict__.get(KEY) if type(tensor) is Gated else None
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, torch.Tensor):
-            yield item
-        elif isinstance(item, (list, tuple, dict)) and item:
-            yield from tensors_in(item)
-
-
-def substitute(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)([substitute(item, replace) for item in value])
-    if type(value) is dict:
-        return {key: substitute(item, replace) for key, item in value.items()}
-    return value
 
 
 def _call_plainly(func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 A parameter of n elements has a 1-D shard of ceil(n / world) on each rank, in row-major order and
 padded with zeros. No plan changes that, so plans can be swapped and state can be saved.
 
-Placed as "parameters", a parameter's shards are the truth. Placed as "optimizer", its whole is:
+Placed as "parameters", a parameter's shards are the truth. Placed as "optimizer", its full copy is:
 each step cuts the shards from it afresh, so edits to the weights are never lost.
 """
 
@@ -20,13 +20,14 @@ from ..._torch import no_torch_function
 from ...buffers import layout
 from ...buffers.copier import Copier, precompile
 from ...buffers.overlap import overlapping_pairs
-from ...codecs.int8 import blocks
+from ...codecs.deltas import Deltas
 from ...errors import FusedCommError, InputError
 from ...runtime.program_order import ProgramOrderQueue
 from ...transport import alignment
 from ...transport.collective import Collective
-from ..comm.reduce import TensorGuard
+from ...trees import tensors_in
 from . import gates, unsharded
+from .guard import TensorGuard
 from .param import Param
 
 _STALE = (
@@ -43,7 +44,7 @@ class Sealed(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (gates.GET_DATA, gates.SET_DATA):  # No version counter sees through these.
             raise FusedCommError(_STALE)
-        sealed = [each for each in gates.tensors_in((args, kwargs or {})) if type(each) is cls]
+        sealed = [each for each in tensors_in((args, kwargs or {})) if type(each) is cls]
         with no_torch_function():
             before = list(map(_torch.version, sealed))
             result = func(*args, **(kwargs or {}))
@@ -61,25 +62,25 @@ class _Block(NamedTuple):
     params: list[Param]
     flat: torch.Tensor
     cutter: Copier
-    like: TensorGuard
+    guard: TensorGuard
     addresses: list[int]  # Of the shards. A step that assigns to `.data` moves one out of `flat`.
 
 
 class Shards:
-    """Call it unguarded."""
+    """Owns the shards of one model. Call it under `no_torch_function`."""
 
     def __init__(
-        self, queue: ProgramOrderQueue, device: torch.device, sends_changes: Callable[[Param], bool]
+        self, queue: ProgramOrderQueue, device: torch.device, has_delta: Callable[[Param], bool]
     ) -> None:
-        self.queue, self._device, self._sends_changes = queue, device, sends_changes
+        """`has_delta` tells whose new weights travel as a change. See Note [Deltas]."""
+        self.queue, self._device, self._has_delta = queue, device, has_delta
         route = queue.session.routes.sharded
         self._rank, self._world, self._among = route.shard, route.shards, route.among
         self.ids: set[int] = set()
+        self.deltas = Deltas()
         self._blocks: list[_Block] = []
         self._copies: list[nn.Parameter] = []
         self._versions: list[int] = []
-        self._owing: list[torch.Tensor] = []  # Shards, and what each owes. See Note [Owed].
-        self._owed: list[torch.Tensor] = []
 
     def add(self, params: list[Param]) -> None:
         """Give them shards. One that has a shard keeps that object, since optimizers hold it."""
@@ -97,15 +98,11 @@ class Shards:
             sizes = list(map(self._size, members))
             row = layout.in_order(layout.whole(sizes), alignment.line_numel(dtype, self._device))
             flat = torch.zeros(row.numel, dtype=dtype, device=self._device)
-            coded = self._sends_changes(members[0])
             for index, _, length, offset in row.segments:
                 if index >= 0:
                     self._give(param := members[index], flat[offset : offset + length])
-                    if coded and not blocks.is_exact(param.shape, self._world):
-                        param.owed = torch.zeros(length, dtype=torch.float32, device=self._device)
-                        assert param.shard is not None
-                        self._owed.append(param.owed)
-                        self._owing.append(param.shard)
+                    if self._has_delta(param):
+                        self.deltas.track(param, param.stepped)
             rows = layout.rank_major(row, [param.numel for param in members], self._world)
             own = rows.window(self._rank * row.numel, (self._rank + 1) * row.numel)
             shapes, dtypes = [param.shape for param in members], [dtype] * len(members)
@@ -119,12 +116,19 @@ class Shards:
 
     def remove(self, param: Param) -> None:
         self.ids.discard(id(param.shard))
-        param.shard = param.owed = None
+        self.deltas.forget(param)
+        param.shard = None
 
     def forget_copies(self) -> None:
         """They share their memory, so those that stay must be added anew."""
+        for block in self._blocks:
+            for param in block.params:
+                self.deltas.forget(param)
         self._blocks, self._copies, self._versions = [], [], []
-        self._owing, self._owed = [], []
+
+    def reconnect(self, queue: ProgramOrderQueue) -> None:
+        """Gather through another queue, after the first has stopped."""
+        self.queue = queue
 
     def check_unedited(self) -> None:
         """An edit through an alias, such as `detach()`, shows only here."""
@@ -138,23 +142,13 @@ class Shards:
         with no_torch_function():
             self.check_unedited()
             self._refresh()
-            with torch.no_grad():
-                before = _torch.foreach_mul(self._owing, 1.0) if self._owing else ()
         for shard in self._copies if unsealed else ():
             shard.__class__ = nn.Parameter
         try:
-            yield
-            if before:
-                with no_torch_function(), torch.no_grad():
-                    _torch.foreach_add_(before, self._owing, alpha=-1)
-                    _torch.foreach_add_(self._owed, before, alpha=-1)
+            with self.deltas.stepping():
+                yield
         finally:
             self._seal(classes=unsealed)
-
-    def forget_owed(self) -> None:
-        """The weights have been replaced."""
-        if self._owed:
-            _torch.foreach_zero_(self._owed)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's shard of any tensor, as a copy on our device."""
@@ -164,20 +158,20 @@ class Shards:
         shard[: len(own)] = own
         return shard
 
-    def gather(self, own: torch.Tensor, label: str) -> torch.Tensor:
-        """One row for every shard."""
-        rows = own.new_empty(self._world, len(own))
-        collective = Collective("all_gather", own.detach().contiguous(), rows, among=self._among)
-        self.queue.start(collective, label)()
-        return rows
+    def fill(self, param: Param, whole: torch.Tensor) -> None:
+        """Set its shard from all its weights."""
+        param.stepped.data.copy_(self.cut(whole))
 
-    def join(self, param: Param, shard: torch.Tensor) -> torch.Tensor:
-        """The whole of its weights, gradient or state. The ranks must have met.
+    def unshard(self, param: Param, shard: torch.Tensor | None = None) -> torch.Tensor:
+        """All-gather its weights, or its gradient or state from a `shard`. Call it after a barrier.
 
         All three are laid out alike, or a fused step would mix the elements up.
         """
-        rows = self.gather(shard, f"the gather of the whole of {param.name!r}")
-        whole = unsharded.empty(param, shard.dtype)
+        own = (param.stepped if shard is None else shard).detach().contiguous()
+        rows = own.new_empty(self._world, len(own))
+        collective = Collective("all_gather", own, rows, among=self._among)
+        self.queue.start(collective, f"the gather of the whole of {param.name!r}")()
+        whole = unsharded.empty(param, own.dtype)
         return whole.copy_(rows.view(-1)[: param.numel].view(param.shape))
 
     def _size(self, param: Param) -> int:
@@ -193,17 +187,16 @@ class Shards:
         vars(param.shard).update({k: v for k, v in vars(param.parameter).items() if k != gates.KEY})
 
     def _refresh(self) -> None:
-        for params, flat, cutter, like, addresses in self._blocks:
+        for params, flat, cutter, guard, addresses in self._blocks:
             tensors: list[torch.Tensor | None] = [param.parameter for param in params]
-            checked = like.check(tensors)
+            checked = guard.check(tensors)
             if checked is not None and len(set(checked.addresses)) < len(params):
                 check_apart(params)
             if addresses == _addresses(params):
                 cutter.pack(tensors, flat, checked=checked)
                 continue
             for param in params:
-                assert param.shard is not None
-                param.shard.detach().copy_(self.cut(param.parameter))
+                param.stepped.detach().copy_(self.cut(param.parameter))
 
     def _seal(self, classes: bool = True) -> None:
         with no_torch_function():

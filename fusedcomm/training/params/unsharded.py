@@ -1,15 +1,15 @@
-"""Sharded weights while they are whole: their memory, and what autograd keeps of them.
+"""Sharded weights while they are unsharded: their memory, and what autograd keeps of them.
 
-Note [Stand-ins]
+Note [Aliases]
 A parameter placed as "parameters" stays gated, with its shape but no memory. Each call that uses it
-is given a stand-in, which has the gathered values and passes its gradient on to the parameter.
+is given an alias, which has the all-gathered values and passes its gradient on to the parameter.
 Freeing is only dropping our reference, so a view that the program keeps stays valid. What autograd
-saves of a stand-in is replaced by a token, and gathered again when backward asks for it.
+saves of an alias is replaced by a token, and all-gathered again when backward asks for it.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,72 +17,100 @@ import torch
 from ... import _torch
 from ..._torch import no_torch_function
 from ...transport import streams
-from .gates import param_of
-from .param import ALL_GATHERING, SHARDED, Param
+from .param import ALL_GATHERING, SHARDED, Param, param_of
+
+
+@dataclass(slots=True)
+class _Memory:
+    tensor: torch.Tensor
+    owner: object  # The stream that allocated it,
+    users: set[object] = field(default_factory=set)  # and those that have used it.
 
 
 class UnshardedWeights:
+    """Allocates and frees the targets of all-gathers, and counts their bytes."""
+
     def __init__(self, device: torch.device) -> None:
         self.has_streams = streams.runtime(device) is not None
         self.nbytes = 0
         self.peak_bytes = 0
-        self.alive: dict[Param, object] = {}  # With the stream that allocated each.
-        self.by_address: dict[int, Param] = {}  # But for spares, which no token may stand for.
+        self.alive: dict[Param, _Memory] = {}
         self.spares: dict[Param, None] = {}  # Oldest first. See Note [Lifetimes].
         self.spare_bytes = 0
+        self._by_address: dict[int, Param] = {}  # But for spares, which no token may stand for.
+        self._pinned: list[torch.Tensor] = []
 
     def allocate(self, param: Param) -> None:
-        param.whole, param.state = empty(param), ALL_GATHERING
-        self.alive[param] = streams.current(param.device) if self.has_streams else None
-        self.by_address[param.whole.data_ptr()] = param
+        owner = streams.current(param.device) if self.has_streams else None
+        self.alive[param] = memory = _Memory(empty(param), owner)
+        param.become(ALL_GATHERING)
+        self._by_address[memory.tensor.data_ptr()] = param
         self.nbytes += param.nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
+    def get(self, param: Param) -> torch.Tensor | None:
+        memory = self.alive.get(param)
+        return None if memory is None else memory.tensor
+
+    def use(self, param: Param, stream: object) -> torch.Tensor:
+        """Its weights, for the current stream, which has waited for them."""
+        memory = self.alive[param]
+        if stream is not None and stream != memory.owner and stream not in memory.users:
+            streams.lend(memory.tensor)  # A view of it may outlast `free`.
+        memory.users.add(stream)
+        return memory.tensor
+
+    def pin(self, tensors: list[torch.Tensor]) -> None:
+        """Keep them until `unpin`, for a kernel that has been given only their addresses."""
+        self._pinned += tensors
+
+    def unpin(self) -> None:
+        self._pinned = []
+
     def retire(self, param: Param) -> None:
         """Make it a spare."""
-        if param.whole is not None and param not in self.spares:
-            del self.by_address[param.whole.data_ptr()]
+        if param in self.alive and param not in self.spares:
+            del self._by_address[self.alive[param].tensor.data_ptr()]
             self.spares[param] = None
             self.spare_bytes += param.nbytes
 
     def revive(self, param: Param) -> None:
         """If it is a spare, it is in use again."""
-        if param in self.spares and param.whole is not None:
-            self.by_address[param.whole.data_ptr()] = param
+        if param in self.spares:
+            self._by_address[self.alive[param].tensor.data_ptr()] = param
             del self.spares[param]
             self.spare_bytes -= param.nbytes
 
     def behind(self, result: object) -> Param | None:
-        """The parameter whose whole this result of a call, or the first of several, views."""
+        """The parameter whose weights this result of a call, or the first of several, views."""
         tensor = result[0] if isinstance(result, (tuple, list)) and result else result
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
             return None
         if tensor.is_nested or _torch.in_transform():
             return None
-        return self.by_address.get(tensor.untyped_storage().data_ptr())
+        return self._by_address.get(tensor.untyped_storage().data_ptr())
 
     def free(self, param: Param) -> None:
         """The stream that allocated it may reuse the memory at once, so that one waits first."""
-        if param.whole is None:
+        if param not in self.alive:
             return
         self.revive(param)
-        owner = self.alive.pop(param)
-        if owner is not None and param.users != {owner}:
-            events = [streams.record(param.device, stream) for stream in param.users - {owner}]
+        memory = self.alive.pop(param)
+        if (owner := memory.owner) is not None and memory.users != {owner}:
+            events = [streams.record(param.device, stream) for stream in memory.users - {owner}]
             with streams.on(param.device, owner):
                 streams.wait(param.device, events)
-                if param.arrival is not None and not param.users:
+                if param.arrival is not None and not memory.users:
                     param.arrival.wait()
-        del self.by_address[param.whole.data_ptr()]
+        del self._by_address[memory.tensor.data_ptr()]
         self.nbytes -= param.nbytes
-        param.whole, param.arrival, param.state = None, None, SHARDED
-        param.users.clear()
+        param.expect(SHARDED, None)
 
     def saved_tensor_hooks(
         self, use: Callable[[Param], torch.Tensor], own: set[Param]
     ) -> torch.autograd.graph.saved_tensors_hooks:
-        """See Note [Stand-ins]. `use` returns one of `own` whole."""
-        by_address, dtypes = self.by_address, {param.dtype for param in own}
+        """Hooks that save tokens for `own`, which `use` all-gathers. See Note [Aliases]."""
+        by_address, dtypes = self._by_address, {param.dtype for param in own}
         only_dtype = dtypes if len(dtypes) == 1 else set()
 
         @_torch.never_compiled
@@ -115,7 +143,7 @@ def _unpack(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 
 def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
-    """The parameter, if this is autocast's copy of its stand-in, or a view of that."""
+    """The parameter, if this is autocast's copy of its alias, or a view of that."""
     base = _torch.base(tensor)
     base = tensor if base is None else base
     node: Any = base.grad_fn
@@ -140,9 +168,9 @@ class _Token:
 
     def __call__(self) -> torch.Tensor:
         with _torch.outside_modes():
-            whole = self.use(self.param)
-            whole = whole if self.dtype == whole.dtype else whole.to(self.dtype)
-            return whole.detach() if self.view is None else whole.as_strided(*self.view)
+            weights = self.use(self.param)
+            weights = weights if self.dtype == weights.dtype else weights.to(self.dtype)
+            return weights.detach() if self.view is None else weights.as_strided(*self.view)
 
 
 @dataclass(slots=True)
@@ -162,7 +190,7 @@ class _Kept:
 
 
 def empty(param: Param, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Memory for the whole of it."""
+    """Memory for it, unsharded."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return empty(param, dtype)
@@ -171,21 +199,21 @@ def empty(param: Param, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 def like(param: Param) -> torch.Tensor:
-    """The whole of it, with no memory."""
+    """A tensor on the meta device with its shape and strides."""
     return torch.empty_strided(param.shape, param.strides, dtype=param.dtype, device="meta")
 
 
-def stand_in(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Call it unguarded. It shares the parameter's version counter, so a write to it shows."""
+def alias_of(parameter: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """See Note [Aliases]. It shares the parameter's version counter, so a write to it shows."""
     recorded = parameter.requires_grad and torch.is_grad_enabled()
     alias = parameter.view_as(parameter) if recorded else parameter.detach()
-    alias.data = whole
+    alias.data = weights
     return alias
 
 
 @contextlib.contextmanager
-def lent(params: list[Param], wholes: list[torch.Tensor]) -> Iterator[None]:
-    """Within it, the parameters themselves have the gathered values: a graph takes no stand-ins.
+def lent(params: list[Param], tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Within it, the parameters themselves have the gathered values: a graph takes no aliases.
 
     They are hollow again by the time of backward, so what autograd saves of one is an alias.
     """
@@ -198,8 +226,8 @@ def lent(params: list[Param], wholes: list[torch.Tensor]) -> Iterator[None]:
 
     try:
         with no_torch_function():
-            for param in reversed(params):  # From now on only the parameter holds its whole.
-                param.parameter.data = wholes.pop()
+            for param in reversed(params):  # From now on only the parameter holds its weights.
+                param.parameter.data = tensors.pop()
         with _torch.internal_saved_tensor_hooks(pack_alias, unpack):
             yield
     finally:
@@ -213,7 +241,6 @@ def _keep(tensor: torch.Tensor) -> _Kept:
 
 
 def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
-    """Call it unguarded."""
     if parameter.is_meta:  # `.data` cannot change a tensor's type of device.
         real = type(parameter)(data, parameter.requires_grad)
         vars(real).update(vars(parameter))
@@ -223,5 +250,6 @@ def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
 
 
 def empty_out(param: Param) -> None:
+    """Free the weights of a parameter that has a shard. Call it under `no_torch_function`."""
     set_data(param.parameter, param.hollow())
     param.become(SHARDED)

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Sequence
 
 from ... import _torch
 from ..params.param import Param
+from .readiness import Readiness
 
 
 class Absences:
-    """See Note [Absences]. Call it inside backward, unguarded."""
+    """Finds the gradients that a backward will not compute. Call it inside that backward."""
 
-    def __init__(self) -> None:
+    def __init__(self, readiness: Readiness) -> None:
+        self._readiness = readiness
         self.lasts: set[Param] = set()  # The gradient that each reduction waits for longest.
         self._fired: dict[Param, None] = {}  # In this observed backward, in order.
         self._order: list[Param] = []
@@ -59,7 +61,7 @@ class Absences:
         for param in self._order:
             if not self._is_absent(param):
                 before = param
-            elif before is None or before.fired >= before.firings:
+            elif before is None or self._readiness.is_final(before):
                 due.append(param)
             else:
                 self._after.setdefault(before, []).append(param)
@@ -70,7 +72,8 @@ class Absences:
         return self._after.pop(param, []) if self._after else []
 
     def _is_absent(self, param: Param) -> bool:
-        return not param.fired and param not in self._hidden and not _comes(param)
+        fired = self._readiness.fired[param.index]
+        return not fired and param not in self._hidden and not _comes(param)
 
 
 def _comes(param: Param) -> bool:

@@ -2,8 +2,8 @@
 
 Note [Merged order]
 Which weights a pass uses, in which order and how often may depend on its data. The plan is made for
-one order that covers every observed pass of every rank. A weight is whole there from its first use
-to its last in any of them. Where a loop over several weights varies, those within the innermost
+one order that covers every observed pass of every rank. A weight is unsharded there from its first
+use to its last in any of them. Where a loop over several weights varies, those within the innermost
 module that covers the loop become one layer. A weight that no pass has used, such as an idle
 expert, gets a place beside its siblings.
 """
@@ -74,13 +74,32 @@ class UsageLog:
 
     def __init__(self) -> None:
         self.trace: Trace | None = None  # Of the pass under way.
-        self.containers: Collection[str] = ()  # The names of module lists and the like.
+        self._containers: Collection[str] = ()
         self.continued = False
-        self.standalone = False  # Whether backward has followed a call outside the model's pass.
+        self._standalone = False  # Whether backward has followed a call outside the model's pass.
         self._traces: dict[str, None] = {}
         self._counts: dict[int, tuple[int, int]] = {}  # The fewest uses and the most.
         self._backward: dict[int, int] = defaultdict(int)
         self._checksum = 0  # Of all that the forward passes have done, in order.
+
+    def name_containers(self, names: Collection[str]) -> None:
+        """The names of module lists and the like, whose children run in no fixed order."""
+        self._containers = names
+
+    def begin_trace(self) -> None:
+        self.trace = Trace()
+
+    def note_continued(self) -> None:
+        """A submodule is called after the model, as part of its pass."""
+        if self.trace is not None:
+            self.trace.continued = self.continued = True
+
+    def note_standalone(self, with_gradients: bool) -> None:
+        """A submodule is called outside the model's pass."""
+        self._standalone |= with_gradients
+
+    def abandon_trace(self) -> None:
+        self.trace = None
 
     def end_trace(self) -> None:
         if self.trace is not None and self.trace.layers:
@@ -107,12 +126,12 @@ class UsageLog:
             return UNKNOWN
         peers, subject = queue.session.peers, "the uses of sharded weights"
         rows = [[*self._counts.get(p.index, (0, 0)), self._backward[p.index]] for p in params]
-        records: list[Any] = [[list(self._traces), rows, self.standalone]]
+        records: list[Any] = [[list(self._traces), rows, self._standalone]]
         checksums = queue.barrier(f"a checksum of {subject}", self._checksum, gather=True).value
         differ = len(set(checksums)) > 1
         if differ:
             share = max(_MOST_TRACES // peers.world, 1)
-            own = [list(self._traces)[:share], rows, self.standalone]
+            own = [list(self._traces)[:share], rows, self._standalone]
             own_turn = peers.rank < _MOST_TRACES
             records = queue.barrier(subject, own if own_turn else None, gather=True).value
             records = list(filter(None, records))
@@ -127,7 +146,7 @@ class UsageLog:
             if max(regathered) and not max(most):
                 recomputed.add(param)
         traces = list(map(Trace.load, texts))
-        usage = _merge(traces, params, self.containers)
+        usage = _merge(traces, params, self._containers)
         varies = differ or len(traces) > 1 or len(usual) < len(params)
         return usage._replace(
             usual=usual,

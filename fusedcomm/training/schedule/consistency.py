@@ -1,9 +1,9 @@
-"""Checks that the ranks are still in step, by a stamp that rides along with one reduction.
+"""Checks that the ranks are still in step, by a fingerprint that rides along with one reduction.
 
-Note [Stamps]
-The wire can only add. So each bit b travels as the pair (b, 1 - b), and the ranks agree on it just
-if one of the two sums is zero. That holds in any dtype and at any scale, and a rank that has run
-out of batches abstains with zeros. Every rank sees the same sums, so all draw the same verdict.
+Note [Fingerprints]
+A reduction can only add. So each bit b travels as the pair (b, 1 - b), and the ranks agree on it
+just if one of the two sums is zero. That holds in any dtype and at any scale, and a rank that has
+run out of batches abstains with zeros. Every rank sees the same sums, so all draw the same verdict.
 The sums are read once they have reached the host anyway: on a GPU, that is a step or so later.
 """
 
@@ -12,30 +12,28 @@ import threading
 import warnings
 import zlib
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence, Set
+from typing import NamedTuple
 
 import torch
 
+from ...buffers.bits import checksum
 from ...errors import MismatchError
 from ...runtime.program_order import IN_STEP, ProgramOrderQueue
 from ...transport import streams
-from ..optim.trials import settings_of
+from ..comm.reduce import Reduce, ReduceWork
 from ..params.param import Param
-
-if TYPE_CHECKING:
-    from ..comm.reduce import Reduce, Reducing
+from .join import JoinLog
 
 _BITS = 16  # Of each field: a difference slips through one check in 65,536.
-_FIELDS = ("path", "steps", "passes", "settings", "wishes")
+_FIELDS = ("path", "steps", "passes", "settings", "votes")
 _HEAD = 2 * _BITS * len(_FIELDS)
 _PAIRS = [
     bytes((octet >> bit & 1) ^ flip for bit in range(8) for flip in (0, 1)) for octet in range(256)
 ]
 # Every eighth step has the digests of a few parameters: half of them, or 16 if that is less.
 _STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 8, 2, 16
-_WISH_STEPS = 4  # Wishes are heard this often and this late, so that the host need not wait.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_VOTE_STEPS = 4  # Votes are heard this often and this late, so that the host need not wait.
 _MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
 
 
@@ -43,45 +41,49 @@ class _Field(NamedTuple):
     """What one digest is of."""
 
     params: list[Param]
-    place: int | None = None  # Which of their shards, or None for the wholes.
+    place: int | None = None  # Which of their shards, or None for the replicated weights.
 
 
 class _Sent(NamedTuple):
-    work: "Reducing"
+    work: ReduceWork
     size: int
     step: int
     digested: Sequence[_Field]
 
 
 class ConsistencyCheck:
-    """See Note [Stamps]."""
+    """Makes this rank's fingerprints, and judges their sums. See Note [Fingerprints]."""
 
     def __init__(
-        self, queue: ProgramOrderQueue, optimizers: list[torch.optim.Optimizer], drift: str
+        self,
+        queue: ProgramOrderQueue,
+        join: JoinLog,
+        settings: Callable[[Set[int]], object],
+        drift: str,
     ) -> None:
+        """`settings` gives the hyperparameters of the groups that step tensors with these ids."""
         self.size = _HEAD
-        self.trace = 0  # Of the uses of sharded weights.
-        self.passes = 0  # Forward passes that a backward could follow.
         self.steps = 0  # Of the optimizers, each counted once after a backward.
-        self.wishes = 0  # Bits, which need not agree. See Note [Wishes].
-        self.abstains = False
-        self._queue, self._optimizers, self._drift = queue, optimizers, drift
+        self._passes = 0  # Forward passes that a backward could follow.
+        self._noted = self._trace = 0  # Checksums of the notes since the last backward, and before.
+        self._votes = 0  # Bits, which need not agree. See Note [Votes].
+        self._queue, self._join, self._settings, self._drift = queue, join, settings, drift
         self._lock = threading.Lock()
-        self._stamps = 0
+        self._count = 0
         self._cut: list[_Field] = []
         self._turns: list[list[_Field]] = []
         self._alike_at: dict[tuple[Param, int | None], int] = {}
         self._sent: deque[_Sent] = deque()
         self._said: set[str] = set()
-        self._wishing: deque[_Sent] = deque(maxlen=2)
+        self._ballots: deque[_Sent] = deque(maxlen=2)
 
     def cover(self, params: list[Param]) -> None:
         """Weights that are only in shards have digests only if there are replicas of those."""
         alike = [param for param in params if param.placement != "local"]
-        self.shared = {id(p.parameter if p.shard is None else p.shard) for p in alike}
+        self.shared = {id(p.stepped) for p in alike}
         """The ids of what optimizers hold of those."""
-        self.wishes = 0
-        self._wishing.clear()
+        self._votes = 0
+        self._ballots.clear()
         self._sharded = any(param.shard is not None for param in params)
         wanted = self._drift != "off" and self._queue.session.peers.world > 1
         route = self._queue.session.routes.sharded
@@ -89,7 +91,7 @@ class ConsistencyCheck:
         # A shard has a field for each of its places, in which the ranks of other places abstain.
         self._place = route.shard
         # A step makes these of each rank's own part, which would hide that one rank has edited
-        # them. So they are in every stamp.
+        # them. So they are in every fingerprint.
         cut = [p for p in alike if wanted and _is_recut(p)]
         groups = min(len(cut), _MOST_AT_ONCE)
         self._cut = [_Field(cut[group::groups]) for group in range(groups)]
@@ -104,14 +106,35 @@ class ConsistencyCheck:
         self._turns = [fields[turn::turns] for turn in range(turns)]
         self.size = _HEAD + 2 * _BITS * (groups + len(self._turns[0]))
 
-    def stamp(self, rows: torch.Tensor) -> None:
+    def note(self, deed: str) -> None:
+        """Record something that every rank must do alike. The next fingerprint covers it."""
+        self._noted = zlib.crc32(deed.encode(), self._noted)
+
+    def count_pass(self) -> None:
+        self._passes += 1
+
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def vote(self, bits: int) -> None:
+        self._votes = bits
+
+    def begin_backward(self) -> None:
+        self._trace, self._noted = self._noted, 0
+
+    def restart_counts(self) -> None:
+        """The ranks have been made alike after different numbers of steps."""
+        self.steps = self._passes = self._noted = 0
+
+    def fingerprint(self, rows: torch.Tensor) -> None:
         """Fill each row, on the current stream. The weights are those of before this step."""
-        self._stamps = self._queue.session.step + 1  # The first steps of shards have none.
-        if self.abstains:
+        self._count = self._queue.session.step + 1  # The first steps of shards have none.
+        if self._join.listening:
             rows.zero_()
             return
-        path = hash((self._queue.history, self.trace))
-        fields = path, self.steps, self.passes, self._settings(), self.wishes
+        path = hash((self._queue.history, self._trace))
+        settings = zlib.crc32(repr(self._settings(self.shared)).encode())
+        fields = path, self.steps, self._passes, settings, self._votes
         octets = struct.pack(f"<{len(fields)}H", *[field & 0xFFFF for field in fields])
         digested = self._due()
         pairs = bytearray().join([_PAIRS[octet] for octet in octets])
@@ -125,22 +148,22 @@ class ConsistencyCheck:
             ones = (sums * _MIXER).unsqueeze(1).bitwise_right_shift(places).bitwise_and_(1)
             rows[:, _HEAD : _HEAD + 2 * ones.numel()] *= torch.stack([ones, 1 - ones], 2).view(-1)
 
-    def expect(self, operation: "Reduce") -> None:
+    def expect(self, operation: Reduce) -> None:
         assert operation.work is not None
-        sent = _Sent(operation.work, operation.extra, self._stamps, self._due())
+        sent = _Sent(operation.work, operation.extra, self._count, self._due())
         self._sent.append(sent)
-        if not sent.step % _WISH_STEPS:
-            self._wishing.append(sent)
+        if not sent.step % _VOTE_STEPS:
+            self._ballots.append(sent)
 
-    def wished(self) -> int | None:
+    def tally(self) -> int | None:
         """After a backward: the bits that any rank has set, or None if they are not due."""
-        if not self._wishing or self._wishing[0].step != self._stamps - _WISH_STEPS:
+        if not self._ballots or self._ballots[0].step != self._count - _VOTE_STEPS:
             return None
-        work, size, *_ = self._wishing[0]
-        return _wishes_in(work.read_trailer()[-size:])
+        work, size, *_ = self._ballots[0]
+        return _votes_in(work.read_trailer()[-size:])
 
     def check(self, wait: bool = False) -> None:
-        """Of the stamps that have arrived; with `wait`, of all. It launches nothing."""
+        """Of the fingerprints that have arrived; with `wait`, of all. It launches nothing."""
         while (sent := self._next(wait)) is not None:
             work, size, step, digested = sent
             sums = work.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
@@ -201,32 +224,21 @@ class ConsistencyCheck:
             warnings.warn(f"fusedcomm: {message} {advice}", stacklevel=2)
 
     def _stop(self, message: str) -> None:
-        error = MismatchError(message)
-        self._queue.session.fail(error)
-        raise error
+        self._queue.session.raise_on_all(MismatchError(message))
 
     def _due(self) -> list[_Field]:
-        turn, between = divmod(self._stamps, _STEPS_APART)
+        turn, between = divmod(self._count, _STEPS_APART)
         return self._cut + ([] if between else self._turns[(turn - 1) % len(self._turns)])
 
-    def _settings(self) -> int:
-        settings = [
-            settings_of(optimizer, group)
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            if not self.shared.isdisjoint(map(id, group["params"]))
-        ]
-        return zlib.crc32(repr(settings).encode())
 
-
-def _wishes_in(sums: list[float]) -> int:
+def _votes_in(sums: list[float]) -> int:
     """The bits that any rank has set."""
     ones = sums[_HEAD - 2 * _BITS : _HEAD : 2]
     return sum(1 << bit for bit, one in enumerate(ones) if one)
 
 
 def _is_recut(param: Param) -> bool:
-    """Whether each step cuts its shards from the whole, which all ranks must then have alike."""
+    """Whether each step cuts its shards from the full copy, which all ranks must have alike."""
     return param.placement == "optimizer" and param.shard is not None and not param.renormed
 
 
@@ -234,17 +246,9 @@ def _checksums(fields: list[_Field]) -> torch.Tensor:
     """One for each, in few launches: the tensors' own are added up as columns of a table."""
     depth = max(len(field.params) for field in fields)
     sums = [
-        [_checksum(p.parameter if place is None or p.shard is None else p.shard) for p in params]
+        [checksum(p.parameter if place is None or p.shard is None else p.shard) for p in params]
         for params, place in fields
     ]
     zero = [torch.zeros_like(sums[0][0])] if depth > 1 else []
     table = torch.stack([each for own in sums for each in own + zero * (depth - len(own))])
     return table.view(-1, depth).sum(1, dtype=torch.int64)
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The wrapping sum of its bits, which is exact in any order and so in any layout."""
-    values = tensor.detach()
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    bits = values.view(_INTEGERS[values.itemsize])
-    return bits.sum(dtype=bits.dtype)

@@ -1,11 +1,12 @@
-"""Decides how long each sharded weight stays whole under a plan. It launches nothing.
+"""Decides how long each sharded weight stays unsharded under a plan. It launches nothing.
 
 Note [Lifetimes]
 Ranks may use a weight a different number of times, or not at all, so forward counts no uses. It has
 a frontier: the furthest layer of the plan that a use, or the end of a module's call, has reached. A
-weight is whole until the frontier is past its last layer. It is then a spare, which goes as soon as
-a gather needs the room, but serves until then for a use that the first steps did not show. What is
-launched follows from the frontier alone, so it is the same on all ranks at the end of each call.
+weight is unsharded until the frontier is past its last layer. It is then a spare, which goes as
+soon as a gather needs the room, but serves until then for a use that the first steps did not show.
+What is launched follows from the frontier alone, so it is the same on all ranks at the end of each
+call.
 
 Backward does count, for a weight that this rank has used as often as in the first steps. Any other
 is done with once backward is at a weight that forward had left before it came to that one.
@@ -30,7 +31,7 @@ class ForwardUses:
         self.first: dict[Param, int] = {}  # On a clock that ticks with each use.
         self.last: dict[Param, int] = {}
         self.ungraphed: set[Param] = set()  # Used without a graph, as by a reentrant checkpoint.
-        self.unseen: set[Param] = set()  # Whole inside fc.gathered, where no use shows.
+        self.unseen: set[Param] = set()  # Unsharded inside fc.gathered, where no use shows.
         self.spent = False  # Whether a backward has come since.
         self._clock = 0
 
@@ -45,9 +46,9 @@ class ForwardUses:
 
 
 class Lifetimes:
-    """See Note [Lifetimes]."""
+    """Tells which weights a pass may still use. See Note [Lifetimes]."""
 
-    def __init__(self, wholes: UnshardedWeights, backward: PassSchedule) -> None:
+    def __init__(self, unsharded: UnshardedWeights, backward: PassSchedule) -> None:
         self.usage = UNKNOWN
         self.uses = ForwardUses()
         self.frontier = -1
@@ -55,7 +56,7 @@ class Lifetimes:
         self.revived: dict[Param, None] = {}  # Used after their time, and so kept for backward.
         self.complete: set[Param] = set()  # Those that this backward has done with.
         self.unusual: set[Param] = set()  # Those whose uses this backward cannot count.
-        self._wholes, self._backward = wholes, backward
+        self._unsharded, self._backward = unsharded, backward
         self._absent: list[Param] = []  # Not used by this rank, in the plan's order.
 
     def follow(self, plan: Plan | None, usage: Usage, params: list[Param]) -> None:
@@ -87,6 +88,12 @@ class Lifetimes:
         self.frontier, self.keeping = -1, keeping
         self.revived = {param: None for param in self.revived if param.state is not SHARDED}
 
+    def note_unseen(self, params: Iterable[Param], begins: bool = False) -> None:
+        """They are used inside fc.gathered. A pass that `begins` after a backward counts anew."""
+        if begins and self.uses.spent:
+            self.uses = ForwardUses()
+        self.uses.unseen.update(params)
+
     def first_needed(self, start: int, stop: int) -> list[Param]:
         """The weights of those layers."""
         return [param for layer in self._needed_at[start:stop] for param in layer]
@@ -96,7 +103,7 @@ class Lifetimes:
         for released in self._released_at[self.frontier + 1 : layer + 1]:
             for param in released:
                 if param.state is not SHARDED and not self.is_kept(param):
-                    self._wholes.retire(param)
+                    self._unsharded.retire(param)
         self.frontier = layer
 
     def is_due(self, param: Param) -> bool:
@@ -104,14 +111,14 @@ class Lifetimes:
         return self._release[param] > self.frontier or self.is_kept(param)
 
     def is_kept(self, param: Param) -> bool:
-        """Whether it stays whole from this forward pass until backward."""
+        """Whether it stays unsharded from this forward pass until backward."""
         needed = self.usage.backward.get(param, 1) > 0 and param not in self._backward.gathers
         return self.keeping and (needed or param in self.revived)
 
     def revive(self, params: Iterable[Param]) -> None:
         """Backward will want a weight that is used after its time before the plan regathers it."""
         for param in params:
-            self._wholes.revive(param)
+            self._unsharded.revive(param)
             if not self.is_due(param):
                 self.revived[param] = None
 
@@ -160,7 +167,7 @@ class Lifetimes:
             # A checkpoint recomputes forwards, so a use says nothing of those that have had none.
             done += [
                 each
-                for each in self._wholes.alive
+                for each in self._unsharded.alive
                 if each in self.unusual
                 and uses.first.get(each, 0) > now
                 and (by_gradient or self._backward.uses[each])

@@ -18,15 +18,22 @@ from torch import nn
 
 from ... import _torch
 from ...buffers import checks
-from ...collectives.buckets import Bucket, Traits, plan_buckets, run_buckets
+from ...buffers.bits import SAME_SIZED_INTEGER
+from ...collectives.buckets import Bucket, Traits, plan_buckets
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.work import FlatWork
 from ...transport import streams
 from ...transport.collective import Collective
-from ..options import Options
+from ..comm.sharing import broadcast
 from .join import JoinLog
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+class BufferPolicy(NamedTuple):
+    """When buffers are made alike."""
+
+    at_start: bool
+    in_forward: bool
+    overlaps: bool  # Whether gradients may still be in flight as a pass begins.
 
 
 class _Piece(NamedTuple):
@@ -36,19 +43,6 @@ class _Piece(NamedTuple):
     work: FlatWork
 
 
-def broadcast(queue: ProgramOrderQueue, tensors: list[torch.Tensor], source: int = 0) -> None:
-    """Autograd is not told: BatchNorm saves its statistics, but never reads them."""
-    peers = queue.session.peers
-    if peers.world > 1:
-        tensors = [tensor.data for tensor in tensors]
-        buckets = plan_buckets(_traits(tensors), None)
-        wires = {bucket.device: queue for bucket in buckets}
-        own = peers.rank == source
-        run_buckets(
-            buckets, tensors, wires, "broadcast", world=peers.world, root=source, is_source=own
-        )
-
-
 class BufferSync:
     """Syncs the buffers of a model, or of each model in a container. See Note [Buffers]."""
 
@@ -56,19 +50,19 @@ class BufferSync:
         self,
         model: nn.Module,
         queue: ProgramOrderQueue,
-        joining: JoinLog,
-        options: Options,
+        join: JoinLog,
+        policy: BufferPolicy,
         is_local: Callable[[str], bool],
     ) -> None:
-        self._joining = joining
-        self._whole = _Buffers(model, "", queue, options, is_local)
+        self._join = join
+        self._whole = _Buffers(model, "", queue, policy, is_local)
         self._members = {
-            module: _Buffers(module, name, queue, options, is_local)
+            module: _Buffers(module, name, queue, policy, is_local)
             for name, module in _models_in(model, "")
             if module is not model
         }
         self._parts = [self._whole]
-        self._broadcasts = options.broadcast_buffers
+        self._broadcasts = policy.at_start
 
     @property
     def members(self) -> list[nn.Module]:
@@ -99,13 +93,13 @@ class BufferSync:
             if not (module.training and torch.is_grad_enabled()):
                 part.before_evaluation()
                 continue
-            if part.look(modules if part is self._whole else None) and self._joining.active:
-                self._joining.announce("the buffers", always=True)
-                self.share(self._joining.source)
-            part.before_training(syncing, shared=self._joining.active)
+            if part.look(modules if part is self._whole else None) and self._join.active:
+                self._join.poll("the buffers")
+                self.share(self._join.source)
+            part.before_training(syncing, shared=self._join.active)
 
     def send_snapshot(self) -> None:
-        for part in () if self._joining.active else self._parts:
+        for part in () if self._join.active else self._parts:
             part.send_snapshot()
 
     def take_snapshot(self) -> None:
@@ -137,13 +131,13 @@ class _Buffers:
         model: nn.Module,
         name: str,
         queue: ProgramOrderQueue,
-        options: Options,
+        policy: BufferPolicy,
         is_local: Callable[[str], bool],
     ) -> None:
         self._model, self._name, self._queue, self._is_local = model, name, queue, is_local
         self._rank = queue.session.peers.rank
-        self._wanted = options.forward_sync_buffers and queue.session.peers.world > 1
-        self._overlaps = options.overlap_forward
+        self._wanted = policy.in_forward and queue.session.peers.world > 1
+        self._overlaps = policy.overlaps
         self._pieces: list[_Piece] = []
         self._edited = False  # Since the snapshot, as far as was seen when it was taken.
         # None until a pass without gradients. Then whether that began from rank 0's buffers.
@@ -202,7 +196,7 @@ class _Buffers:
             return
         self._versions = _versions(buffers)
         self._pieces, self._covered, self._edited = [], True, False
-        for bucket in plan_buckets(self._traits, None):
+        for bucket in plan_buckets(self._traits):
             own = _packed(bucket, buffers)
             received = torch.empty_like(own) if self._rank else own
             work = FlatWork(self._queue.session, Collective("broadcast", received), "the buffers")
@@ -237,7 +231,7 @@ class _Buffers:
         return any(
             not _packed(bucket, buffers).view(torch.uint8).equal(own.view(torch.uint8))
             for bucket, own, *_ in self._pieces
-            if streams.runtime(bucket.device) is None
+            if streams.runtime(bucket.ranges.device) is None
         )
 
     def _share_unless_evaluated(self) -> None:
@@ -261,10 +255,10 @@ class _Buffers:
             work.wait()
             for each in (own, received):  # Backward made them, perhaps on another stream.
                 streams.lend(each)
-            bits = _BITS[bucket.dtype.itemsize]
+            bits = SAME_SIZED_INTEGER[own.itemsize]
             now = _packed(bucket, buffers).view(bits)
             merged = torch.where(now == own.view(bits), received.view(bits), now)
-            bucket.copier.unpack([buffers[i] for i in bucket.indices], merged.view(bucket.dtype))
+            bucket.exact.packer.unpack([buffers[i] for i in bucket.indices], merged.view(own.dtype))
 
     def _agreed_buffers(self) -> list[torch.Tensor]:
         """A rank whose buffers have changed in size sends nothing until it knows that all have."""
@@ -297,8 +291,9 @@ def _holders(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Mod
 
 
 def _packed(bucket: Bucket, buffers: list[torch.Tensor]) -> torch.Tensor:
-    flat = torch.empty(bucket.copier.layout.numel, dtype=bucket.dtype, device=bucket.device)
-    bucket.copier.pack([buffers[index] for index in bucket.indices], flat)
+    packer = bucket.exact.packer
+    flat = bucket.ranges.empty((packer.layout.numel,), bucket.ranges.dtype)
+    packer.pack([buffers[index] for index in bucket.indices], flat)
     return flat
 
 

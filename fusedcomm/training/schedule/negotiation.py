@@ -114,5 +114,4 @@ class Negotiation:
             for kind, indices, place in asked.values()
         )
         where = by_value(places, (session.ranks[at] for at in asked))
-        session.fail(error := MismatchError(f"the ranks are out of step: {where}. {IN_STEP}"))
-        raise error
+        session.raise_on_all(MismatchError(f"the ranks are out of step: {where}. {IN_STEP}"))

@@ -1,43 +1,52 @@
-"""Sorts a plan's operations into the passes of a step."""
+"""Sorts a plan's operations into the passes of a step, and keeps each pass's place among them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...planning.plan import Plan
-from ..comm.reduce import Gather, Range, Reduce, plain_buckets
+from ..comm.buckets import Range, plain_buckets
+from ..comm.gather import Gather
+from ..comm.reduce import Reduce
 from ..params.param import Param
 
 
 class PassSchedule:
-    """The operations of one pass, and how far it has got."""
+    """The operations of one forward or backward pass, and how far it has got."""
 
     def __init__(self, purpose: str) -> None:
-        self.purpose = purpose
+        self.purpose = purpose  # Which pass it is, in words for labels and errors.
         self.uses: Counter[Param] = Counter()
         self.follow([])
 
     def follow(self, operations: Sequence[Gather | Reduce]) -> None:
+        """Take up the operations of a new plan."""
         self.operations = operations
         self.restart()
-        self.gathers: dict[Param, list[int]] = {}
+        self.gathers: dict[Param, list[int]] = {}  # The positions of each one's.
         self.reductions: dict[Param, list[int]] = {}
         for position, operation in enumerate(operations):
             positions = self.gathers if isinstance(operation, Gather) else self.reductions
             for param in operation.params:
                 positions.setdefault(param, []).append(position)
 
-    def restart(self) -> None:
-        self.next = 0
-        self.short = -1, 0  # The gather that did not fit, and the bytes that it needs.
+    def restart(self, purpose: str | None = None) -> None:
+        self.next, self.purpose = 0, purpose or self.purpose
         self.uses.clear()
+
+    def advance(self, launch: Callable[[Gather | Reduce, int], bool]) -> None:
+        """Offer each operation in turn with its position, until one has to wait."""
+        while self.next < len(self.operations) and launch(self.operations[self.next], self.next):
+            self.next += 1
 
 
 class Sorted(NamedTuple):
+    """The buckets of a step."""
+
     after_step: list[list[Range]]  # Gathers of weights that are placed as "optimizer".
     forward: list[list[Range]]
     backward: list[tuple[bool, list[Range]]]  # With whether each is a regather.
-    held: int  # See Note [Held].
+    last: int  # The position of the first that waits for the end. See Note [Last reduction].
 
 
 def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: bool) -> Sorted:
@@ -62,7 +71,7 @@ def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: b
         backward.append((False, ranges))
         if ranges[0].param.placement == "optimizer":
             after_step.append(ranges)
-    if not early:  # Whole parameters wait for the end, and must not hold up sharded weights.
+    if not early:  # Other parameters wait for the end, and must not hold up sharded weights.
         backward.sort(key=lambda entry: entry[1][0].param.placement != "parameters")
 
     first = next((param for param in (*listed, *rest) if param in reduced or param in rest), None)

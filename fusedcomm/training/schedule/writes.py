@@ -1,33 +1,31 @@
 """Notices writes to gathered weights. The shards never get them, so they would be lost.
 
-Most show in the parameter's version counter, which its stand-ins and their views share. One through
+Most show in the parameter's version counter, which its aliases and their views share. One through
 the `.data` of a view, through numpy or by a kernel shows only in the values. So where a call has
 handed out a view or an address, each rank compares its own part of the weight with its shard.
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 
 from ... import _torch
+from ...buffers.bits import SAME_SIZED_INTEGER
 from ...errors import FusedCommError
-from ...runtime.program_order import ProgramOrderQueue
+from ...runtime.session import Session
 from ...transport import streams
 from ..params.param import SUMMONED, Param
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+from ..params.unsharded import UnshardedWeights
 
 
 class WriteCheck:
-    """Call it unguarded. `fail` stops every rank."""
+    """Compares the versions and values of sharded weights across a pass."""
 
-    def __init__(self, queue: ProgramOrderQueue, fail: Callable[[str], NoReturn]) -> None:
-        self._queue, self._fail = queue, fail
+    def __init__(self, session: Session, unsharded: UnshardedWeights) -> None:
+        self._session, self._unsharded = session, unsharded
         self._params: list[Param] = []
         self._versions: list[int] = []
-        self._exposed: dict[int, tuple[Param, torch.Tensor]] = {}  # By the id of the whole.
+        self._exposed: dict[int, tuple[Param, torch.Tensor]] = {}  # By the id of the weights.
         self._verdicts: list[tuple[Param, torch.Tensor]] = []
         self._downloads: deque[tuple[list[Param], torch.Tensor, streams.Moment]] = deque()
 
@@ -38,16 +36,18 @@ class WriteCheck:
 
     def expose(self, param: Param) -> None:
         """The program can reach the memory of this gathered weight."""
-        if param.whole is not None:
-            self._exposed[id(param.whole)] = param, param.whole
+        if (weights := self._unsharded.get(param)) is not None:
+            self._exposed[id(weights)] = param, weights
 
     def let_go(self, everything: bool = False) -> None:
         """Compare and drop the exposed weights that are freed, unless a view of one is left."""
-        for key, (param, whole) in list(self._exposed.items()):
-            if everything or (whole is not param.whole and not _torch.has_alias(whole)):
+        for key, (param, weights) in list(self._exposed.items()):
+            if everything or (
+                weights is not self._unsharded.get(param) and not _torch.has_alias(weights)
+            ):
                 del self._exposed[key]
                 if param.shard is not None:
-                    self._verdicts.append((param, self._differs(param, param.shard, whole)))
+                    self._verdicts.append((param, self._differs(param, param.shard, weights)))
 
     def end(self) -> None:
         """Raise if the pass has written any. A GPU's comparisons are read once they are there."""
@@ -64,18 +64,18 @@ class WriteCheck:
             params, copy, _ = self._downloads.popleft()
             for param, differs in zip(params, copy.tolist()):
                 if differs:  # Other ranks' parts may be untouched, so they have to be told.
-                    self._fail(_lost(param))
+                    self._session.refuse(_lost(param))
 
     def abandon(self) -> None:
         self._exposed, self._verdicts = {}, []
 
-    def _differs(self, param: Param, shard: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-        start = self._queue.session.routes.sharded.shard * len(shard)
-        own = whole.reshape(-1)[start : start + len(shard)]
+    def _differs(self, param: Param, shard: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        start = self._session.routes.sharded.shard * len(shard)
+        own = weights.reshape(-1)[start : start + len(shard)]
         kept = shard.detach()[: len(own)]
         if param.narrowed:  # NaNs may be rounded to other bits than the gather gave them.
             return (own.ne(kept.to(own.dtype)) & kept.eq(kept)).any()
-        bits = _INTEGERS[own.itemsize]
+        bits = SAME_SIZED_INTEGER[own.itemsize]
         return own.view(bits).ne(kept.view(bits)).any()
 
 

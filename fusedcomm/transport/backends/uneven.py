@@ -96,7 +96,7 @@ class Link:
             start = _HEAD.size + enclosed
             text = bytes(frame[start : start + min(length, _TEXT_BYTES)])
             if their_longest == _FAILED:
-                self.detector.waiting = True
+                self.detector.progress.wait(True)
                 raise Lost(text.decode())
             enclosure = as_tensor(bytearray(frame[_HEAD.size : start])) if enclosed else None
             received[peer], missing[peer] = Note(text, enclosure), length - len(text)
@@ -166,9 +166,9 @@ class Link:
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         """An error leaves the flag set, which tells the witness that it is the backend's."""
-        self.detector.waiting = True
+        self.detector.progress.wait(True)
         yield
-        self.detector.waiting = False
+        self.detector.progress.wait(False)
 
     def _swap_frames(self, frames: Mapping[int, _Bytes]) -> Mapping[int, _Bytes]:
         size, world = _HEAD.size + self.room + _TEXT_BYTES, self.peers.world
@@ -194,7 +194,7 @@ class Link:
             notice = [self._notice(error)] * len(self.others)
             with contextlib.suppress(Lost):
                 self._trade(dict.fromkeys(self.others, notice), [], 0)
-            self.detector.waiting = True
+            self.detector.progress.wait(True)
             raise
         inboxes: dict[int, list[_Bytes]] = {0: [], **{peer: [frames[peer]] for peer in self.others}}
         for sender, bundle in bundles.items():

@@ -14,7 +14,8 @@ from ...units import parse_timeout
 from ..backends import claims, communicators, gloo_groups
 from ..backends.select import has_gloo
 from ..control import network
-from ..control.detector import detector_of, uncaught
+from ..control.detector import detector_of
+from ..control.progress import uncaught
 from ..control.rendezvous import Rendezvous
 from ..control.star import allow_descriptors
 from ..launchers import Launch, find_launch, find_meeting_point, hides_gpus, on_one_machine

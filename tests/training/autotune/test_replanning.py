@@ -33,7 +33,7 @@ class Clock:
 
 def _steps_until_wished(periods):
     with mock.patch.object(replanning, "Moment", Clock):
-        watcher = replanning.Habits(torch.device("cpu"))
+        watcher = replanning.Voter(torch.device("cpu"))
         for step, Clock.seconds in enumerate(periods):
             if watcher.wishes(()) & replanning.NEW_PACE:
                 return step

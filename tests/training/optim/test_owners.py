@@ -214,7 +214,7 @@ def _declared(rank, world):
     run = Run(rank, world, {**overlap, "declare": {Lamb: "per-parameter"}})
     with quick_plans():
         run.train(*run.build(optimizer=lambda ps: Lamb(ps, 0.02)))
-    assert training_state(run.model).pending.any  # The last step has yet to be taken.
+    assert training_state(run.model).deferred.any  # The last step has yet to be taken.
     fc.release(run.model)
 
 

@@ -112,7 +112,10 @@ def _limited(rank, world):
         run = Run(rank, world, {"shard": "parameters", "memory_limit_bytes": layers * LAYER_BYTES})
         with quick_plans():
             run.train(*run.build(_deep), 1, WIDTH, steps=range(6))
-        assert training_state(run.model).runner.wholes.peak_bytes <= layers * LAYER_BYTES
+        assert (
+            training_state(run.model).schedule.prefetcher.unsharded.peak_bytes
+            <= layers * LAYER_BYTES
+        )
         plan = fc.plan_of(run.model)
         regathered.append(sum(plan.nbytes(op) for op in plan.operations if op.kind == "regather"))
         run.close()

@@ -10,9 +10,11 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
+from fusedcomm.codecs import registry
 from fusedcomm.runtime import program_order
 from fusedcomm.training.api import training_state
 from fusedcomm.training.comm import reduce
+from fusedcomm.training.comm.gather import Gather
 from fusedcomm.transport.routes import Route, Routes
 from tests.support import ranks
 from tests.support.delays import delayed
@@ -382,14 +384,12 @@ def test_every_region_of_a_transfer_starts_on_a_line(world, dtype, wire_dtype):
         copiers = []
         for placement in ("none", "optimizer"):
             for param in params:
-                param.placement = placement
-            reduction = reduce.Reduce(wire, ranges, wire_dtype, extra=130)
-            copiers += [
-                (each, wire_dtype or dtype)
-                for each in (reduction._packers[dtype], reduction._unpacker)
-            ]
-        (bucket,) = reduce.Gather(wire, ranges)._buckets
-        copiers += [(bucket.packer, dtype), (bucket.unpacker, dtype)]
+                param.place(placement)
+            codec = registry.find(wire_dtype, casts=True)
+            reducer = reduce.Reduce(wire, ranges, codec, extra=130).reducer
+            copiers += [(each, wire_dtype or dtype) for each in (reducer.packer, reducer.unpacker)]
+        (part,) = Gather(wire, ranges).parts
+        copiers += [(part.gatherer.packer, dtype), (part.gatherer.unpacker, dtype)]
     for copier, travelling in copiers:
         assert copier.layout.numel * travelling.itemsize % 128 == 0
         filled = [segment for segment in copier.layout.segments if segment.tensor >= 0]

@@ -25,7 +25,7 @@ def _planned(shard, slowness):
     with (
         mock.patch.object(probe, "measure", lambda *_: probe.Speed(slowness, 1e6 / slowness, 0)),
         mock.patch.object(Moment, "seconds_since", lambda *_: slowness * next(clock)),
-        mock.patch.object(replanning.Habits, "_pace_has_changed", lambda _: True),
+        mock.patch.object(replanning.Voter, "_pace_has_changed", lambda _: True),
     ):
         run.train(*run.build(), steps=range(5))
         plan = fc.plan_of(run.model)

@@ -148,7 +148,7 @@ def same_as_averaging(rank, world, cases, seed=None, simulate=False, device="cpu
         def loop(run, case=case, peaks=peaks):
             _train(run, case)
             if run.options is not None:
-                peaks.append(training_state(run.model).runner.wholes.peak_bytes)
+                peaks.append(training_state(run.model).schedule.prefetcher.unsharded.peak_bytes)
 
         options = {"shard": shard or "parameters", "memory_limit_bytes": limit, "timeout": 20}
         try:
@@ -209,7 +209,10 @@ def test_weights_that_one_module_uses_in_turn_are_not_whole_together():
     run = Run(0, 1, {"shard": "parameters", "memory_limit_bytes": LAYER_BYTES})
     with quick_plans():
         run.train(*run.build(Listed), steps=range(6))
-    assert training_state(run.model).runner.wholes.peak_bytes == run.model.weights[0].nbytes
+    assert (
+        training_state(run.model).schedule.prefetcher.unsharded.peak_bytes
+        == run.model.weights[0].nbytes
+    )
 
 
 WRITES = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..._torch import WRAPPED_AS
+from ._torch import WRAPPED_AS
 
 _DATA_PARALLEL = "module."
 

@@ -1,0 +1,102 @@
+"""Makes a `Param` for each of a model's parameters, and refuses those that cannot be trained."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from ... import _torch
+from ...buffers import checks
+from ...errors import InputError
+from ...kernels.table import FLOATS
+from ...planning.placement import resolve
+from .gates import Gated
+from .param import Param
+
+
+def collect(
+    model: nn.Module, shard: Mapping[str, str], meta_allowed: bool
+) -> tuple[list[Param], Callable[[str], bool]]:
+    """The parameters that have elements, in registration order, and a test of a name for "local".
+
+    Local ones come last: ranks may have different ones, and know the others by their index.
+    `meta_allowed` takes a model on the meta device even if `shard` replicates all its weights.
+    """
+    names: dict[object, list[str]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if shard.get(prefix) == "local":  # On this rank it may be empty.
+            names[prefix] = [prefix]
+        for own in (_torch.own_parameters(module), _torch.own_buffers(module)):
+            for key, tensor in own.items():
+                name = f"{prefix}.{key}" if prefix else key
+                names.setdefault(name if tensor is None else id(tensor), []).append(name)
+    placements = dict(zip(names, resolve(shard, list(names.values()))))
+    ignored = set(_torch.ignored_by_ddp(model))
+    placements |= {key: "local" for key, own in names.items() if not ignored.isdisjoint(own)}
+    known = {name: placements[key] for key, own in names.items() for name in own}
+    rules = {"": "none", **shard, **dict.fromkeys(ignored, "local"), **known}
+
+    @functools.cache
+    def is_local(name: str) -> bool:
+        """Also for what the model gets later."""
+        return rules[name] == "local" if name in rules else is_local(name.rpartition(".")[0])
+
+    meta_allowed = meta_allowed or "parameters" in placements.values()
+
+    params: dict[int, Param] = {}
+    for number, (prefix, module) in enumerate(model.named_modules()):
+        for name, each in module.named_parameters(prefix, recurse=False):
+            placement = placements[id(each)]
+            if problem := flaw(each, module, placement, meta_allowed):
+                raise InputError(f"parameter {name!r}: {problem}")
+            if each.numel() and id(each) not in params:
+                strides = torch.empty_like(each, device="meta").stride()
+                params[id(each)] = Param(
+                    name, each, len(params), number, each.shape, each.numel(), each.nbytes,
+                    each.dtype, each.device, strides, placement, each.requires_grad,
+                    gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
+                )  # fmt: skip
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and id(each) in params:
+                params[id(each)].renormed |= module.max_norm is not None
+    found = sorted(params.values(), key=lambda param: param.placement == "local")
+    for index, param in enumerate(found):
+        param.index = index
+    if not any(param.trainable for param in found):
+        raise InputError("expected a model with a parameter that requires a gradient, got none")
+    placed = [param for param in found if param.device.type != "meta"]
+    for param in placed:
+        if param.device != placed[0].device:
+            raise InputError(
+                f"parameter {param.name!r}: expected device {placed[0].device}, like "
+                f"{placed[0].name!r}, got {param.device}"
+            )
+    return found, is_local
+
+
+def flaw(
+    parameter: nn.Parameter, module: nn.Module | None, placement: str, meta_allowed: bool = False
+) -> str | None:
+    """Why it cannot be placed so; None if it can."""
+    if nn.parameter.is_lazy(parameter):
+        return "expected a shape; run a lazy module once before fc.parallelize"
+    if parameter.is_meta and not meta_allowed:
+        return (
+            'expected data; only shard="parameters" or init=folder takes a model on the meta device'
+        )
+    if placement == "local":
+        return None
+    if not parameter.is_meta and (problem := checks.flaw(parameter, written=True)):
+        return problem
+    sharded = placement == "parameters" or (placement == "optimizer" and parameter.requires_grad)
+    if sharded and type(parameter) not in (nn.Parameter, Gated):
+        return f"expected an nn.Parameter to shard, got a {type(parameter).__name__}"
+    if not parameter.requires_grad:
+        return None
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
+        return "sparse gradients are not supported; build its module with sparse=False"
+    if parameter.dtype not in FLOATS and not parameter.is_complex():
+        return f"expected a float of 16 bits or more to train, got {parameter.dtype}"
+    if getattr(parameter, "grad_dtype", parameter.dtype) != parameter.dtype:
+        return f"expected a grad_dtype of {parameter.dtype}, got {parameter.grad_dtype}"
+    return None
