@@ -2,13 +2,24 @@
 
 from collections.abc import Collection
 
-from ._torch import WRAPPED_AS
+import torch
+from torch import nn
 
+from . import _torch
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+"""What transformers calls a model's only file, and the index of several."""
 _DATA_PARALLEL = "module."
 
 
 def plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
+    return ".".join(part for part in name.split(".") if part not in _torch.WRAPPED_AS)
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors of its state dict themselves, by their plain names."""
+    entries = _torch.uncompiled(model).state_dict(keep_vars=True).items()
+    return {plain(name): value for name, value in entries if isinstance(value, torch.Tensor)}
 
 
 def translate(stored: Collection[str], own: Collection[str]) -> dict[str, str]:

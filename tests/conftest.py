@@ -28,19 +28,19 @@ FULL = (
     "tests/training/test_api.py::test_twenty_random_plans_train_to_the_same_weights[optimizer",
     "tests/training/test_api.py::test_twenty_random_plans_train_to_the_same_weights[replicated",
     "tests/training/test_blame.py::test_a_rank_that_sleeps[8-",
-    "tests/training/test_checkpoints.py::test_a_checkpoint_resumes_in_any_mode_and_world_and_in_"
+    "tests/checkpoint/test_state.py::test_a_checkpoint_resumes_in_any_mode_and_world_and_in_"
     "plain_torch[optimizer",
-    "tests/training/test_compile.py::test_checkpoints_around_and_inside_graphs",
-    "tests/training/test_compile.py::test_each_way_to_compile[model]",
+    "tests/training/hooks/test_compile.py::test_checkpoints_around_and_inside_graphs",
+    "tests/training/hooks/test_compile.py::test_each_way_to_compile[model]",
     "tests/training/test_delays.py::test_same_result_as_ddp[unused_on_one_rank",
     "tests/training/test_generated.py::test_same_result_as_ddp[4-",
     "tests/training/test_generated.py::test_on_simulated_streams",
-    "tests/training/test_int8.py::test_close_to_ddp_in_every_mode[streams-plain]",
-    "tests/training/test_int8.py::test_close_to_ddp_in_every_mode[streams-scaled",
-    "tests/training/test_levels.py::test_feedback_and_join[{'shard_ranks'",
-    "tests/training/test_levels.py::test_same_result_as_ddp[4-clipped_and_accumulated-options2",
-    "tests/training/test_memory.py::test_memory_falls_with_the_world_size[4]",
-    "tests/training/test_owners.py::test_groups_edits_state_dicts_and_release[3]",
+    "tests/codecs/test_int8_training.py::test_close_to_ddp_in_every_mode[streams-plain]",
+    "tests/codecs/test_int8_training.py::test_close_to_ddp_in_every_mode[streams-scaled",
+    "tests/training/autotune/test_levels.py::test_feedback_and_join[{'shard_ranks'",
+    "tests/training/autotune/test_levels.py::test_same_result_as_ddp[4-clipped_and_accumulated-options2",
+    "tests/training/params/test_memory.py::test_memory_falls_with_the_world_size[4]",
+    "tests/training/optim/test_owners.py::test_groups_edits_state_dicts_and_release[3]",
     "tests/training/test_real_models.py::test_resnet50",
     # The value cases are shared with the CPU. These compile a kernel per dtype.
     "tests/gpu/test_kernels.py::TestAten::",
@@ -54,14 +54,24 @@ FULL = (
 ON_ONE_CORE = (
     "tests/integrations/",
     "tests/test_docs.py",
-    *(
-        f"tests/training/test_{name}.py"
-        for name in (
-            "api", "checkpoints", "clipping", "compile", "errors", "gradient_edits", "int8",
-            "levels", "owners", "param_dtype", "parity", "placements", "replanning", "scopes",
-        )
-    ),
-)  # fmt: skip
+    "tests/checkpoint/test_state.py",
+    "tests/codecs/test_int8_training.py",
+    "tests/codecs/test_residuals.py",
+    "tests/codecs/test_toy.py",
+    "tests/training/autotune/",
+    "tests/training/grads/",
+    "tests/training/hooks/test_compile.py",
+    "tests/training/optim/test_foreign_optimizers.py",
+    "tests/training/optim/test_owners.py",
+    "tests/training/params/test_param_dtype.py",
+    "tests/training/params/test_placements.py",
+    "tests/training/schedule/test_data_dependence.py",
+    "tests/training/schedule/test_model_buffers.py",
+    "tests/training/test_api.py",
+    "tests/training/test_errors.py",
+    "tests/training/test_parity.py",
+    "tests/training/test_scopes.py",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +86,8 @@ def _cores(request):
 def pytest_configure(config):
     """Where Python is told to write no bytecode, each of a thousand ranks would compile anew."""
     if not hasattr(config, "workerinput"):
+        listed = (each.partition("::")[0] for each in (*FULL, *ON_ONE_CORE))
+        assert not [path for path in listed if not (config.rootpath / path).exists()]
         for folder in ("fusedcomm", "kernels", "tests"):
             compileall.compile_dir(config.rootpath / folder, quiet=2)
 

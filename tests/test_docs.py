@@ -9,11 +9,11 @@ import pytest
 import fusedcomm as fc
 from tests.support import ranks
 
-PAGES = [ranks.ROOT / "README.md", *sorted((ranks.ROOT / "docs").glob("*.md"))]
+PAGES = [ranks.ROOT / "README.md", *sorted((ranks.ROOT / "docs").rglob("*.md"))]
 RUNNABLE = [page for page in PAGES if "```python" in page.read_text()]
 # The planner needs no torch and knows of no other rank, so each would repeat the same searches.
 RUNS = [
-    pytest.param(page, world, id=f"{page.name}-{name}")
+    pytest.param(page, world, id=f"{page.parent.name}/{page.name}-{name}")
     for page in RUNNABLE
     for world, name in ((1, "alone"), (2, "two ranks"))
     if world == 1 or "import torch" in page.read_text()
@@ -35,7 +35,7 @@ def test_the_examples_run(page, world, tmp_path):
     assert all(ranks.run(world, _run, page, tmp_path, backend="gloo" if world > 1 else None))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ranks.ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -52,7 +52,7 @@ def _signature(function):
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    reference = " ".join((ranks.ROOT / "docs" / "api.md").read_text().split())
+    reference = " ".join((ranks.ROOT / "docs" / "reference" / "api.md").read_text().split())
     calls = {f"fc.{name}": getattr(fc, name) for name in fc.__all__}
     calls |= {f"fc.ragged.{name}": getattr(fc.ragged, name) for name in fc.ragged.__all__}
     for name, call in calls.items():

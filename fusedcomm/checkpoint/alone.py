@@ -80,12 +80,12 @@ def _hold(claim: Path, job: "futures.Future[None]", limit: float) -> None:
 
 def _await_release(claim: Path, deadline: float) -> None:
     """Remove the claim if its holder falls silent, or the deadline passes."""
-    stamp, since = None, time.monotonic()
+    touched, since = None, time.monotonic()
     for _ in polls(deadline - since):
         if (now := pointer.touched(claim)) is None:
             return
-        if now != stamp:
-            stamp, since = now, time.monotonic()
+        if now != touched:
+            touched, since = now, time.monotonic()
         if time.monotonic() - since > background.SILENCE_SECONDS:
             break
     claim.unlink(missing_ok=True)

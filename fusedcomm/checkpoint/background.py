@@ -209,20 +209,20 @@ class Writer:
 
     def _await(self, ready: Callable[[], bool]) -> None:
         """Until it holds, or the save has ended."""
-        session, stamp, since = self._session, None, time.monotonic()
+        session, touched, since = self._session, None, time.monotonic()
         for _ in polls(self._limit):
             if outcome := self.board.peek(OUTCOME):
                 raise FusedCommError(outcome["why"])
             if outcome is not None or ready():
                 return
-            if (now := pointer.touched(self._save / pointer.NAME)) != stamp:
-                stamp, since = now, time.monotonic()
-            if stamp is None and self._share.rank == 0:
+            if (now := pointer.touched(self._save / pointer.NAME)) != touched:
+                touched, since = now, time.monotonic()
+            if touched is None and self._share.rank == 0:
                 raise FusedCommError("another save to the same folder has removed it")
-            hopeless = session.failure or (stamp is None and (session.stopped or self.board.lost))
+            hopeless = session.failure or (touched is None and (session.stopped or self.board.lost))
             if time.monotonic() - since > max(SILENCE_SECONDS, 0 if hopeless else session.timeout):
                 break
-        who = name_ranks((stamp is not None and self._missing()) or session.ranks[:1])
+        who = name_ranks((touched is not None and self._missing()) or session.ranks[:1])
         raise DeadlineError(f"{who} gave no sign of life for {time.monotonic() - since:.0f} s")
 
 

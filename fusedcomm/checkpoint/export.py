@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from .. import _torch
+from ..names import SINGLE, named_tensors
 from ..runtime.slow_io import here, on_first
 from ..training.api import training_state
-from ..training.init.pretrained import SINGLE, named_tensors
 from ..training.state import TrainingState, freed
 from ..units import parse_bytes
 from . import publishing

@@ -2,10 +2,10 @@
 
 Note [Handlers]
 A signal finds each rank somewhere else, perhaps holding a lock, and misses one that is blocked in a
-collective. So nothing here meets or launches, and training can go on afterwards. The ranks post
-their standings in the store, and the first to see all of them, or to tire of waiting, decides for
-all. If they have the same step they write it together. If not, and the model is replicated, the
-first rank with a whole step writes that alone. See Note [One step].
+collective. So nothing here launches or holds a barrier, and training can go on afterwards. The
+ranks post their standings in the store, and the first to see all of them, or to tire of waiting,
+decides for all. If they have the same step they write it together. If not, and the model is
+replicated, the first rank with a whole step writes that alone. See Note [One step].
 """
 
 import itertools

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .. import jsonfile
 from ..errors import InputError
-from ..training.init.pretrained import INDEX, SINGLE
+from ..names import INDEX, SINGLE
 from .storage.pointer import sync, write_durably
 
 _PART = re.compile(r"model-\d{5}-of-\d{5}(\.[0-9a-f]{8})?\.safetensors")

@@ -27,7 +27,7 @@ _INTEGRATIONS = f"{_PACKAGE}integrations{os.sep}"  # These call the program's ow
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STEPPING = os.path.dirname(torch.optim.__file__) + os.sep
 _LAUNCHING = (
-    *(f"{_PACKAGE}{name}{os.sep}" for name in ("transport", "collectives", "codecs")),
+    *(f"{_PACKAGE}{name}{os.sep}" for name in ("transport", "collectives")),
     engine.__file__,
 )
 _CHANGING = (state.__file__, scopes.__file__)

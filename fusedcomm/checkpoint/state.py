@@ -57,10 +57,10 @@ def load_state_dict(model: nn.Module, optimizer: Optimizers, state: Mapping[str,
 
 
 def begin_reading(training: TrainingState, subject: str, together: bool) -> None:
-    """Settle, and raise unless there is a whole step. If `together`, all ranks meet or raise."""
+    """Flush, and raise unless there is a whole step. If `together`, on all ranks alike."""
     interrupted, session = signals.interruption(), training.session
     obstacle = steps.obstacle(training, interrupted)
-    nested = interrupted is not None and interrupted.ours  # Then it can neither wait nor meet.
+    nested = interrupted is not None and interrupted.ours  # Then it cannot wait for anything.
     if nested and together:
         obstacle = obstacle or "the signal came inside fusedcomm. Use fc.save_checkpoint there"
     if interrupted is None or not (nested or obstacle):
@@ -75,7 +75,7 @@ def begin_reading(training: TrainingState, subject: str, together: bool) -> None
 
 
 def compare(training: TrainingState, subject: str, own: steps.Standing) -> steps.Terms:
-    """Meet, and raise on all ranks unless their parts make one step. See Note [One step]."""
+    """Raise on all ranks unless their parts make one step. See Note [One step]."""
     answer = training.queue.barrier(subject, own, gather=True)
     standings = dict(zip(training.session.ranks, (steps.Standing(*each) for each in answer.value)))
     terms = steps.terms_of(standings.values())
@@ -99,7 +99,7 @@ def whole_on_cpu(training: TrainingState, value: Any, keep: bool = True) -> Any:
 
 
 def whole_weights(training: TrainingState, module: nn.Module, keep: bool = True) -> dict[str, Any]:
-    """The ranks have met. Tied weights stay tied."""
+    """Call it after a barrier. Tied weights stay tied."""
     weights = module.state_dict(keep_vars=True)
     distinct = {id(value): value for value in weights.values()}
     copies = {key: whole_on_cpu(training, value, keep) for key, value in distinct.items()}
@@ -179,7 +179,7 @@ def load_weights(
 def whole_optimizer_state(
     training: TrainingState, optimizer: Optimizer, keep: bool = True
 ) -> dict[str, Any]:
-    """The ranks have met."""
+    """Call it after a barrier."""
     saved, members = training.own_state(optimizer)
     state: dict[Any, Any] = {}
     # In the model's order: the ranks may have given the optimizer its parameters in different ones.

@@ -41,7 +41,7 @@ class Standing(NamedTuple):
 class Terms(NamedTuple):
     """Who writes what of a save. See Note [One step]."""
 
-    alone: bool = False  # One rank writes everything, and meets no other.
+    alone: bool = False  # One rank writes everything, and waits for no other.
     alike: bool = True  # The ranks have the same replicated weights, and share their writing.
     has_local: bool = False  # Some rank has "local" tensors.
     own_state: bool = False  # Each rank writes what it has of the replicated weights' state.
@@ -57,7 +57,7 @@ ALONE = Terms(alone=True, alike=False)
 def standing(
     training: TrainingState, optimizers: list[Optimizer], obstacle: str | None
 ) -> Standing:
-    """Unless there is an obstacle, no step is pending."""
+    """Unless there is an obstacle, no step is deferred."""
     own = Standing(obstacle, training.step_label, bool(local_ids(training)))
     if obstacle is not None or training.session.peers.world == 1:
         return own
@@ -91,7 +91,7 @@ def refusal(standings: Mapping[int, Standing], divided: bool) -> FusedCommError 
 
 
 def obstacle(training: TrainingState, interrupted: Interruption | None) -> str | None:
-    """Why this rank has no whole step. Under a handler, it gives a pending one a moment to end."""
+    """Why this rank has no whole step. Under a handler, it gives a deferred one a moment."""
     progress = training.progress
     if progress.cut_short:
         return "an exception has cut an optimizer's step short"
@@ -171,7 +171,7 @@ def checksum(holders: Iterable[Any]) -> str:
 
 
 def _has_arrived(training: TrainingState) -> bool:
-    """Whether every transfer has, or never will, so that to settle takes no waiting."""
+    """Whether every transfer has, or never will, so that a flush takes no waiting."""
     session, last = training.session, training.queue.last
     waits = polls(patience(training))
     return not isinstance(last, Work) or any(last.complete or session.failure for _ in waits)

@@ -34,7 +34,7 @@ def dropped_steps(model: nn.Module) -> int:
     meanwhile, none of it is applied. This waits until that is decided, and launches nothing.
     """
     training = training_state(model)
-    _settle(training, signals.interruption())
+    _flush(training, signals.interruption())
     if cause_of(training) is not None:
         _asked.add(training)
     return int(training.progress.miscounted)
@@ -83,9 +83,9 @@ def save(
     """All of the last whole step, if this rank has it and it can be trusted."""
     session, cause = training.session, re.sub(r"(?<![.?])\Z", ".", str(cause_of(training)))
     with neutral(training.device):
-        unsettled = _settle(training, interrupted)
+        unfinished = _flush(training, interrupted)
         steps.check_no_abort(training)
-        if obstacle := _obstacle(training, optimizers, extra, folder) or unsettled:
+        if obstacle := _obstacle(training, optimizers, extra, folder) or unfinished:
             raise _kind(training)(f"{cause} This rank cannot save alone: {obstacle}.")
         share = Share(training, optimizers, extra, steps.ALONE, copied=False, residuals=False)
     background.join(background.under_way(training, folder))
@@ -94,8 +94,8 @@ def save(
     slow_io.log.warning("fusedcomm, rank %d: %s A survivor has saved to %s.", rank, cause, folder)
 
 
-def _settle(training: TrainingState, interrupted: Interruption | None) -> str | None:
-    """Apply or drop what is pending. Returns why a signal's handler finds no whole step, if so."""
+def _flush(training: TrainingState, interrupted: Interruption | None) -> str | None:
+    """Apply or drop what is deferred. Returns why a signal's handler finds no whole step, if so."""
     with outliving(training):
         if interrupted is not None:
             return steps.obstacle(training, interrupted)

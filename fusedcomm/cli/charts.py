@@ -1,4 +1,4 @@
-"""What the pictures of `fusedcomm bench` share."""
+"""What the commands' pictures share."""
 
 import io
 import os
@@ -23,11 +23,11 @@ THEIRS = ("#e69f00", "#d55e00", "#cc79a7")
 NEUTRAL = "#888888"
 
 
-def check(path: str) -> None:
+def check(path: str, flag: str = "--plot") -> None:
     if os.path.splitext(path)[1].lower() not in _FORMATS:
-        raise InputError(f"--plot: expected a name ending in {', '.join(_FORMATS)}: {path!r}")
+        raise InputError(f"{flag}: expected a name ending in {', '.join(_FORMATS)}: {path!r}")
     if find_spec("matplotlib") is None:
-        raise InputError("--plot needs matplotlib: install it, or fusedcomm's extra 'plot'")
+        raise InputError(f"{flag} needs matplotlib: install it, or fusedcomm's extra 'plot'")
 
 
 def save(report: Report, draw: Callable[[Report, "Figure"], None], path: str) -> None:
@@ -46,6 +46,10 @@ def save(report: Report, draw: Callable[[Report, "Figure"], None], path: str) ->
     figure.supxlabel(footer, fontsize=8, color="#555555", parse_math=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
+    write(figure, path)
+
+
+def write(figure: "Figure", path: str) -> None:
     data = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A model's name may be in any script.

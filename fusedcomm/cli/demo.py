@@ -106,9 +106,9 @@ def run(steps: int) -> int:
     torch.manual_seed(0)
     model = _Model().to(device)
     count = sum(parameter.numel() for parameter in model.parameters())
-    wire = "NCCL" if peers.uses_nccl(device) else "gloo"
+    backend = "NCCL" if peers.uses_nccl(device) else "gloo"
     console.print(f"Training {count:,} parameters on Python's manual, with {peers.world} ranks")
-    console.print(f"Path: {path_name(device)} and {wire}, on {device.type}")
+    console.print(f"Path: {path_name(device)} and {backend}, on {device.type}")
 
     idiom, ours = _Run(copy.deepcopy(model), _idiom), _Run(model, lambda _: None)
     ddp = _Run(DistributedDataParallel(copy.deepcopy(model)), lambda _: None)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import FusedCommError
-from . import bench, check, plan, ranks
+from . import bench, check, ranks
 from .arguments import Commands, Parser, positive
+from .plan import command as plan
 from .screen import complain
 
 

@@ -1,4 +1,4 @@
-"""An Accelerator that trains with fc.parallelize in place of DDP. See docs/frameworks.md."""
+"""An Accelerator that trains with fc.parallelize in place of DDP."""
 
 import contextlib
 import copy

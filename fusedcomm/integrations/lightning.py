@@ -1,4 +1,4 @@
-"""A Lightning strategy that trains with fc.parallelize in place of DDP. See docs/frameworks.md."""
+"""A Lightning strategy that trains with fc.parallelize in place of DDP."""
 
 import contextlib
 import functools

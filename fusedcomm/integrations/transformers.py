@@ -1,4 +1,4 @@
-"""The Trainer of transformers, with fc.parallelize in place of DDP. See docs/frameworks.md."""
+"""The Trainer of transformers, with fc.parallelize in place of DDP."""
 
 import contextlib
 import functools

@@ -219,8 +219,8 @@ def step_times(
 ) -> dict[str, Timing]:
     """Seconds per step in the steady state, one sample a round, on this rank.
 
-    An overlapped step ends with work pending. So each turn begins with an untimed step, whose
-    pending work the first timed one pays for, and the last one's is finished off the clock.
+    An overlapped step ends with work deferred. So each turn begins with an untimed step, whose
+    deferred work the first timed one pays for, and the last one's is finished off the clock.
     """
     samples: dict[str, list[float]] = {each.name: [] for each in contenders}
 

@@ -13,7 +13,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 MAX_PARAMETERS = 100_000
 
 
-def _settle(frozen: object, **values: object) -> None:
+def _assign(frozen: object, **values: object) -> None:
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
 
@@ -45,7 +45,7 @@ class Parameter:
                 raise wrong("dtype", "a name such as 'float32'", self.dtype)
             if not isinstance(self.trainable, bool):
                 raise wrong("trainable", "true or false", self.trainable)
-            _settle(
+            _assign(
                 self,
                 numel=whole(self.numel, "numel"),
                 itemsize=whole(self.itemsize, "itemsize", 1),
@@ -71,7 +71,7 @@ class Link:
 
     def __post_init__(self) -> None:
         rate = amount(self.bytes_per_second, "bytes_per_second", 1e-3)
-        _settle(self, latency=amount(self.latency, "latency"), bytes_per_second=rate)
+        _assign(self, latency=amount(self.latency, "latency"), bytes_per_second=rate)
 
     def seconds(self, nbytes: float) -> float:
         return self.latency + nbytes / self.bytes_per_second
@@ -122,7 +122,7 @@ class Profile:
             one_of(name, "links", COLLECTIVES)
             if not isinstance(link, Link):
                 raise wrong(f"links[{name!r}]", "a Link", link)
-        _settle(
+        _assign(
             self,
             parameters=checked_parameters(self.parameters),
             world=whole(self.world, "world", 1),
@@ -134,7 +134,7 @@ class Profile:
             raise wrong("clips", "true or false", self.clips)
         for name in ("wire_itemsize", "master_itemsize"):
             if getattr(self, name) is not None:
-                _settle(self, **{name: whole(getattr(self, name), name, 1)})
+                _assign(self, **{name: whole(getattr(self, name), name, 1)})
 
     @property
     def compute_seconds(self) -> float:

@@ -40,14 +40,14 @@ class Call:
         self._obstacles: list[str | None] = []
         self._sent: set[int] = set()  # Peers whose message went with its note.
         self._arrived: dict[int, torch.Tensor] = {}
-        self._witnessed = self._link.detector.call(name, waiting=False)
+        self._watched = self._link.detector.call(name, waiting=False)
 
     def __enter__(self) -> "Call":
         if streams.capturing():
             # Without gloo, telling the other ranks would itself be a launch.
             with self.checking() if self._link.has_gloo else contextlib.nullcontext():
                 streams.refuse_capture(self._name, "the hosts wait for each other in it")
-        self._witnessed.__enter__()
+        self._watched.__enter__()
         return self
 
     def __exit__(
@@ -56,7 +56,7 @@ class Call:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._witnessed.__exit__(kind, error, trace)
+        self._watched.__exit__(kind, error, trace)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Call:
         return torch.device(form.device, torch.accelerator.current_device_index())
 
     def start(self, sends: Sequence[Pieces], receives: Sequence[Pieces], form: Form) -> Finish:
-        """Send `sends[peer]` and fill `receives[peer]`. `form` picks the wire, alike on all ranks.
+        """Send `sends[peer]` and fill `receives[peer]`. On all ranks, `form` picks one backend.
 
         Both ends of a message have pieces of the same sizes. Those that receive are contiguous.
         """

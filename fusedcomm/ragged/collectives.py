@@ -148,14 +148,14 @@ def gather_in(
         described.append((form, [each[1] for each in column]))
     if len({form.device for form, _ in described if not form.blank}) > 1:
         raise MismatchError("the ranks differ: their tensors are on different types of device")
-    wire = _first(described)
+    leading = _first(described)
     if call.rank != root:
-        call.start(sends, [[]] * call.world, wire)()
+        call.start(sends, [[]] * call.world, leading)()
         return None
-    device = call.home(wire, items[0] if items else None)
+    device = call.home(leading, items[0] if items else None)
     joined = [(form.new(sum(rows), device), rows) for form, rows in described]
     shards = [whole.split_with_sizes(rows) for whole, rows in joined]
-    call.start(sends, [[each[peer] for each in shards] for peer in range(call.world)], wire)()
+    call.start(sends, [[each[peer] for each in shards] for peer in range(call.world)], leading)()
     return joined
 
 
@@ -195,5 +195,5 @@ def _read(facts: Any) -> tuple[Container, list[tuple[Form, int]]]:
 
 
 def _first(described: Sequence[tuple[Form, object]]) -> Form:
-    """The form whose device picks the wire: the first that is not blank, if there is one."""
+    """The form whose device picks the backend: the first that is not blank, if there is one."""
     return min((form for form, _ in described), key=lambda form: form.blank, default=NO_FORM)

@@ -1,4 +1,4 @@
-"""What a session opens as it is made: its lines to the other ranks, and its timeline."""
+"""What a session opens as it is made: its connections to the other ranks, and its timeline."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ from ..transport.control.detector import detector_of
 from ..transport.control.star import Control, Message
 from ..transport.control.watchdog import MARGIN_SECONDS
 from ..transport.peers import Peers, name_ranks
-from .engine import WireError
-from .handshake import agree, compare, decline, meeting
+from .engine import BackendError
+from .handshake import agree, compare, decline, rendezvous
 from .timeline import Timeline, Window, path_for_rank
 
 _TOPIC = "connecting"
@@ -34,10 +34,10 @@ class Connections:
         self.traced = False  # Whether any rank writes a timeline.
         self.connecting = False
         self._peers, self._timeout = peers, timeout
-        self._witness = detector_of(peers)
+        self._detector = detector_of(peers)
         self._data: Any = None
-        self._wire: GlooBackend | None = None
-        self.teams: dict[Subgroup, Backend] = {}
+        self._backend: GlooBackend | None = None
+        self.subgroups: dict[Subgroup, Backend] = {}
         self._communicators: dict[Subgroup, tuple[dist.ProcessGroup, torch.device]] = {}
 
     def open(
@@ -51,7 +51,7 @@ class Connections:
         peers, timeout = self._peers, self._timeout
         self.control = control = Control(peers, deliver) if peers.world > 1 else None
         writers = f"writers/{hashlib.blake2b(ascii(path).encode(), digest_size=12).hexdigest()}"
-        with meeting(peers, timeout, what) as place:
+        with rendezvous(peers, timeout, what) as place:
             if control is not None and peers.rank == 0:
                 place.ask("set", "control", json.dumps(control.address))
             for key in ("writers", writers) if path else ():
@@ -75,66 +75,66 @@ class Connections:
                 self._connect(control, address)
                 if not peers.uses_nccl(torch.device("cuda")):
                     self.gloo()
-        except WireError as error:
-            verdict = self._witness.accuse(_TOPIC, overdue=False)
+        except BackendError as error:
+            verdict = self._detector.accuse(_TOPIC, overdue=False)
             raise FusedCommError(f"{verdict}. {error}" if verdict else str(error)) from error
 
     def gloo(self) -> GlooBackend:
         """The first call waits for the other ranks' first."""
-        if self._wire is None:
+        if self._backend is None:
             limit, self.connecting = self._timeout + MARGIN_SECONDS, True
             try:
                 self._data = within(
                     limit + MARGIN_SECONDS,
                     lambda: gloo_groups.private_group(self._store, "data", self._peers, limit),
-                    lambda: self._witness.lost,
+                    lambda: self._detector.lost,
                 )
             except (RuntimeError, TimeoutError) as error:
-                raise WireError(
+                raise BackendError(
                     "the ranks could not connect over gloo; on a machine with several networks, "
                     f"name the right one in GLOO_SOCKET_IFNAME. The cause: {error}"
                 ) from error
-            self._wire, self.connecting = GlooBackend(self._data), False
-        return self._wire
+            self._backend, self.connecting = GlooBackend(self._data), False
+        return self._backend
 
-    def form(self, team: Subgroup, device: torch.device) -> None:
-        """Give it a wire. Its ranks call this together."""
-        if team in self.teams:
+    def form(self, subgroup: Subgroup, device: torch.device) -> None:
+        """Give it a backend. Its ranks call this together."""
+        if subgroup in self.subgroups:
             return
         on_nccl = self._peers.uses_nccl(device)
         try:
-            if team.size == 1:
-                self.teams[team] = LocalBackend()
+            if subgroup.size == 1:
+                self.subgroups[subgroup] = LocalBackend()
             elif on_nccl:
-                store = dist.PrefixStore(f"team {hash(team.ranks)}", self._store)
-                limit, detector = self._timeout + MARGIN_SECONDS, self._witness
+                store = dist.PrefixStore(f"subgroup {hash(subgroup.ranks)}", self._store)
+                limit, detector = self._timeout + MARGIN_SECONDS, self._detector
                 group = communicators.connect(
-                    self._peers, team, store, device, limit, lambda: detector.lost
+                    self._peers, subgroup, store, device, limit, lambda: detector.lost
                 )
-                self._communicators[team] = group, device
-                self.teams[team] = NcclBackend(group, inline=True)
+                self._communicators[subgroup] = group, device
+                self.subgroups[subgroup] = NcclBackend(group, inline=True)
             else:
                 self.gloo()
-                gloo_groups.connect_team(self._data, team)
-                self.teams[team] = GlooBackend(self._data, team)
+                gloo_groups.connect_subgroup(self._data, subgroup)
+                self.subgroups[subgroup] = GlooBackend(self._data, subgroup)
         except (RuntimeError, TimeoutError) as error:
-            ranks = name_ranks(self._peers.global_ranks()[each] for each in team.ranks)
-            backend = "NCCL" if on_nccl else "gloo"
-            raise WireError(f"{ranks} could not connect over {backend}: {error}") from error
+            ranks = name_ranks(self._peers.global_ranks()[each] for each in subgroup.ranks)
+            library = "NCCL" if on_nccl else "gloo"
+            raise BackendError(f"{ranks} could not connect over {library}: {error}") from error
 
-    def disband(self, team: Subgroup, failed: bool = False) -> None:
-        self.teams.pop(team, None)
-        if team in self._communicators:
-            communicators.close(*self._communicators.pop(team), failed)
+    def disband(self, subgroup: Subgroup, failed: bool = False) -> None:
+        self.subgroups.pop(subgroup, None)
+        if subgroup in self._communicators:
+            communicators.close(*self._communicators.pop(subgroup), failed)
 
     def hang_up(self, failed: bool = False) -> None:
-        for team in reversed(list(self.teams)):
-            self.disband(team, failed)
+        for subgroup in reversed(list(self.subgroups)):
+            self.disband(subgroup, failed)
         if self.control is not None:
             self.control.close(0.5)
         if self._data is not None:
             gloo_groups.abort(self._data)
-        self.control = self._data = self._wire = self._store = None
+        self.control = self._data = self._backend = self._store = None
 
     def _connect(self, control: Control, address: Message) -> None:
         ranks, limit = self._peers.global_ranks(), self._timeout + MARGIN_SECONDS
@@ -142,10 +142,10 @@ class Connections:
             if self._peers.rank:
                 control.connect(address, limit)
             else:
-                control.await_calls(limit, lambda: self._witness.lost)
+                control.await_calls(limit, lambda: self._detector.lost)
         except OSError as error:
             late = sorted(control.absent) or [self._peers.rank]
-            raise WireError(
+            raise BackendError(
                 f"{name_ranks(ranks[each] for each in late)} could not connect to rank {ranks[0]}; "
                 "on a machine with several networks, name the right one in GLOO_SOCKET_IFNAME or "
                 f"NCCL_SOCKET_IFNAME. The cause: {error}"

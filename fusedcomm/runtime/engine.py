@@ -49,7 +49,7 @@ class Transfer:
         """The result is there. Runs on the completion thread."""
 
 
-class WireError(Exception):
+class BackendError(Exception):
     """The backend failed. Most often a peer has gone, and may yet say why."""
 
 
@@ -160,7 +160,7 @@ class Engine:
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                raise WireError(f"{transfer.label} could not start: {error}") from error
+                raise BackendError(f"{transfer.label} could not start: {error}") from error
             issued = None if lane.backend.on_stream else streams.record(device)
         self.launched_bytes += transfer.nbytes
         self.launched += 1
@@ -206,7 +206,7 @@ class Engine:
             except (RuntimeError, TimeoutError) as error:
                 if is_out_of_memory(error):
                     raise
-                raise WireError(f"{transfer.label} failed: {error}") from error
+                raise BackendError(f"{transfer.label} failed: {error}") from error
             arrived, self._unpacking = time.monotonic(), True
             with profiled("unpack", transfer.label):
                 transfer.unpack()

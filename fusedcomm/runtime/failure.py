@@ -8,7 +8,7 @@ from ..errors import DeadlineError, FusedCommError, MismatchError
 from ..transport.control.detector import FailureDetector
 from ..transport.control.progress import describe
 from ..transport.control.star import Message
-from .engine import WireError
+from .engine import BackendError
 
 _KINDS = {kind.__name__: kind for kind in (FusedCommError, MismatchError, DeadlineError)}
 
@@ -21,8 +21,8 @@ class Overdue(DeadlineError):
         self.ranks = list(ranks)
 
 
-class HungUp(WireError):
-    """A control line has closed, with no reason given."""
+class HungUp(BackendError):
+    """A control connection has closed, with no reason given."""
 
 
 class Failure(NamedTuple):
@@ -41,7 +41,7 @@ def explain(error: BaseException, detector: FailureDetector, topic: str) -> Fail
     """If the fault may be another rank's, this calls the roll."""
     text, verdict, rank = str(error), None, detector.rank
     kind = type(error) if isinstance(error, FusedCommError) else FusedCommError
-    if isinstance(error, (WireError, DeadlineError)):
+    if isinstance(error, (BackendError, DeadlineError)):
         overdue = isinstance(error, DeadlineError)
         kind = DeadlineError if overdue else FusedCommError
         if verdict := detector.accuse(topic, overdue, getattr(error, "ranks", ())):
@@ -58,6 +58,6 @@ def explain(error: BaseException, detector: FailureDetector, topic: str) -> Fail
     else:
         text = verdict = f"rank {rank} failed: {text}{detector.whereabouts()}"
     failure = kind(text)
-    wrapped = isinstance(error, (FusedCommError, WireError))
+    wrapped = isinstance(error, (FusedCommError, BackendError))
     failure.__cause__ = error.__cause__ if wrapped else error
     return Failure(failure, verdict)

@@ -15,7 +15,7 @@ _TOPIC = "set-up"
 
 
 @contextlib.contextmanager
-def meeting(peers: Peers, timeout: float, what: str) -> Iterator[Rendezvous]:
+def rendezvous(peers: Peers, timeout: float, what: str) -> Iterator[Rendezvous]:
     """Call `compare` in it. If the store is lost, the error says which rank was."""
     detector = detector_of(peers)
     detector.reach(f"set-up, to {what}")
@@ -60,8 +60,8 @@ def compare(place: Rendezvous, terms: Sequence[tuple[str, str]], what: str) -> N
 
 
 def agree(peers: Peers, terms: Sequence[tuple[str, str]], timeout: float, what: str) -> None:
-    """A meeting that only compares."""
-    with meeting(peers, timeout, what) as place:
+    """A rendezvous that only compares."""
+    with rendezvous(peers, timeout, what) as place:
         compare(place, terms, what)
 
 
@@ -69,7 +69,7 @@ def decline(peers: Peers, error: Exception, what: str) -> None:
     """In place of `agree`, tell the others why this rank cannot."""
     rank, where = peers.global_ranks()[peers.rank], detector_of(peers).whereabouts()
     problem = f"rank {rank} could not {what}: {error}{where}".encode(errors="backslashreplace")
-    with contextlib.suppress(FusedCommError), meeting(peers, _DECLINE_SECONDS, what) as place:
+    with contextlib.suppress(FusedCommError), rendezvous(peers, _DECLINE_SECONDS, what) as place:
         place.ask("compare_set", "problem", "", problem)
         gave_up = place.attend(bool)
         place.leave(peers.world - len(gave_up.absent if gave_up else ()))

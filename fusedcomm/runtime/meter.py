@@ -1,4 +1,4 @@
-"""Times steps, and how much of each the program spends waiting for transfers or meetings.
+"""Times steps, and how much of each the program spends waiting for transfers or barriers.
 
 On a GPU it is the stream that waits, so the times come from events. They are read only when asked
 for: a step synchronises nothing. Events cost the host time, so there only some steps have them.

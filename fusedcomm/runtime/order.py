@@ -27,7 +27,7 @@ class Order:
         return None
 
     def standing(self) -> tuple[bool, int]:
-        """Whether it waits for other ranks, and how many meetings it has come to.
+        """Whether it waits for other ranks, and how many barriers it has come to.
 
         Any thread may ask, and it takes no lock.
         """

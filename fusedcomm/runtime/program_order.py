@@ -13,6 +13,7 @@ its latest ones, and a rank that has put another in the same place stops them al
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,10 +40,11 @@ NOT_IN_A_GRAPH = (
     "instead, with torch.cuda.make_graphed_callables"
 )
 IN_STEP = "Every rank must run the same modules, passes and steps."
+Observer = Callable[[Collective, str], None]
 
 
 class Answer(NamedTuple):
-    """How a meeting ended."""
+    """How a barrier ended."""
 
     subject: str | None  # None if every rank came only to listen.
     value: Any
@@ -61,14 +63,14 @@ class ProgramOrderQueue(Order):
         self.count = 0
         self.last: Transfer | None = None
         self.history = 0  # A checksum of all that has been put.
-        self.observers: list[Callable[[Collective, str], None]] = []  # Called before each `start`.
+        self._observer: Callable[[], Observer | None] = lambda: None
         self._latest: deque[tuple[int, str, int]] = deque(maxlen=_REMEMBERED)
         self._suspected = -1
         self._relayed: object = None
         self._lock = threading.Lock()
         self._queue: deque[Transfer] = deque()
         self._outbox: deque[Message] = deque()
-        self._meetings = 0
+        self._barriers = 0
         self._answer = 0, Answer(None, None, 0, False)
         self._expected: Message | None = None
         self._arrivals: dict[int, Message] = {}
@@ -90,10 +92,14 @@ class ProgramOrderQueue(Order):
             self._queue.append(transfer)
             self._pump()
 
+    def observe_starts(self, method: Observer) -> None:
+        """Call it before each `start`. The session's threads must not keep its object alive."""
+        self._observer = weakref.WeakMethod(method)
+
     def start(self, collective: Collective, label: str | None = None) -> Finish:
         """Launch a collective that no plan has. What it returns waits for it."""
         label = label or f"a {collective.kind} outside the plan"
-        for observe in self.observers:
+        if (observe := self._observer()) is not None:
             observe(collective, label)
         work = FlatWork(self.session, collective, label)
         self.put(work)
@@ -111,9 +117,9 @@ class ProgramOrderQueue(Order):
         if session.peers.world == 1:
             return Answer(subject, [value] if gather else value, 0, flag)
         session.raise_if_stopped()
-        self._meetings = number = self._meetings + 1
+        self._barriers = number = self._barriers + 1
         own = {"count": self.count, "subject": subject, "value": value, "flag": flag}
-        session.reach(f"meeting the others for {subject or _LISTENING}")
+        session.reach(f"the barrier for {subject or _LISTENING}")
         self._outbox.append({"arrive": number, "gather": gather, **own})
         session.wake()
         with session.meter.waiting():
@@ -125,7 +131,7 @@ class ProgramOrderQueue(Order):
         return self._answer[1]
 
     def post(self, subject: str, step: int) -> None:
-        """Tell every rank that this one has done something. Unlike a meeting, it waits for none."""
+        """Tell every rank that this one has done something. Unlike a barrier, it waits for none."""
         self._outbox.append({"post": [subject, step]})
         self.session.wake()
 
@@ -136,7 +142,7 @@ class ProgramOrderQueue(Order):
 
     @property
     def awaited(self) -> str | None:
-        """The subject of the meeting at which some rank is waiting, if one is."""
+        """The subject of the barrier at which some rank is waiting, if one is."""
         return None if (expected := self._expected) is None else str(expected["subject"])
 
     def finished(self, transfer: Transfer) -> None:
@@ -154,8 +160,8 @@ class ProgramOrderQueue(Order):
             near = [each for each in list(self._latest) if abs(each[0] - first) <= _COMPARED]
             session.tell_leader({"stuck": near, "rank": session.rank})
         expected = self._expected
-        # The count is read first: a rank that meets does so before it puts more.
-        if expected and self.count > expected["count"] and self._meetings < expected["expect"]:
+        # The count is read first: a rank comes to a barrier before it puts more.
+        if expected and self.count > expected["count"] and self._barriers < expected["expect"]:
             raise MismatchError(
                 f"the ranks are out of step: rank {expected['rank']} is at {expected['subject']}, "
                 f"which rank {session.rank} has gone past. {IN_STEP}"
@@ -196,7 +202,7 @@ class ProgramOrderQueue(Order):
                 self.session.changed.notify_all()
 
     def standing(self) -> tuple[bool, int]:
-        return self._answer[0] < self._meetings, self._meetings
+        return self._answer[0] < self._barriers, self._barriers
 
     def drained(self) -> bool:
         return not self._queue

@@ -27,7 +27,7 @@ from ..transport.peers import Peers, name_ranks
 from ..transport.routes import Route, Routes, StagedBackend
 from .connections import Connections
 from .ending import Ending
-from .engine import Engine, Transfer, WireError
+from .engine import BackendError, Engine, Transfer
 from .failure import Failure, HungUp, Overdue, explain
 from .mailbox import Mailbox
 from .meter import Meter
@@ -91,7 +91,7 @@ class Session:
         self.order = order
         self.engine = Engine(
             lambda device: StagedBackend(
-                backend_for(self.peers, device, self._gloo, order), self._team
+                backend_for(self.peers, device, self._gloo, order), self._subgroup
             ),
             self.timeline,
             self.reach,
@@ -123,27 +123,27 @@ class Session:
 
     @property
     def has_subgroups(self) -> bool:
-        return bool(self._connections.teams)
+        return bool(self._connections.subgroups)
 
     def set_routes(self, routes: Routes) -> None:
         """Send later transfers along `routes`. Every rank sets them at the same point."""
         self.routes = routes
 
-    def form_subgroups(self, device: torch.device, *teams: Subgroup) -> None:
+    def form_subgroups(self, device: torch.device, *subgroups: Subgroup) -> None:
         """Before a collective among one of them. All ranks call it, each with its own."""
         try:
-            for team in teams:
-                self._connections.form(team, device)
-        except WireError as error:
+            for subgroup in subgroups:
+                self._connections.form(subgroup, device)
+        except BackendError as error:
             self.fail(error)
             self.raise_if_stopped()
 
-    def disband(self, team: Subgroup) -> None:
+    def disband(self, subgroup: Subgroup) -> None:
         """Free it for good. Its ranks call this with none of its collectives in flight."""
-        self._connections.disband(team)
+        self._connections.disband(subgroup)
 
     def reach(self, operation: str | None = None) -> None:
-        """Sessions of one group share a witness, and each has its own count of steps."""
+        """Sessions of one group share a failure detector, and each has its own count of steps."""
         self.detector.reach(operation, self.step)
 
     def end_step(self, device: torch.device | None = None) -> None:
@@ -233,8 +233,8 @@ class Session:
             self._explaining = True
         outcome = Failure(FusedCommError(str(error)))  # If Ctrl-C should cut the rest short.
         try:
-            others = isinstance(error, (WireError, DeadlineError))  # It may be another rank's.
-            if isinstance(error, WireError):
+            others = isinstance(error, (BackendError, DeadlineError))  # It may be another rank's.
+            if isinstance(error, BackendError):
                 self.mailbox.broken.wait(_REASON_SECONDS)
             outcome = (others and self.mailbox.reason) or explain(error, self.detector, self.topic)
             outcome = (others and self.mailbox.reason) or outcome
@@ -330,20 +330,20 @@ class Session:
         self.wake()
 
     def _standing(self) -> tuple[bool, int]:
-        waiting, meetings = self.order.standing()
+        waiting, barriers = self.order.standing()
         held_up = self.engine.waits()
         waiting = (waiting or self._connections.connecting) if held_up is None else held_up
-        return waiting, self.engine.launched + meetings
+        return waiting, self.engine.launched + barriers
 
-    def _team(self, team: Subgroup) -> Backend:
-        if (wire := self._connections.teams.get(team)) is None:
-            raise WireError("its connections are closed")
-        return wire
+    def _subgroup(self, subgroup: Subgroup) -> Backend:
+        if (backend := self._connections.subgroups.get(subgroup)) is None:
+            raise BackendError("its connections are closed")
+        return backend
 
     def _gloo(self) -> Backend:
         try:
             return self._connections.gloo()
-        except WireError as error:
+        except BackendError as error:
             self.fail(error)
             self.raise_if_stopped()
             raise
@@ -406,9 +406,9 @@ class Session:
         failure = self.failure
         if self._outcome is not None and not self._announced:
             self.mailbox.send(self._connections.control, self._outcome.message())
-        # The wires are asked and not the group, which the program may have destroyed by now.
-        wires = map(self.engine.backend, self.engine.devices())
-        if failure is not None and any(wire.on_stream for wire in wires):
+        # The backends are asked and not the group, which the program may have destroyed by now.
+        backends = map(self.engine.backend, self.engine.devices())
+        if failure is not None and any(backend.on_stream for backend in backends):
             claims.spoil(self.peers, str(failure))
         self._connections.hang_up(failure is not None)
         self.engine.stop()

@@ -1,6 +1,6 @@
 """The ranks wait for each other's disks, which may be slower than any timeout for a collective.
 
-The disk is used from another thread. Meanwhile this one goes to a meeting every few seconds, so a
+The disk is used from another thread. Meanwhile this one goes to a barrier every few seconds, so a
 rank that is only busy is waited for, and one that has stopped is named as soon as anywhere else.
 """
 
@@ -45,14 +45,14 @@ def start(action: Callable[[], _T], name: str = "fusedcomm-disk") -> "futures.Fu
 def on_all(queue: ProgramOrderQueue, subject: str, action: Callable[[], _T]) -> _T:
     """Run it on every rank. If it fails on one, all raise."""
     future = start(action)
-    _meet_until_done(queue, subject, future, share=False)
+    _wait_together(queue, subject, future, share=False)
     return future.result()
 
 
 def on_first(queue: ProgramOrderQueue, subject: str, action: Callable[[], Any]) -> Any:
     """Run it on rank 0. Every rank gets its result, as JSON would give it, or its error."""
     first = queue.session.peers.rank == 0
-    return _meet_until_done(queue, subject, start(action) if first else None, share=True)
+    return _wait_together(queue, subject, start(action) if first else None, share=True)
 
 
 def here(queue: ProgramOrderQueue, subject: str, action: Callable[[], _T]) -> _T:
@@ -60,9 +60,9 @@ def here(queue: ProgramOrderQueue, subject: str, action: Callable[[], _T]) -> _T
     try:
         result = action()
     except Exception as error:
-        _meet(queue, subject, _problem(queue, error), cause=error)
+        _report(queue, subject, _problem(queue, error), cause=error)
         raise
-    _meet(queue, subject, None)
+    _report(queue, subject, None)
     return result
 
 
@@ -72,7 +72,7 @@ def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, FusedCommError) else f"{type(error).__name__}: {error}"
 
 
-def _meet_until_done(
+def _wait_together(
     queue: ProgramOrderQueue, subject: str, future: "futures.Future[Any] | None", share: bool
 ) -> Any:
     limit = disk_seconds(queue)
@@ -88,11 +88,11 @@ def _meet_until_done(
             outcome = _problem(queue, error)
         elif share:
             outcome = {"result": future.result()}
-        if (answer := _meet(queue, subject, outcome, busy, error)) is not None:
+        if (answer := _report(queue, subject, outcome, busy, error)) is not None:
             return answer.get("result")
 
 
-def _meet(
+def _report(
     queue: ProgramOrderQueue,
     subject: str,
     outcome: dict[str, Any] | None,

@@ -1,4 +1,4 @@
-"""One collective on flat memory, and the arithmetic that every wire shares."""
+"""One collective on flat memory, and the arithmetic that every backend shares."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
@@ -42,14 +42,14 @@ class Collective(NamedTuple):
     """`local` is 1-D and contiguous: what is reduced or broadcast in place, or this rank's shard.
 
     `rows` has one contiguous row per rank: the input of a reduce-scatter, the output of an
-    all-gather. "push_pull" is an all-reduce by way of the rank `root`. Where the wire can tell, a
-    collective pairs only with those of its size and `mark` on the other ranks.
+    all-gather. "push_pull" is an all-reduce by way of the rank `root`. Where the backend can tell,
+    a collective pairs only with those of its size and `mark` on the other ranks.
 
     An all-to-all sends the parts of `local` and fills those of `rows`, which is then 1-D. `splits`
     has the elements that go to each rank, and those that come from each.
 
-    `among` and `sequel` need a wire that is `routes.StagedBackend`. The sequel is called when this
-    collective has finished, and may return the next.
+    `among` and `sequel` need a backend that is `routes.StagedBackend`. The sequel is called when
+    this collective has finished, and may return the next.
     """
 
     kind: Kind
@@ -93,7 +93,7 @@ class Backend(Protocol):
 
 
 class LocalBackend:
-    """The wire of a world of one."""
+    """The backend of a world of one."""
 
     on_stream = True
 
@@ -129,7 +129,7 @@ def op_flaw(op: str, dtype: torch.dtype) -> str | None:
 
 
 def scales(op: str, dtype: torch.dtype, world: int) -> tuple[str, float, float]:
-    """The op for the wire, and the factors to apply before and after it.
+    """The op for the backend, and the factors to apply before and after it.
 
     An average divides first, as DDP does, so that the sum cannot overflow. fp16 divides by a power
     of two, which is exact: 65504 / 3 would round up, and three of those are infinite.

@@ -1,17 +1,18 @@
 """The ways that a reduction or a gather can take: among all ranks at once, or in two levels.
 
 Note [Levels]
-Ranks form a table. Each line is an *inner* team, such as a node, and each column an *outer* one.
-A reduction is first scattered within the inner team, so each byte crosses between the teams on one
-rank alone. The rows of a buffer stand in column order, which makes each rank's share one piece.
+Ranks form a table. Each row is an *inner* subgroup, such as a node, and each column an *outer* one.
+A reduction is first scattered within the inner subgroup, so each byte crosses between the subgroups
+on one rank alone. The rows of a buffer stand in column order, which makes each rank's share one
+piece.
 
 Note [Fences]
-Each team has an NCCL communicator of its own, and two that run on a GPU at once can deadlock. Every
-stage of a transfer is launched on one stream, so ours never do. But the program may have launched
-on the group's communicator from another stream, as SyncBatchNorm does. NCCL runs the collectives of
-one communicator in the order of their launch. So a transfer's stages among teams stand between two
-all-reduces of one number on the group's: what the program launched before is over when they start,
-and what it launches later waits for their end.
+Each subgroup has an NCCL communicator of its own, and two that run on a GPU at once can deadlock.
+Every stage of a transfer is launched on one stream, so ours never do. But the program may have
+launched on the group's communicator from another stream, as SyncBatchNorm does. NCCL runs the
+collectives of one communicator in the order of their launch. So a transfer's stages among subgroups
+stand between two all-reduces of one number on the group's: what the program launched before is over
+when they start, and what it launches later waits for their end.
 """
 
 import itertools
@@ -51,11 +52,11 @@ class Route:
         return Collective("all_gather", rows[self.place], rows)
 
     def share(self, rows: Tensor) -> Tensor:
-        """The rows for which this rank's outer team answers."""
+        """The rows for which this rank's outer subgroup answers."""
         return rows if self.inner is None else rows.chunk(self.inner.size)[self.inner.own]
 
     def within(self, rows: Tensor, then: Sequel) -> Collective:
-        """Reduce-scatter within the inner team, into `share(rows)`."""
+        """Reduce-scatter within the inner subgroup, into `share(rows)`."""
         assert self.inner is not None
         shares = rows.view(self.inner.size, -1)
         return Collective(
@@ -63,7 +64,7 @@ class Route:
         )
 
     def exchange(self, rows: Tensor, received: Tensor, then: Sequel) -> Collective:
-        """Each rank of the outer team, or of all, gets its own row from each."""
+        """Each rank of the outer subgroup, or of all, gets its own row from each."""
         splits = [rows.shape[1]] * len(rows)
         return Collective(
             "all_to_all", rows.view(-1), received.view(-1), splits=(splits, splits),
@@ -105,7 +106,7 @@ class TwoLevels(Route):
 
 
 class Replicas(Route):
-    """Each inner team has all the shards, and each outer team the copies of one."""
+    """Each inner subgroup has all the shards, and each outer subgroup the copies of one."""
 
     inner: Subgroup
     outer: Subgroup
@@ -143,23 +144,25 @@ def grouped(nodes: Sequence[Hashable]) -> list[list[int]]:
 
 
 def subgroups_of(rank: int, table: Sequence[Sequence[int]]) -> tuple[Subgroup, Subgroup]:
-    line = next(each for each in table if rank in each)
-    column = [each[line.index(rank)] for each in table]
-    return Subgroup(tuple(line), line.index(rank)), Subgroup(tuple(column), column.index(rank))
+    members = next(each for each in table if rank in each)
+    column = [each[members.index(rank)] for each in table]
+    return Subgroup(tuple(members), members.index(rank)), Subgroup(
+        tuple(column), column.index(rank)
+    )
 
 
 class StagedBackend:
-    """A wire that also carries collectives which have a sequel, or are among a team.
+    """A backend that also carries collectives which have a sequel, or are among a subgroup.
 
     A later stage starts when the one before it finishes, perhaps on another thread. So it is paired
     with the other ranks' by the `turn` that the first stage drew.
     """
 
     def __init__(
-        self, whole: Backend, of_team: Callable[[Subgroup], Backend] | None = None
+        self, whole: Backend, of_subgroup: Callable[[Subgroup], Backend] | None = None
     ) -> None:
         self.on_stream = whole.on_stream
-        self._whole, self._of_team = whole, of_team
+        self._whole, self._of_subgroup = whole, of_subgroup
         self._turns = itertools.count()
         self._token: Tensor | None = None
 
@@ -193,5 +196,5 @@ class StagedBackend:
     def _start(self, stage: Collective) -> Finish:
         if stage.among is None:
             return self._whole.start(stage)
-        assert self._of_team is not None
-        return self._of_team(stage.among).start(stage)
+        assert self._of_subgroup is not None
+        return self._of_subgroup(stage.among).start(stage)

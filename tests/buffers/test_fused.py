@@ -31,7 +31,7 @@ class Wrapper(torch.Tensor):
 
 
 def test_the_manual_runs():
-    manual = Path(__file__).parents[2] / "docs" / "buffers.md"
+    manual = Path(__file__).parents[2] / "docs" / "reference" / "buffers.md"
     text = manual.read_text().replace("```", "")
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     failed, tried = runner.run(doctest.DocTestParser().get_doctest(text, {}, manual.name, None, 0))

@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fusedcomm.cli import bench_fusion, charts, fusion_view, main, ranks, screen
+from fusedcomm.cli import charts, main, ranks, screen
+from fusedcomm.cli.bench import fusion as bench_fusion
+from fusedcomm.cli.bench import fusion_view
 from fusedcomm.cli.main import _parser
 from fusedcomm.measure import network
 from fusedcomm.measure.results import Report

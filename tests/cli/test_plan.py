@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fusedcomm.cli import arguments, lanes, main
+from fusedcomm.cli import arguments, charts, main
 from fusedcomm.planning.plan import Plan
 from fusedcomm.planning.profile import Profile
 from fusedcomm.planning.simulate import simulate
@@ -224,5 +224,5 @@ def test_the_picture_has_a_panel_per_row(run, shard):
 
 
 def test_a_picture_without_matplotlib_names_the_extra(run, monkeypatch):
-    monkeypatch.setattr(lanes, "find_spec", lambda name: None)
+    monkeypatch.setattr(charts, "find_spec", lambda name: None)
     assert "'plot'" in run(f"{VGG} --picture lanes.png", status=1)

@@ -62,7 +62,7 @@ def test_truncation_anywhere_is_named(thing, path):
         (lambda data: b"[1]", '"format"'),
         (lambda data: b"[" * 100_000, "nested too deeply"),
         (lambda data: pickle.dumps(PROFILE), "not JSON text"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*upgrade"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 4'), "version 4.*upgrade"),
         (lambda data: data.replace(b'"version": 1', b'"version": 1, "version": 1'), "twice"),
         (lambda data: data.replace(b'"trainable"', b'"trainabel"'), "unknown key 'trainabel'"),
         (lambda data: data.replace(b'"itemsize": 4,', b""), "'itemsize' is missing"),

@@ -15,7 +15,7 @@ from tests.ragged.cases import DTYPES, check_all
 from tests.support import ranks
 from tests.support.streams import simulated
 
-MANUAL = Path(__file__).parents[2] / "docs" / "ragged.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "ragged.md"
 
 
 def _every_dtype(rank, world):

@@ -57,7 +57,7 @@ def test_a_name_is_ready_when_every_rank_has_it():
 
 def test_a_spec_survives_the_wire():
     original = spec_of(
-        "broadcast", "sum", 1, "cpu", ((torch.bool, torch.Size([2, 0])),), (1.0,), True, False
+        "broadcast", "sum", 1, "cpu", ((torch.bool, torch.Size([2, 0])),), (1.0,), True, "exact"
     )
     assert parse_spec(original.text) is original
 

@@ -72,7 +72,7 @@ def test_it_finds_the_bandwidth_despite_stalls(
     kind, bytes_per_second, latency, has_streams, ranges
 ):
     link = Link(bytes_per_second, latency, has_streams, ranges)
-    most = probe._MOST_BYTES if has_streams else probe._MOST_CPU_BYTES
+    most = probe.MOST_BYTES if has_streams else probe._MOST_CPU_BYTES
     with (
         mock.patch.multiple(probe, FlatWork=link.ticket, _MOST_CPU_BYTES=most),
         mock.patch.object(streams, "runtime", lambda device: link if has_streams else None),

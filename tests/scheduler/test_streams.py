@@ -190,7 +190,7 @@ def _no_keep_alive():
         conclude(self, flight, lane)
         batch = flight.transfer
         batch._parts[0].job.tensors.clear()
-        batch._drain = None
+        batch._payload = batch._targets = None
 
     return mock.patch.object(engine.Engine, "_conclude", forgetful)
 

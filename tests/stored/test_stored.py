@@ -3,7 +3,7 @@
 v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
 v2/ has a plan for the same profile with all four placements, and the same state saved with EXTRA by
 two ranks that placed "first" as "optimizer", "out" as "none" and the rest as "parameters".
-v3/ has that checkpoint in version 3.
+v3/ has that checkpoint in version 3, and the plan of v2/ with int8 codecs and a route.
 """
 
 import json
@@ -42,6 +42,31 @@ def test_a_mixed_plan_opens_whole():
     assert plan.fingerprint == "2e48d8be64020e94"
     assert set(plan.placements) == {"none", "optimizer", "parameters", "local"}
     assert json.loads(json.dumps(plan.to_json())) == json.loads(path.read_text())
+
+
+def test_a_plan_with_codecs_and_a_route_opens_whole():
+    path = V1.with_name("v3") / "plan.json"
+    plan = fc.Plan.load(path)
+    assert (plan.fingerprint, plan.route) == ("9dcd0febb82a100b", (2, None))
+    assert set(plan.codecs) == {("int8", "int8"), ("int8", "exact"), ("exact", "exact")}
+    assert json.loads(json.dumps(plan.to_json())) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda plan: plan["operations"][0].pop("codec"), "operation 0: codec: expected 'exact'"),
+        (lambda plan: plan["operations"][-1].update(codec="int7"), "got 'int7'"),
+        (lambda plan: plan["route"].update(shard_ranks=2), "expected 'exact' for this gather"),
+        (lambda plan: plan["route"].update(ranks_per_node=0), "route: ranks_per_node"),
+        (lambda plan: plan["route"].update(nodes=2), "unknown key 'nodes'"),
+    ],
+)
+def test_an_edit_that_breaks_its_codecs_or_route_is_named(change, message):
+    document = json.loads((V1.with_name("v3") / "plan.json").read_text())
+    change(document)
+    with pytest.raises(fc.InputError, match=message):
+        fc.Plan.from_json(document)
 
 
 @pytest.mark.parametrize("mode", ["replicated", "optimizer", "parameters"])

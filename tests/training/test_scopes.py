@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import fusedcomm as fc
+from fusedcomm.training.api import training_state
+from fusedcomm.transport.collective import Collective
 from tests.support import ranks
 from tests.training.harness import STEPS, Net, Run, assert_same, outcome, quick_plans
 from tests.training.params.test_placements import EVERY, Headless, same_as_ddp
@@ -226,3 +228,20 @@ def _as_ddp_joins(run):
 @pytest.mark.parametrize("simulate", [False, True])
 def test_join_gives_what_ddp_s_join_gives(simulate):
     ranks.run(2, same_as_ddp, _as_ddp_joins, list(EVERY)[:5], simulate)
+
+
+def _new_collective(rank, world):
+    run = Run(rank, world, {})
+    with quick_plans():
+        model, optimizer = run.build()
+        with fc.join(model):
+            for step in range(2 + 2 * rank):
+                run.train(model, optimizer, steps=[step])
+                running = torch.ones(3)
+                training_state(model).queue.start(Collective("all_reduce", running), "a count")()
+                assert running.tolist() == [2 if step < 2 else 1] * 3
+    fc.release(model)
+
+
+def test_join_repeats_a_collective_that_it_knows_nothing_of():
+    ranks.run(2, _new_collective)

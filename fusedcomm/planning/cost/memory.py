@@ -1,4 +1,4 @@
-"""A rank's memory over one step, without activations. docs/plans.md has the model as a table."""
+"""A rank's memory over one step, without activations. See docs/development/planner.md."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

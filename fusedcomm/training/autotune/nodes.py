@@ -101,7 +101,8 @@ def choose(
 ) -> TwoLevels | None:
     """Set the session's routes to the faster way. Returns `levels` if they can be chosen again.
 
-    A team's NCCL communicator takes 0.5 GB of the GPU or more, so it goes once the flat route wins.
+    A subgroup's NCCL communicator takes 0.5 GB of the GPU or more, so it goes once the flat route
+    wins.
     """
     on_nccl = session.peers.uses_nccl(device)
     if torch.are_deterministic_algorithms_enabled():  # The route decides the order of a sum.
@@ -117,9 +118,9 @@ def choose(
     take(session, levels if faster else Route(levels.shard, levels.world))
     if faster or not on_nccl:
         return levels
-    for team in levels.inner, levels.outer:
-        if team not in (session.routes.sharded.inner, session.routes.sharded.outer):
-            session.disband(team)
+    for subgroup in levels.inner, levels.outer:
+        if subgroup not in (session.routes.sharded.inner, session.routes.sharded.outer):
+            session.disband(subgroup)
     return None
 
 
@@ -136,11 +137,11 @@ def routing_of(session: Session) -> Routing:
 
 
 class _Alone(Route):
-    """One level, in all its teams at once."""
+    """One level, in all its subgroups at once."""
 
-    def __init__(self, levels: TwoLevels, team: Subgroup) -> None:
+    def __init__(self, levels: TwoLevels, subgroup: Subgroup) -> None:
         super().__init__(levels.shard, levels.world)
-        self.among = team
+        self.among = subgroup
 
     def all_reduce(self, flat: torch.Tensor) -> Collective:
         return Collective("all_reduce", flat, among=self.among)

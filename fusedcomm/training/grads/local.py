@@ -135,7 +135,9 @@ class LocalGrads:
             table.follow(() if self._unscaled else columns, edit.kept())
             self._unscaled = True
         elif not (listed := _torch.in_clipping()):
-            table.follow(columns, None)  # Also for a shared one, or the ranks would not all meet.
+            table.follow(
+                columns, None
+            )  # Also for a shared one, or the ranks would not all come to the barrier.
         elif self._call is not None and self._call.key is listed:
             edit = self._call.result
         else:
@@ -224,7 +226,7 @@ class LocalGrads:
         """A row of the two from each rank that is still training.
 
         A collective would queue behind the averages, and end their overlap. Nor would a rank that
-        has run out of batches launch it. A meeting has neither fault, but the host waits for it.
+        has run out of batches launch it. A barrier has neither fault, but the host waits for it.
         """
         queue, join = self._schedule.queue, self._schedule.join
         if self._link_is_busy() or (join.active and join.someone):

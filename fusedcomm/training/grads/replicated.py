@@ -233,12 +233,12 @@ class ReplicatedGrads:
                 else:
                     now.append(gradient)
             if now:
-                wholes = [self.whole(gradient, None) for gradient in now]
+                tensors = [self.whole(gradient, None) for gradient in now]
                 params = [self._params[gradient.number] for gradient in now]
                 seen = [
-                    p for p, g in zip(params, wholes) if self._edited.get(p) == _torch.version(g)
+                    p for p, g in zip(params, tensors) if self._edited.get(p) == _torch.version(g)
                 ]
-                edit.apply(wholes)
+                edit.apply(tensors)
                 self._edited |= {
                     p: _torch.version(self._watched[p]) for p in seen if p in self._watched
                 }

@@ -1,7 +1,7 @@
 """The table of norms of gradients that are spread over the ranks: sharded ones, and local ones.
 
 It is sent after every backward, since one rank alone may ask for a norm, at any step. One that the
-table lacks, as after a clamp, needs a meeting of all ranks.
+table lacks, as after a clamp, needs a barrier of all ranks.
 """
 
 import functools

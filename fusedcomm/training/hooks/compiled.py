@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
 from ...trees import tensors_in
@@ -35,7 +36,7 @@ from .calls import CallStack
 _SPLIT_ABOVE = 1 / 3  # Of the trained bytes. A smaller region has others to overlap with.
 _PIECES = 24  # The gradients of the last one travel with nothing to hide them.
 _watching: "weakref.WeakSet[Regions]" = weakref.WeakSet()
-_hook: list[object] = []
+_hook: list[RemovableHandle] = []
 
 
 class ForwardHooks(Protocol):
@@ -111,6 +112,8 @@ class Regions:
 
     def close(self) -> None:
         _watching.discard(self)
+        while _hook and not _watching:
+            _hook.pop().remove()
         vars(self._model).pop("compile", None)
         for module in self._entered:
             if (entry := self._entry(module)) is not None:
@@ -192,7 +195,7 @@ class Regions:
 def _watch_wrappers(regions: Regions) -> None:
     """A wrapper of a model is no part of it, and so can only be seen as it is made.
 
-    One hook serves all models, and stays: the collector could remove it while torch calls them.
+    One hook serves all models. No finalizer removes it: that could run while torch calls the hooks.
     """
     _watching.add(regions)
     if not _hook:

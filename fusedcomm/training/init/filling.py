@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from ...errors import InputError
+from ...names import named_tensors
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.slow_io import on_all
 from ..params.param import Param
 from .materialize import reset_module
-from .pretrained import Pretrained, Stored, named_tensors
+from .pretrained import Pretrained, Stored
 
 
 class _Read(NamedTuple):
@@ -63,7 +64,7 @@ def _visit(inits: dict[int, object], module: nn.Module) -> None:
 
 
 def _batches(reads: list[_Read]) -> Iterator[list[_Read]]:
-    """The ranks meet after each, and none is larger than the largest tensor."""
+    """The ranks wait for each other after each, and none is larger than the largest tensor."""
     limit = max((read.target.nbytes for read in reads), default=0)
     batch: list[_Read] = []
     nbytes = 0

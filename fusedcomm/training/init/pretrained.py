@@ -14,9 +14,8 @@ from torch import nn
 
 from ... import _torch, jsonfile
 from ...errors import InputError
-from ...names import plain
+from ...names import INDEX, SINGLE, named_tensors, plain
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 20  # Names of one kind in an error.
 _OLD_ENDINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -93,12 +92,6 @@ class Pretrained:
                 f"{_listed(head)}",
                 stacklevel=3,
             )
-
-
-def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The tensors of its state dict themselves, by their plain names."""
-    entries = _torch.uncompiled(model).state_dict(keep_vars=True).items()
-    return {plain(name): value for name, value in entries if isinstance(value, torch.Tensor)}
 
 
 def _files(path: Path, what: str) -> dict[Path, set[str]]:

@@ -269,7 +269,7 @@ class DeferredUpdates:
         with self.lock:
             if self._received > last:
                 return
-            streams.refuse_capture("a step that is still pending", NOT_IN_A_GRAPH)
+            streams.refuse_capture("a step that is still deferred", NOT_IN_A_GRAPH)
             session = self._schedule.queue.session
             told = session.failure is not None and session.reported
             with _torch.neutral(self._device), streams.on(self._device, self._home):

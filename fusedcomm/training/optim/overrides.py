@@ -33,14 +33,14 @@ def translated(optimizer: Any, parameters: Mapping[int, torch.Tensor]) -> Iterat
     """Around a step. `parameters` are those that its shards replace, by the shards' ids."""
     manager, groups = optimizer.mng, optimizer.param_groups
     held = [group["params"] for group in groups]
-    wholes = [[parameters.get(id(each), each) for each in tensors] for tensors in held]
+    originals = [[parameters.get(id(each), each) for each in tensors] for tensors in held]
     if not optimizer.initialized:  # Its first step looks for those that were given by module.
         whole = object.__new__(type(optimizer))
-        vars(whole).update(mng=manager, param_groups=[{"params": each} for each in wholes])
+        vars(whole).update(mng=manager, param_groups=[{"params": each} for each in originals])
         whole.check_overrides()
     settings = {
         id(tensor): manager.index2config.get((number, at), {})
-        | manager.pid2config.get(id(wholes[number][at]), {})
+        | manager.pid2config.get(id(originals[number][at]), {})
         for number, tensors in enumerate(held)
         for at, tensor in enumerate(tensors)
     }

@@ -36,7 +36,7 @@ from . import partial_step
 
 Optimizer = torch.optim.Optimizer
 _Tensors = Sequence[torch.Tensor | None]
-_Wholes = dict[Param, tuple[torch.Tensor, torch.Tensor | None]]  # Weights and gradient.
+_Owned = dict[Param, tuple[torch.Tensor, torch.Tensor | None]]  # Weights and gradient.
 
 _MOST_ROUNDS, _LEAST_ROUND_BYTES = 8, 1 << 20  # The bytes are those of one owner.
 
@@ -106,7 +106,7 @@ class Owners:
     def stepping(self, original: Callable[..., Any], recorder: Recorder) -> Iterator[None]:
         """Around the optimizer's own step, whose groups have only what is left for it to do."""
         optimizer = self._optimizer
-        arrived: _Wholes = {}
+        arrived: _Owned = {}
         try:
             if partial_step.why_undivided(optimizer, original) is None:
                 with _ours():
@@ -132,7 +132,7 @@ class Owners:
         numbers = {id(shard): number for number, group in groups for shard in group["params"]}
         step = partial_step.Step(self._optimizer, counts=False)
 
-        def take(arrived: _Wholes) -> dict[Param, torch.Tensor]:
+        def take(arrived: _Owned) -> dict[Param, torch.Tensor]:
             members: dict[int, list[torch.Tensor]] = defaultdict(list)
             for param in arrived:
                 members[numbers[id(param.shard)]].append(param.stepped)
@@ -142,13 +142,13 @@ class Owners:
 
         self._send_back(map(take, self._arrivals()))
 
-    def _arrivals(self) -> Iterator[_Wholes]:
-        """This rank's wholes, round by round, with the next round already on its way."""
+    def _arrivals(self) -> Iterator[_Owned]:
+        """This rank's parameters, round by round, with the next round already on its way."""
         starts = ([exchange.bring() for exchange in each] for each in self._rounds)
         coming = next(starts, [])
         while coming:
             due, coming = coming, next(starts, [])
-            arrived: _Wholes = {}
+            arrived: _Owned = {}
             while due:  # Each buffer goes as soon as it has been unpacked.
                 arrived |= due.pop(0)()
             yield arrived
@@ -191,14 +191,14 @@ class _Exchange:
         )
         self._nbytes = sum(by_owner) * dtype.itemsize
 
-    def bring(self) -> Callable[[], _Wholes]:
-        """Start the way to the owners. What it returns waits, and returns this rank's wholes."""
+    def bring(self) -> Callable[[], _Owned]:
+        """Start the way to the owners. What it returns waits for this rank's parameters."""
         shards = [param.stepped for param in self._params]
         gradients = self._start([shard.grad for shard in shards], "gradients", inward=True)
         freed = self._params[0].placement == "parameters"
         weights = self._start(shards, "weights", inward=True) if freed else None
 
-        def arrive() -> _Wholes:
+        def arrive() -> _Owned:
             empty = functools.partial(unsharded.empty, dtype=self._dtype)
             own = [empty(p) if freed else self._to_step(p) for p in self._own]
             graded = [None if p.stepped.grad is None else empty(p) for p in self._own]
@@ -250,8 +250,8 @@ def _finish(leaving: list[Callable[[], None]]) -> None:
 
 
 @contextlib.contextmanager
-def _lent(arrived: _Wholes, optimizer: Optimizer) -> Iterator[dict[Param, torch.Tensor]]:
-    """Within it the shards are those wholes. Afterwards, what it yields has their weights."""
+def _lent(arrived: _Owned, optimizer: Optimizer) -> Iterator[dict[Param, torch.Tensor]]:
+    """Within it the shards have those full tensors. What it yields gets their new weights."""
     stepped: dict[Param, torch.Tensor] = {}
     with _torch.no_torch_function():
         kept = {param: _swap(param.stepped, *arrived.pop(param)) for param in list(arrived)}

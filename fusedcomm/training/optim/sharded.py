@@ -1,4 +1,4 @@
-"""Points the user's optimizer at shards, and converts its state between shards and wholes."""
+"""Points the user's optimizer at shards, and shards and unshards its state."""
 
 import contextlib
 import warnings
@@ -174,7 +174,7 @@ class ShardedOptimizer:
             self._watch_state()
 
     def restore(self, param: Param, on_cpu: bool) -> None:
-        """Put the parameter back in place of its shard, with whole state. The ranks have met."""
+        """Put the parameter and all its state in place of its shard. Call it after a barrier."""
         assert param.shard is not None
         state = self.optimizer.state
         whole = self.whole_state(param, state.get(param.shard, {}))

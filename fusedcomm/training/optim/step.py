@@ -312,8 +312,8 @@ class Stepper:
         divided = optimizer in self.sharded or record_of(optimizer).tried_in_parts
         if not divided or overrides.manager_of(optimizer) is None:
             return contextlib.nullcontext()
-        wholes = {id(p.shard): p.parameter for p in self._params if p.shard is not None}
-        return overrides.translated(optimizer, wholes)
+        originals = {id(p.shard): p.parameter for p in self._params if p.shard is not None}
+        return overrides.translated(optimizer, originals)
 
     def _params_of(self, optimizers: Collection[Optimizer]) -> list[Param]:
         ids = {id(each) for optimizer in optimizers for each in tensors_of(optimizer)}

@@ -112,22 +112,22 @@ class Trial:
         slack: float = 0.0,
     ) -> Flaw | None:
         for size in sizes:
-            draws, wholes = self._draw(size, self._device), None
+            draws, undivided = self._draw(size, self._device), None
             try:
                 with self._apart_from_the_program():
-                    wholes, settings = self._train(draws, lambda _, draw: draw)
+                    undivided, settings = self._train(draws, lambda _, draw: draw)
                     parts = [self._train(draws, cut, step) for cut in cuts]
                     joined = list(map(torch.cat, zip(*(weights for weights, _ in parts))))
-                    if not _close(draws, wholes, joined, slack):
+                    if not _close(draws, undivided, joined, slack):
                         again, _ = self._train(draws, lambda _, draw: draw)
-                        sure = _close(draws, wholes, again, 0.0)
+                        sure = _close(draws, undivided, again, 0.0)
                         return Flaw(why if sure else "its steps are random", sure)
             except Exception as error:
                 if size.overflows:  # To refuse an infinity is no coupling.
                     continue
-                where = "a copy" if wholes is None else "a part"
+                where = "a copy" if undivided is None else "a part"
                 raised = f"a trial on {where} of it raised {type(error).__name__}: {error}"
-                return Flaw(raised, shown=wholes is not None)
+                return Flaw(raised, shown=undivided is not None)
             if key := self._note_keys(settings, [each for _, each in parts]):
                 return Flaw(f"its {key!r} does not advance on a rank that has no parameter", True)
         return None
@@ -248,9 +248,12 @@ def _step_in_parts(optimizer: Optimizer) -> None:
 
 
 def _close(
-    draws: list[torch.Tensor], wholes: list[torch.Tensor], others: list[torch.Tensor], slack: float
+    draws: list[torch.Tensor],
+    undivided: list[torch.Tensor],
+    others: list[torch.Tensor],
+    slack: float,
 ) -> bool:
-    for draw, whole, other in zip(draws, wholes, others):
+    for draw, whole, other in zip(draws, undivided, others):
         start = draw[0].flatten()
         moved = (whole - start).abs()
         # Rounding may differ between a vector's lanes and its tail.

@@ -36,7 +36,7 @@ class JoinLog:
         self.unsent: list[Entry] = []  # Entries that wait for the next barrier.
         self._reset(active=False)
         self.register(self._start_with_zeros)
-        queue.observers.append(self._record_start)
+        queue.observe_starts(self._record_start)
 
     def register(self, *methods: Callable[..., object]) -> None:
         """Let a listener find these, which are bound to this rank's objects, by their names."""

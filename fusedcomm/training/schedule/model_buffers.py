@@ -4,7 +4,7 @@ Note [Buffers]
 DDP broadcasts as a forward pass begins, unless the one before had no gradients or ran under
 `no_sync`. That would hang when one rank evaluates alone, and would queue behind the very gradients
 that `overlap_forward` leaves in flight. So rank 0 also sends a snapshot at the end of each
-backward, which an evaluation takes. With overlap a training pass takes it too, once a meeting has
+backward, which an evaluation takes. With overlap a training pass takes it too, once a barrier has
 shown that no rank has touched its buffers since.
 """
 

@@ -1,11 +1,11 @@
 """Gathers and reduces sharded weights on demand, where no plan says what comes next.
 
 Note [Negotiation]
-A rank that needs a weight, or has a gradient to reduce, comes to a meeting with that request. One
+A rank that needs a weight, or has a gradient to reduce, comes to a barrier with that request. One
 that has reached the end of its pass comes with none, and stays until all have. All ranks then serve
-one request, and those that have asked for something else meet again. So each may use other weights,
+one request, and those that have asked for something else come again. So each may use other weights,
 in another order and as often as its data asks. The request of the rank that seems furthest behind
-goes first: one that ran ahead could block in a collective of the program's, and miss the meeting.
+goes first: one that ran ahead could block in a collective of the program's, and miss the barrier.
 For the same reason a rank leaves a module's call only once no other is still inside.
 """
 

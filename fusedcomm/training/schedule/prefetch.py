@@ -4,8 +4,8 @@ Note [Off the plan]
 The first steps have no plan for sharded weights, and neither has a submodule that the program calls
 by itself. There the ranks negotiate each gather: see Note [Negotiation]. Under a plan, a rank may
 need a weight that it has freed already. The others are not listening then, so that works only if
-all come to the same meeting, and raises on every rank otherwise. A pass that keeps to the plan has
-no meeting.
+all come to the same barrier, and raises on every rank otherwise. A pass that keeps to the plan has
+no barrier.
 """
 
 from collections import defaultdict
@@ -142,7 +142,7 @@ class Prefetcher:
             self._begin_model(grad)
 
     def begin_module(self, params: Sequence[Param]) -> None:
-        """Without a plan, a module that fits is unsharded for its call, which saves meetings."""
+        """Without a plan, a module that fits is unsharded for its call, which saves barriers."""
         if self._current is not None and self._fits(params):
             with self._recorder.paused():
                 self._fetch_on_demand(self._current, [p for p in params if p.state is not SUMMONED])

@@ -1,4 +1,4 @@
-"""Makes NCCL communicators for teams of ranks, and takes all communicators down at exit."""
+"""Makes NCCL communicators for subgroups of ranks, and takes all communicators down at exit."""
 
 import contextlib
 import functools
@@ -17,26 +17,26 @@ from ..peers import Peers
 
 _T = TypeVar("_T")
 _ABORT_SECONDS = 10.0
-_SPARE_THREADS = 6  # For four teams, a shutdown that is left behind, and a call to the store.
+_SPARE_THREADS = 6  # For four subgroups, a shutdown that is left behind, and a call to the store.
 _abandoned: "dict[dist.ProcessGroup, torch.device]" = {}
 
 
 def connect(
     peers: Peers,
-    team: Subgroup,
+    subgroup: Subgroup,
     store: Any,
     device: torch.device,
     seconds: float,
     hopeless: Callable[[], object],
 ) -> "dist.ProcessGroup":
-    """A group of the team's ranks, with the GPU and the NCCL options of the peers' group.
+    """A group of the subgroup's ranks, with the GPU and the NCCL options of the peers' group.
 
-    The team's ranks call it, and `store` is theirs alone. NCCL would wait without end for one that
-    is lost, hence `hopeless`.
+    The subgroup's ranks call it, and `store` is theirs alone. NCCL would wait without end for one
+    that is lost, hence `hopeless`.
     """
     group, limit = peers.group, timedelta(seconds=seconds)
     assert group is not None
-    make = functools.partial(_torch.subgroup, group, team.ranks, store, device, limit)
+    make = functools.partial(_torch.subgroup, group, subgroup.ranks, store, device, limit)
     prepare_exit()
     return bounded.within(seconds, _on(device, make), hopeless)
 

@@ -38,14 +38,14 @@ class GlooBackend:
 
     on_stream = False
 
-    def __init__(self, group: Any, team: Subgroup | None = None) -> None:
+    def __init__(self, group: Any, subgroup: Subgroup | None = None) -> None:
         """`group` is a ProcessGroup or a bare ProcessGroupGloo. Its timeout bounds every wait.
 
-        A `team` has no broadcast, and its ranks count from 0.
+        A `subgroup` has no broadcast, and its ranks count from 0.
         """
-        self._group, self._team = group, team
-        self._ranks: Sequence[int] = range(group.size()) if team is None else team.ranks
-        self._rank: int = group.rank() if team is None else team.own
+        self._group, self._subgroup = group, subgroup
+        self._ranks: Sequence[int] = range(group.size()) if subgroup is None else subgroup.ranks
+        self._rank: int = group.rank() if subgroup is None else subgroup.own
         self._world = len(self._ranks)
         self._others = [(self._rank + step) % self._world for step in range(1, self._world)]
         self._numbers = itertools.count()
@@ -108,7 +108,7 @@ class GlooBackend:
         if self._world == 2 and op == "sum" and local.nbytes <= _SWAP_BYTES:
             yield from self._swap(local, tag)
         elif (
-            self._team is None
+            self._subgroup is None
             and local.dtype in NATIVE
             and (op == "sum" or not local.is_floating_point())
         ):

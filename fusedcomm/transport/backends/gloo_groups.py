@@ -58,12 +58,16 @@ def connect_neighbours(group: Any, timeout: float) -> None:
         _lazy[group] = timeout, set(peers)
 
 
-def connect_team(group: Any, team: Subgroup) -> None:
-    """As `connect_neighbours`, for the collectives of a team."""
-    near = range(team.size) if team.size <= MESH_RANKS else neighbours(team.own, team.size)
+def connect_subgroup(group: Any, subgroup: Subgroup) -> None:
+    """As `connect_neighbours`, for the collectives of a subgroup."""
+    near = (
+        range(subgroup.size)
+        if subgroup.size <= MESH_RANKS
+        else neighbours(subgroup.own, subgroup.size)
+    )
     if is_lazy(group):
         timeout, connected = _lazy[group]
-        peers = [team.ranks[each] for each in near if each != team.own]
+        peers = [subgroup.ranks[each] for each in near if each != subgroup.own]
         within(timeout, lambda: _greet(group, peers))
         connected.update(peers)
 

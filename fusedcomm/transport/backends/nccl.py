@@ -1,9 +1,9 @@
 """Collectives over NCCL, on the caller's communicator.
 
 Starting one makes NCCL's stream wait for the current stream; finishing it makes the current stream
-wait for NCCL's. The host waits for neither, unless TORCH_NCCL_BLOCKING_WAIT is set. An inline wire
-runs on the current stream itself, and never blocks the host. With that variable, torch 2.15 would
-make it, so there it takes NCCL's stream and waits as DDP does, for the collective's future.
+wait for NCCL's. The host waits for neither, unless TORCH_NCCL_BLOCKING_WAIT is set. An inline
+backend runs on the current stream itself, and never blocks the host. With that variable, torch 2.15
+would make it, so there it takes NCCL's stream and waits as DDP does, for the collective's future.
 """
 
 import os
@@ -33,7 +33,7 @@ class NcclBackend:
         group, waited = self._group, self._async
         reduction = getattr(dist.ReduceOp, op.upper())
         works: list[Any] = []
-        # A team's group is not registered with torch, which would hide an error behind its own
+        # A subgroup's group is not registered with torch, which would hide an error behind its own
         # failure to describe a group that is passed by keyword.
         if kind == "all_reduce":
             works.append(dist.all_reduce(local, reduction, group, waited))

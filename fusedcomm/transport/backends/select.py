@@ -1,4 +1,4 @@
-"""Picks the wire for a group and a device, and runs small blocking exchanges on it."""
+"""Picks the backend for a group and a device, and runs small blocking exchanges on it."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def backend_for(
     gloo: Callable[[], Backend] | None = None,
     owner: object = None,
 ) -> Backend:
-    """`gloo` gives a wire on a private group, to use instead of the caller's own gloo.
+    """`gloo` gives a backend on a private group, to use instead of the caller's own gloo.
 
     `owner` is the scheduler that asks, if one does. It has a stream of its own for NCCL to run on.
     """
@@ -52,11 +52,11 @@ def device_for_notes(peers: Peers) -> torch.device:
 def gather_json(peers: Peers, value: object) -> list[Any]:
     """Every rank's value. The host waits for it. Nothing is unpickled."""
     device = device_for_notes(peers)
-    wire = backend_for(peers, device)
+    backend = backend_for(peers, device)
 
     def gather(own: torch.Tensor) -> torch.Tensor:
         rows = torch.empty(peers.world, own.numel(), dtype=own.dtype, device=device)
-        wire.start(Collective("all_gather", own.to(device), rows))()
+        backend.start(Collective("all_gather", own.to(device), rows))()
         return rows.cpu()
 
     text = json.dumps(value).encode()

@@ -158,14 +158,14 @@ class Link:
 
     def run(self, *collectives: Collective) -> None:
         """Collectives of even size, all on the host or all on `gpu`."""
-        wire = backend_for(self.peers, collectives[0].local.device)
+        backend = backend_for(self.peers, collectives[0].local.device)
         with self._waiting():
-            for finish in [wire.start(collective) for collective in collectives]:
+            for finish in [backend.start(collective) for collective in collectives]:
                 finish()
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """An error leaves the flag set, which tells the witness that it is the backend's."""
+        """An error leaves the flag set, which marks it as the backend's."""
         self.detector.progress.wait(True)
         yield
         self.detector.progress.wait(False)

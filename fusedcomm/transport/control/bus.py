@@ -1,7 +1,8 @@
-"""JSON messages between ranks over plain TCP. One thread serves all lines, and no send blocks.
+"""JSON messages between ranks over plain TCP. One thread serves them all, and no send blocks.
 
 A rank that listens publishes its `address` through the store. That holds a random key, without
-which a caller is hung up on. It stops listening once it has a line to everyone that it expects.
+which a caller is hung up on. It stops listening once it has a connection to everyone that it
+expects.
 """
 
 import contextlib
@@ -29,10 +30,11 @@ _HELLO_BYTES = 256
 _MOST_STRANGERS = 16  # Callers that have yet to give the key, beyond the number expected.
 _CONNECT_SECONDS = 3.0  # For each of a machine's addresses.
 # The kernel holds such a message for up to 0.2 s, and sends it even if we are stopped or killed,
-# unless we die with something unread on that line.
+# unless we die with something unread on that connection.
 _UNHURRIED = getattr(socket, "MSG_MORE", 0)
-# A line may be silent for hours, and cloud firewalls forget one after 350 s. So it is probed every
-# minute. Whether an outage ends the job is for `timeout` to say, so probes may fail for two hours.
+# A connection may be silent for hours, and cloud firewalls forget one after 350 s. So it is probed
+# every minute. Whether an outage ends the job is for `timeout` to say, so probes may fail for two
+# hours.
 _KEEPALIVE = {
     getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"): 60,
     socket.TCP_KEEPINTVL: 60,
@@ -43,7 +45,7 @@ _boards: "weakref.WeakSet[MessageBus]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
-class _Line:
+class _Connection:
     socket: socket.socket
     peer: int | None = None  # Until it has said who it is.
     incoming: bytearray = field(default_factory=bytearray)
@@ -51,10 +53,10 @@ class _Line:
 
 
 class MessageBus:
-    """At most one line to each peer.
+    """At most one connection to each peer.
 
     Its thread calls `deliver` with {} when a peer has called, with each message in order, and with
-    None once the line is gone. Only the peers in `callers` may call, and each of them once.
+    None once the connection is gone. Only the peers in `callers` may call, and each of them once.
     If all of them are `local` to this machine, it listens only on loopback.
     """
 
@@ -68,9 +70,9 @@ class MessageBus:
         self.address: Message = {}
         self._deliver = deliver
         self._expected = set(callers)
-        self._strangers: list[_Line] = []
+        self._strangers: list[_Connection] = []
         self._lock = threading.RLock()  # A finalizer may send.
-        self._lines: dict[int, _Line] = {}
+        self._connections: dict[int, _Connection] = {}
         self._dialling: tuple[int, int] | None = None
         self._closes_at: float | None = None
         self._listener = self._listen(local) if callers else None
@@ -84,7 +86,7 @@ class MessageBus:
         self._thread.start()
 
     def peers(self) -> list[int]:
-        return list(self._lines)
+        return list(self._connections)
 
     def dial(self, peer: int, own: int, address: Message, seconds: float) -> None:
         """From one thread at a time. `own` is the number by which the peer knows us.
@@ -92,31 +94,31 @@ class MessageBus:
         If both ends dial at once, the one with the higher number gets an OSError.
         """
         with self._lock:
-            if peer in self._lines:
+            if peer in self._connections:
                 return
             self._dialling = peer, own
         try:
-            connection = _call(address, own, seconds)
+            sock = _call(address, own, seconds)
             with self._lock:
                 if self._closes_at is not None:
-                    return connection.close()
-                self._lines[peer] = self._register(connection, peer)
+                    return sock.close()
+                self._connections[peer] = self._register(sock, peer)
                 self._expected.discard(peer)
             self._ring()
         finally:
             self._dialling = None
 
     def send(self, peers: Iterable[int], message: Message, hurry: bool = True) -> None:
-        """From any thread. A peer without a line is passed over: `deliver` hears of that."""
+        """From any thread. A peer without a connection is passed over: `deliver` hears of that."""
         data = _encode(message).encode() + b"\n"
         with self._lock:
             for peer in peers:
-                if (line := self._lines.get(peer)) is not None:
-                    backed_up = bool(line.outgoing)
-                    line.outgoing += data
-                    if not backed_up and not _write(line, 0 if hurry else _UNHURRIED):
+                if (connection := self._connections.get(peer)) is not None:
+                    backed_up = bool(connection.outgoing)
+                    connection.outgoing += data
+                    if not backed_up and not _write(connection, 0 if hurry else _UNHURRIED):
                         events = selectors.EVENT_READ | selectors.EVENT_WRITE
-                        self._selector.modify(line.socket, events, line)
+                        self._selector.modify(connection.socket, events, connection)
                         self._ring()
 
     def close(self, patience: float = 0.0) -> None:
@@ -147,15 +149,15 @@ class MessageBus:
         }
         return listener
 
-    def _register(self, connection: socket.socket, peer: int | None) -> _Line:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def _register(self, sock: socket.socket, peer: int | None) -> _Connection:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        line = _Line(connection, peer)
-        self._selector.register(connection, selectors.EVENT_READ, line)
-        return line
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        connection = _Connection(sock, peer)
+        self._selector.register(sock, selectors.EVENT_READ, connection)
+        return connection
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):
@@ -180,7 +182,7 @@ class MessageBus:
     def _time_left(self) -> float | None:
         if self._closes_at is None:
             return None
-        unsent = any(line.outgoing for line in list(self._lines.values()))
+        unsent = any(connection.outgoing for connection in list(self._connections.values()))
         return max(self._closes_at - time.monotonic(), 0) if unsent else 0
 
     def _accept(self) -> None:
@@ -203,28 +205,28 @@ class MessageBus:
                 self._listener.close()
                 self._listener = None
 
-    def _serve(self, line: _Line, events: int) -> None:
+    def _serve(self, connection: _Connection, events: int) -> None:
         if events & selectors.EVENT_WRITE:
             with self._lock:
-                if _write(line, 0):
-                    self._selector.modify(line.socket, selectors.EVENT_READ, line)
+                if _write(connection, 0):
+                    self._selector.modify(connection.socket, selectors.EVENT_READ, connection)
         try:
-            data = line.socket.recv(1 << 16)
+            data = connection.socket.recv(1 << 16)
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        line.incoming += data
-        if not data or (line.peer is None and not self._admit(line)):
-            return self._drop(line)
-        if line.peer is not None and b"\n" in data:
-            *whole, line.incoming = line.incoming.split(b"\n")
+        connection.incoming += data
+        if not data or (connection.peer is None and not self._admit(connection)):
+            return self._drop(connection)
+        if connection.peer is not None and b"\n" in data:
+            *whole, connection.incoming = connection.incoming.split(b"\n")
             for message in json.loads(b"[%b]" % b",".join(whole)):
-                self._deliver(line.peer, message)
+                self._deliver(connection.peer, message)
 
-    def _admit(self, line: _Line) -> bool:
+    def _admit(self, connection: _Connection) -> bool:
         """False if the caller is to be hung up on."""
-        hello, ended, rest = line.incoming.partition(b"\n")
+        hello, ended, rest = connection.incoming.partition(b"\n")
         if not ended:
             return len(hello) < _HELLO_BYTES
         key, _, number = hello.partition(b" ")
@@ -236,40 +238,40 @@ class MessageBus:
             if peer not in self._expected or (peer == called and own < peer):
                 return False
             self._expected.remove(peer)
-            self._strangers.remove(line)
-            line.peer, line.incoming = peer, rest
-            line.outgoing += _WELCOME
-            _write(line, 0)
-            self._lines[peer] = line
+            self._strangers.remove(connection)
+            connection.peer, connection.incoming = peer, rest
+            connection.outgoing += _WELCOME
+            _write(connection, 0)
+            self._connections[peer] = connection
         self._deliver(peer, {})
         return True
 
-    def _drop(self, line: _Line) -> None:
+    def _drop(self, connection: _Connection) -> None:
         with self._lock:
-            self._selector.unregister(line.socket)
-            line.socket.close()
-            if line.peer is None:
-                return self._strangers.remove(line)
-            self._lines.pop(line.peer, None)
-        self._deliver(line.peer, None)
+            self._selector.unregister(connection.socket)
+            connection.socket.close()
+            if connection.peer is None:
+                return self._strangers.remove(connection)
+            self._connections.pop(connection.peer, None)
+        self._deliver(connection.peer, None)
 
     def _drop_everything(self) -> None:
-        self._lines, self._closes_at = {}, 0.0
+        self._connections, self._closes_at = {}, 0.0
         for key in list((self._selector.get_map() or {}).values()):
             key.fileobj.close()  # type: ignore[union-attr]
         self._selector.close()
         self._clapper.close()
 
 
-def _write(line: _Line, flags: int) -> bool:
+def _write(connection: _Connection, flags: int) -> bool:
     """Whether nothing is left to write."""
     try:
-        del line.outgoing[: line.socket.send(line.outgoing, flags)]
+        del connection.outgoing[: connection.socket.send(connection.outgoing, flags)]
     except BlockingIOError:
         pass
-    except OSError:  # Reading will find the line dead.
-        line.outgoing.clear()
-    return not line.outgoing
+    except OSError:  # Reading will find the connection dead.
+        connection.outgoing.clear()
+    return not connection.outgoing
 
 
 def _call(address: Message, number: int, seconds: float) -> socket.socket:
@@ -284,21 +286,21 @@ def _call(address: Message, number: int, seconds: float) -> socket.socket:
             try:
                 place = host, address["port"]
                 patience = seconds if len(hosts) == 1 else min(seconds, _CONNECT_SECONDS)
-                connection = stack.enter_context(socket.create_connection(place, patience))
-                connection.settimeout(seconds)
-                connection.sendall(f"{address['key']} {number}\n".encode())
-                if connection.recv(1) != _WELCOME:
+                sock = stack.enter_context(socket.create_connection(place, patience))
+                sock.settimeout(seconds)
+                sock.sendall(f"{address['key']} {number}\n".encode())
+                if sock.recv(1) != _WELCOME:
                     raise ConnectionError("it hung up")
             except OSError as error:
                 causes.append(f"{host} port {address['port']}: {error}")
             else:
                 stack.pop_all()
-                return connection
+                return sock
     raise ConnectionError("; ".join(causes))
 
 
 def _after_fork() -> None:
-    """A child, such as a DataLoader's worker, would keep the lines of a dead rank open."""
+    """A child, such as a DataLoader's worker, would keep the connections of a dead rank open."""
     for board in list(_boards):
         board._lock = threading.RLock()
         board._drop_everything()

@@ -1,14 +1,14 @@
 """Keeps track of where the ranks of a group are, so that an error can name the one at fault.
 
 Note [Roll call]
-Each rank has a line to those at a distance of 1, 2, 4 and so on. That is 2 log(n) lines, and no
-rank that the others depend on. A rank that meets trouble calls the roll: every rank's thread
-answers, whatever its program is doing, and passes on the answers that are new to it.
+Each rank has a connection to those at a distance of 1, 2, 4 and so on. That is 2 log(n)
+connections, and no rank that the others depend on. A rank that meets trouble calls the roll: every
+rank's thread answers, whatever its program is doing, and passes on the answers that are new to it.
 
 A rank that is stopped or killed cannot answer. So it has told each operation, as it reached it, to
 its keeper: its farthest neighbour, which is the least likely to share its machine. That one answers
-for its ward. They have a second line for this, which runs one way: if a rank dies with something
-unread on a line, the kernel drops what it had yet to send there.
+for its ward. They have a second connection for this, which runs one way: if a rank dies with
+something unread on a connection, the kernel drops what it had yet to send there.
 """
 
 import contextlib
@@ -86,17 +86,19 @@ class FailureDetector:
 
     def join(self, store: Any) -> None:
         """Of two neighbours, the later one finds the other's address."""
-        lines = {peer: (peer, self._rank) for peer in self._neighbours}  # Whose, and our number.
-        lines[self._to_keeper] = (self._rank + self._far) % len(self._ranks), self._from_ward
-        lines[self._from_ward] = self._ward, self._to_keeper
+        connections = {
+            peer: (peer, self._rank) for peer in self._neighbours
+        }  # Whose, and our number.
+        connections[self._to_keeper] = (self._rank + self._far) % len(self._ranks), self._from_ward
+        connections[self._from_ward] = self._ward, self._to_keeper
         local = network.stays_here(store)
-        self._bus = bus = MessageBus("fc-witness", self._receive, lines, local)
-        store.set(f"fusedcomm/witness/{self._rank}", json.dumps(bus.address))
-        for line, (peer, own) in lines.items():
-            if line not in bus.peers() and store.check([key := f"fusedcomm/witness/{peer}"]):
+        self._bus = bus = MessageBus("fc-detector", self._receive, connections, local)
+        store.set(f"fusedcomm/detector/{self._rank}", json.dumps(bus.address))
+        for connection, (peer, own) in connections.items():
+            if connection not in bus.peers() and store.check([key := f"fusedcomm/detector/{peer}"]):
                 with contextlib.suppress(OSError):
-                    bus.dial(line, own, json.loads(store.get(key)), _DIAL_SECONDS)
-                    self._greet(line)
+                    bus.dial(connection, own, json.loads(store.get(key)), _DIAL_SECONDS)
+                    self._greet(connection)
 
     def leave(self) -> None:
         """The group is gone, or the program ends. It may be inside a `finally`."""
@@ -186,24 +188,24 @@ class FailureDetector:
             place = self.progress.step, self.progress.operation
             self._bus.send([self._to_keeper], {"at": place}, hurry=False)
 
-    def _greet(self, line: int) -> None:
+    def _greet(self, connection: int) -> None:
         assert self._bus is not None
-        if line == self._to_keeper:
+        if connection == self._to_keeper:
             self._tell_keeper()
-        elif line != self._from_ward:
-            self._bus.send([line], {"heard": {"host": self.progress.host}})
+        elif connection != self._from_ward:
+            self._bus.send([connection], {"heard": {"host": self.progress.host}})
 
-    def _receive(self, line: int, message: Message | None) -> None:
+    def _receive(self, connection: int, message: Message | None) -> None:
         if message == {}:
-            return self._greet(line)
-        if line == self._to_keeper:
+            return self._greet(connection)
+        if connection == self._to_keeper:
             return
         with self._changed:
-            peer = self._ward if line == self._from_ward else line
+            peer = self._ward if connection == self._from_ward else connection
             if (heard := self._heard.get(peer)) is None:
                 heard = self._heard[peer] = {"state": "silent"}
             if message is None:
-                if line == self._from_ward:
+                if connection == self._from_ward:
                     heard["kept"] = False
                 elif "host" in heard:  # Otherwise it had given up before we picked up.
                     self.lost = True
@@ -271,7 +273,9 @@ class FailureDetector:
                 for keeper in hearsay.get((rank + self._far) % len(self._ranks), []):
                     if keeper.get("ward at"):  # It said so as it exited.
                         status["step"], status["operation"] = keeper["ward at"]
-                for heard in reports:  # Its keeper's. While that is on the line, more may come.
+                for (
+                    heard
+                ) in reports:  # Its keeper's. While that is on the connection, more may come.
                     if "at" in heard:
                         status["step"], status["operation"] = heard["at"]
                         status["kept"] = heard["kept"]

@@ -23,7 +23,7 @@ class GaveUp(NamedTuple):
 
 
 class Rendezvous:
-    """One meeting: each rank makes its offers, attends, reads, and leaves.
+    """One rendezvous: each rank makes its offers, attends, reads, and leaves.
 
     A store that is lost raises RuntimeError, and one that is frozen TimeoutError.
     """

@@ -10,6 +10,7 @@ from torch import nn
 import fusedcomm as fc
 from fusedcomm.runtime import probe
 from fusedcomm.training.autotune import replanning
+from fusedcomm.training.grads.usage import GradUsage
 from tests.support import ranks
 from tests.training.clipping_loops import overlaps, sgd
 from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
@@ -31,22 +32,22 @@ class Clock:
         return self.at - other.at
 
 
-def _steps_until_wished(periods):
+def _steps_until_voted(periods):
     with mock.patch.object(replanning, "Moment", Clock):
-        watcher = replanning.Voter(torch.device("cpu"))
+        watcher = replanning.Voter(GradUsage(), torch.device("cpu"))
         for step, Clock.seconds in enumerate(periods):
-            if watcher.wishes(()) & replanning.NEW_PACE:
+            if watcher.votes(()) & replanning.NEW_PACE:
                 return step
     return None
 
 
 def test_only_a_lasting_change_of_pace_counts():
-    assert _steps_until_wished([1.0] * 48 + [1.5] * 60) == 48 + 32
-    assert _steps_until_wished([1.0] * 48 + [0.6] * 60) == 48 + 32
-    assert _steps_until_wished([1.0] * 40 + [1.2] * 200) is None
-    assert _steps_until_wished([1.0] * 48 + [9.0] * 20 + [1.0] * 100) is None
-    assert _steps_until_wished([1.0, 1.0, 1.0, 60.0] * 50) is None  # An evaluation now and then.
-    assert _steps_until_wished([0.001] * 40 + [0.002] * 500) is None  # For a second only.
+    assert _steps_until_voted([1.0] * 48 + [1.5] * 60) == 48 + 32
+    assert _steps_until_voted([1.0] * 48 + [0.6] * 60) == 48 + 32
+    assert _steps_until_voted([1.0] * 40 + [1.2] * 200) is None
+    assert _steps_until_voted([1.0] * 48 + [9.0] * 20 + [1.0] * 100) is None
+    assert _steps_until_voted([1.0, 1.0, 1.0, 60.0] * 50) is None  # An evaluation now and then.
+    assert _steps_until_voted([0.001] * 40 + [0.002] * 500) is None  # For a second only.
 
 
 def _slowing(rank, world, mode, given):

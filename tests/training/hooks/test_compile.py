@@ -149,7 +149,11 @@ def _block_by_block(rank, world):
         # A block waits for its own weights, and leaves the head's alone.
         seen, head = [], training_state(model).params[0]
         assert head.name == "head.weight"
-        model.head.register_forward_pre_hook(lambda *_: seen.append(head.gated))  # noqa: B023
+
+        def note(*_, seen=seen, head=head):
+            seen.append(type(head.parameter) is not nn.Parameter)
+
+        model.head.register_forward_pre_hook(note)
         with mock.patch.object(Reduce, "complete", False):
             _steps(model, optimizer, 2)
         assert seen == [True, True], mode

@@ -11,6 +11,7 @@ from torch import nn, optim
 
 import fusedcomm as fc
 from fusedcomm.runtime.work import Work
+from fusedcomm.training.schedule.reductions import Reductions
 from tests.support import ranks
 from tests.training.harness import MODES, STEPS, Run
 from tests.training.params.test_placements import same_as_ddp
@@ -68,9 +69,7 @@ def _retried(run):
 
 
 def _retry(rank, world):
-    with mock.patch(
-        "fusedcomm.training.schedule.reductions.Runner.gradient_ready"
-    ):  # Nothing is sent early.
+    with mock.patch.object(Reductions, "gradient_ready"):  # Nothing is sent early.
         same_as_ddp(rank, world, _retried, ["replicated", "optimizer, overlap"])
 
 

@@ -305,14 +305,14 @@ def _chunked_loss(run):
     for step in range(STEPS):
         optimizer.zero_grad()
         if step == 7 and run.options is not None:
-            meetings = training_state(model).queue._meetings
+            meetings = training_state(model).queue._barriers
         if run.options is None:
             loss = net(run.batch(step), 2)
         else:
             loss = sum(model.out(part).square().sum() for part in net(run.batch(step)).chunk(2))
         loss.backward()
         optimizer.step()
-    assert run.options is None or training_state(model).queue._meetings == meetings
+    assert run.options is None or training_state(model).queue._barriers == meetings
     with torch.no_grad():  # As a hand-written `generate` does.
         for _ in range(2):
             run.see(model.out(model.middle(model.first(run.batch(0)))))

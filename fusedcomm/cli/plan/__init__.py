@@ -1,0 +1,1 @@
+"""fusedcomm plan: predicts a step, and says which call to make."""
