@@ -46,7 +46,6 @@ chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
-foreach_mul_ = torch._foreach_mul_
 foreach_zero_ = torch._foreach_zero_
 foreach_norm = torch._foreach_norm
 FOREACH_EDITS: dict[str, Callable[..., object]] = {
@@ -204,7 +203,6 @@ def internal_saved_tensor_hooks(
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
-NormLayer = nn.modules.batchnorm._NormBase
 
 
 def remove_forward_hooks(module: nn.Module, kind: type) -> None:

@@ -87,7 +87,7 @@ def test_operators_on_lists():
     _torch.foreach_add_(tensors, tensors)
     flat = _torch.flatten_dense(tensors)
     assert flat.tolist() == [2] * 7
-    _torch.foreach_mul_(tensors, torch.tensor(0.5))
+    _torch.FOREACH_EDITS["mul"](tensors, torch.tensor(0.5))
     assert _torch.foreach_mul(tensors, 3.0)[1].tolist() == [3] * 3 and tensors[1].eq(1).all()
     _torch.foreach_zero_(tensors)
     assert not tensors[1].any()
@@ -219,7 +219,7 @@ def test_autograd_tells_which_gradients_it_will_compute():
 
 def test_modules():
     model, depths = nn.Sequential(norm := nn.BatchNorm1d(2)), []
-    assert isinstance(norm, _torch.NormLayer) and _torch.own_modules(model) == {"0": norm}
+    assert _torch.own_modules(model) == {"0": norm}
     assert _torch.own_parameters(norm)["bias"] is norm.bias
     assert _torch.own_buffers(norm)["running_var"] is norm.running_var
 

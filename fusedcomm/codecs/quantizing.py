@@ -335,8 +335,8 @@ class DeltaGatherer(Gatherer):
         assert ranges.shards is not None
         self._route, self._device = route, ranges.device
         codec.precompile(ranges.dtype, ranges.device, add=True)
-        exact = [codec.is_exact(shape, route.shards) for shape in ranges.shapes]
-        one = codec.lay_out(ranges.spans, exact, 1)
+        self._exact = [codec.is_exact(shape, route.shards) for shape in ranges.shapes]
+        one = codec.lay_out(ranges.spans, self._exact, 1)
         numels = [shape.numel() for shape in ranges.shapes]
         whole = layout.rank_major(one.layout, numels, route.shards, route.order)
         self._image = QuantizedLayout(whole, one.row, route.shards)
@@ -353,7 +353,7 @@ class DeltaGatherer(Gatherer):
         copied: bool = False,
         deltas: Tensors | None = None,
     ) -> Payload:
-        assert deltas is not None
+        assert deltas is not None and [each is None for each in deltas] == self._exact
         rows, place = self._image.empty(self._device), self._route.place
         exact = [shard if delta is None else None for shard, delta in zip(shards, deltas)]
         sent = [None if target is None else delta for target, delta in zip(targets, deltas)]

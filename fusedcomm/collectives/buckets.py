@@ -64,6 +64,8 @@ def plan_buckets(
         in_flight = _IN_FLIGHT_BY_DEFAULT_ON_CPU if by_default_on_cpu else _IN_FLIGHT
         for part in _cut(spans, most, dtype, device):
             indices, part = part.renumbered()
+            if not indices:  # A bucket smaller than the alignment may have only padding.
+                continue
             own = tuple((i, at, at + length) for i, at, length, _ in part.segments if i >= 0)
             ranges = Ranges(tuple(traits[index][0] for index in indices), own, dtype, device, op)
             reducer = codec.reducer(ranges, Route(rank, world))

@@ -23,7 +23,6 @@ LINK = "link"
 PER_TENSOR, IDIOM, COALESCED = "per tensor", "flatten idiom", "coalesced"
 BUCKET, FUSION, PARTITION, DDP = "bucket_bytes", "fusion_bytes", "partition_bytes", "DDP buckets"
 OURS = (BUCKET, FUSION, PARTITION)
-SWEPT = (*OURS, DDP)
 
 Tensors = list[torch.Tensor]
 Call = Callable[[], object]

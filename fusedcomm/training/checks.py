@@ -40,7 +40,8 @@ def routing(
             raise InputError(
                 f"shard_ranks: expected the plan's own, {route.shard_ranks}, got {shards}"
             )
-        shards = route.shard_ranks
+        if (shards := route.shard_ranks) is not None and world % shards:
+            raise InputError(f"plan: it has shard_ranks={shards}, which does not fit {world} ranks")
     if shards is not None and world % shards:
         raise InputError(f"shard_ranks: expected a divisor of the {world} ranks, got {shards}")
     return per_node, shards

@@ -338,6 +338,11 @@ class TrainingState:
         if route is None or route.ranks_per_node is not None:
             given, planned = self.options.ranks_per_node, route.ranks_per_node if route else None
             levels = nodes.find_levels(self.queue, self.device, given, self.notices.say, planned)
+            if planned and levels is None:
+                self.notices.say(
+                    f"the plan has two levels with {planned} ranks to a node, which these ranks "
+                    "cannot form. Collectives go straight among all ranks, and may round otherwise."
+                )
         return Tuner(self.schedule, self.optimizers, goal, self.deferred.grads.usage, levels)
 
     def _settings(self, ids: Set[int]) -> list[dict[str, Any]]:

@@ -211,3 +211,13 @@ def test_staging_memory_does_not_grow_with_the_model():
     for size in range(1, 100):
         fc.all_reduce(torch.ones(size))
     assert buckets.plan_buckets.cache_info().currsize <= 32
+
+
+def _tiny_buckets(rank, world):
+    tensors = [torch.ones(1, dtype=torch.uint8) for _ in range(5)]
+    fc.all_reduce(tensors, bucket_bytes=4)
+    assert torch.cat(tensors).tolist() == [world] * 5
+
+
+def test_buckets_may_be_smaller_than_the_padding_between_tensors():
+    ranks.run(2, _tiny_buckets)

@@ -35,7 +35,9 @@ def test_each_method_is_checked_and_timed_by_its_slowest_rank():
     assert all(other[0] == measured for other in others)
     assert {each.method: each.wrong for each in measured if each.wrong} == {fusion.PER_TENSOR: 10}
     swept = [(each.method, each.setting) for each in measured[3:]]
-    assert swept == [(method, size) for method in fusion.SWEPT for size in (None, 4096)]
+    assert swept == [
+        (method, size) for method in (*fusion.OURS, fusion.DDP) for size in (None, 4096)
+    ]
     assert {(each.nbytes, each.numel) for each in measured} == {(13404, 3701)}
     assert [(each.nbytes, each.numel, each.wrong) for each in link] == [(8, 2, 0), (4096, 1024, 0)]
     assert ticks == sorted(ticks) and 0.9 < ticks[-1] < 1

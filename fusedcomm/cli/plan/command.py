@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from itertools import combinations
 
+from ...codecs.specs import SPECS
 from ...errors import InputError
 from ...planning.builtin import (
     DEFAULT_LATENCY,
@@ -26,7 +27,7 @@ from ...planning.search import search
 from .. import arguments, charts
 from . import choices, forecast, forecast_view, lanes, verdict
 
-_WIRES = {**ITEMSIZES, "int8": 1}
+_WIRES = {name: spec.itemsize for name, spec in SPECS.items() if spec.itemsize}
 _EXAMPLE = "fusedcomm plan --model resnet50 --ranks 64 --link 10gbit --compute-ms 200"
 
 

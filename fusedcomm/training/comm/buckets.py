@@ -9,6 +9,7 @@ from ...buffers import layout
 from ...buffers.checks import Checked, Strides
 from ...codecs.base import Codec, Ranges, Tensors
 from ..params.param import Param
+from .wires import Wires
 
 _SMALLEST_BUCKET_BYTES, _LARGEST_BUCKET_BYTES, _BUCKETS = 1 << 20, 32 << 20, 16
 
@@ -23,14 +24,15 @@ class Range(NamedTuple):
         return cls(param, 0, param.numel)
 
 
-def plain_buckets(params: Sequence[Param]) -> list[list[Range]]:
-    """For when no plan says better: uncut parameters, last first, by dtype and placement."""
+def plain_buckets(params: Sequence[Param], wires: Wires) -> list[list[Range]]:
+    """Without a plan: uncut parameters, last first, by dtype, placement and codec."""
     share = sum(param.nbytes for param in params) // _BUCKETS
     most = min(max(share, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
     buckets: list[list[Range]] = []
     filling: dict[object, tuple[list[Range], int]] = {}
     for param in reversed(params):
-        kind = param.dtype, param.master_dtype, param.placement
+        codecs = wires.gradients(param), wires.weights(param)
+        kind = param.dtype, param.master_dtype, param.placement, codecs
         bucket, nbytes = filling.get(kind, ([], most))
         if nbytes + param.nbytes > most:
             bucket, nbytes = [], 0

@@ -20,8 +20,9 @@ class Wires:
         entries = zip(plan.parameters, plan.codecs) if plan else ()
         self._planned = {entry.name: codecs for entry, codecs in entries if entry.trainable}
         named = (registry.named(each.gradients) for each in self._planned.values())
-        lossy = (codec for codec in named if codec is not EXACT)
-        self.main = next(lossy, EXACT) if asked is EXACT else asked
+        lossy = [codec for codec in named if codec is not EXACT]
+        narrowest = max(lossy, key=lambda codec: codec.spec.quantizes, default=EXACT)
+        self.main = narrowest if asked is EXACT else asked
         """The codec by which the link is timed and the plan is searched."""
         self._asked, self._shards, self._replicated = asked, shards, replicated
 

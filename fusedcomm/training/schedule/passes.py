@@ -8,6 +8,7 @@ from ...planning.plan import Plan
 from ..comm.buckets import Range, plain_buckets
 from ..comm.gather import Gather
 from ..comm.reduce import Reduce
+from ..comm.wires import Wires
 from ..params.param import Param
 
 
@@ -49,7 +50,9 @@ class Sorted(NamedTuple):
     last: int  # The position of the first that waits for the end. See Note [Last reduction].
 
 
-def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: bool) -> Sorted:
+def sort(
+    plan: Plan | None, params: list[Param], averaged: list[Param], early: bool, wires: Wires
+) -> Sorted:
     """What the plan leaves out goes in plain buckets, after it. See also Note [Off the plan]."""
     named = {param.name: param for param in params}
     listed = [named.get(entry.name) for entry in plan.parameters] if plan else []
@@ -67,7 +70,7 @@ def sort(plan: Plan | None, params: list[Param], averaged: list[Param], early: b
             forward.append(ranges)
     reduced = {part.param for gathers, ranges in backward if not gathers for part in ranges}
     rest = [p for p in averaged if p not in reduced and (plan or p.placement != "parameters")]
-    for ranges in plain_buckets(rest):
+    for ranges in plain_buckets(rest, wires):
         backward.append((False, ranges))
         if ranges[0].param.placement == "optimizer":
             after_step.append(ranges)

@@ -70,7 +70,9 @@ class StepSchedule:
         negotiated = plan is not None and self.usage.unplannable
         if negotiated:
             plan, early = None, False
-        after_step, forward, backward, last = sort(plan, params, self.averaged, early)
+        after_step, forward, backward, last = sort(
+            plan, params, self.averaged, early, launcher.wires
+        )
         self.consistency.cover(params)
         launcher.restart(orders)
         listed = {entry.name: at for at, entry in enumerate(plan.parameters if plan else ())}

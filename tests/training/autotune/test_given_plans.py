@@ -46,6 +46,37 @@ def test_a_plan_brings_its_wire_and_refuses_another(shard, wire_dtype):
     ranks.run(2, _codecs, shard, wire_dtype)
 
 
+def _mixed(rank, world):
+    """With a rank that has no batches, every step runs in the buckets of before the plan."""
+
+    def joined(run):
+        model, optimizer = run.build(wires.Wide, lambda each: torch.optim.SGD(each, 0.1))
+        with fc.join(model):
+            run.train(model, optimizer, 16, 7, 4, 4, steps=range(3 * rank))
+
+    plan = _planned(rank, world, {"shard": "optimizer", "wire_dtype": torch.int8})
+    parts = [((index, 0, entry.numel),) for index, entry in enumerate(plan.parameters)]
+    operations = [
+        plan.operations[0]._replace(kind=kind, parts=each)
+        for kind, order in (("gather", parts), ("reduce_scatter", parts[::-1]))
+        for each in order
+    ]
+    codecs = [
+        type(each)() if entry.name == "middle.weight" else each
+        for entry, each in zip(plan.parameters, plan.codecs)
+    ]
+    mixed = dataclasses.replace(plan, operations=operations, codecs=codecs)
+    actual, expected = (
+        outcome(joined, rank, world, {"shard": "optimizer", **more})[0]
+        for more in ({"plan": mixed}, {})
+    )
+    assert_same(actual, expected, tolerance=1e-3)
+
+
+def test_a_plan_may_have_a_codec_for_each_parameter():
+    ranks.run(2, _mixed)
+
+
 def _exact_plan(rank, world):
     plan = _planned(rank, world, {})
     with pytest.raises(fc.InputError, match="as exact, not as int8"):
