@@ -12,10 +12,12 @@ import torch
 
 from tests.support import cores
 
-# They pack 25 million elements many times, which the stand-in's interpreter is too slow for.
-TOO_BIG_FOR_THE_STAND_IN = {
-    "test_stats_of_many_blocks_are_the_same_every_time",
-    "test_pack_tells_host_time_from_device_time",
+_TOO_BIG = "it packs 25 million elements many times, which is too slow on the stand-in"
+NOT_ON_THE_STAND_IN = {
+    "test_stats_of_many_blocks_are_the_same_every_time": _TOO_BIG,
+    "test_pack_tells_host_time_from_device_time": _TOO_BIG,
+    # test_kernel_counts.py counts the same launches there.
+    "test_a_repeated_pack_is_one_kernel_and_no_copy": "CUDA's profiler needs a real driver",
 }
 FULL = (
     # Slow, and close to a case that `make test` runs.
@@ -100,5 +102,5 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.full)
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif "standin" in sys.modules and item.name in TOO_BIG_FOR_THE_STAND_IN:
-            item.add_marker(pytest.mark.skip(reason="too big for the stand-in"))
+        elif "standin" in sys.modules and item.name in NOT_ON_THE_STAND_IN:
+            item.add_marker(pytest.mark.skip(reason=NOT_ON_THE_STAND_IN[item.name]))

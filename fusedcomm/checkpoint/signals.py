@@ -116,9 +116,7 @@ def _changing(frames: list[FrameType]) -> str | None:
     for code in (frame.f_code for frame in frames):
         loading = code.co_name in ("load_state_dict", "load_checkpoint")
         if loading or code.co_filename.startswith((_STEPPING, *_CHANGING)):
-            return (
-                f"the signal came while the model or its optimizer was changing, in {code.co_name}"
-            )
+            return "the signal came while the model or its optimizer was changing"
     return None
 
 

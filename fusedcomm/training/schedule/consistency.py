@@ -210,8 +210,9 @@ class ConsistencyCheck:
                 )
             if self._sharded:
                 self._stop(
-                    f"{start}. With shards they must not. An optimizer that works them out from "
-                    'all its gradients sees only a part of those: use shard="none".'
+                    f"{start}. With shards they must not. Has each rank's LR scheduler taken the "
+                    "same number of steps, also after fc.join? An optimizer that works them out "
+                    'from all its gradients sees only a part of those: use shard="none".'
                 )
             self._report("settings", f"{start}, so the weights drift apart.")
 

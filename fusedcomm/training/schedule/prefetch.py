@@ -198,7 +198,8 @@ class Prefetcher:
         if schedule is None:
             raise FusedCommError(
                 f'with shard="parameters", {params[0].name!r} is freed outside a pass. Call a '
-                "module, read it inside fc.gathered(module), or get it from fc.state_dict(model)."
+                "module, read it inside fc.gathered(module), or get it from fc.state_dict(model). "
+                "To load weights, call fc.load_state_dict."
             )
         if schedule is not self._backward and self._graphed:
             lifetimes.uses.add(params, torch.is_grad_enabled())

@@ -1,5 +1,6 @@
 """Subgroups' communicators, on four devices in two nodes: their GPUs, order, errors and end."""
 
+import functools
 import os
 from unittest import mock
 
@@ -52,13 +53,15 @@ def _trains(rank, world, folder):
         assert_same(actual, expected)
 
     assert not _unordered_in(lambda: train(overlap_forward=True, **NODES))
-    assert not _unordered_in(lambda: train(**SHARDS))
-    with mock.patch.object(StagedBackend, "_fence"):
-        assert _unordered_in(lambda: train(overlap_forward=True, **NODES))
+    # Gathers stand between SyncBatchNorm's collectives in every pass, so these need the fences.
+    for options in (SHARDS, {"shard": "parameters", **NODES}):
+        assert not _unordered_in(functools.partial(train, **options))
+        with mock.patch.object(StagedBackend, "_fence"):
+            assert _unordered_in(functools.partial(train, **options))
     assert standin.contexts() == [device.index] and standin.counters()["communicators"] == 1
 
 
-def test_teams_give_the_weights_of_ddp_and_keep_their_order_with_sync_batch_norm(tmp_path):
+def test_subgroups_give_the_weights_of_ddp_and_keep_their_order_with_sync_batch_norm(tmp_path):
     ranks.run(4, _trains, tmp_path, backend=None)
 
 

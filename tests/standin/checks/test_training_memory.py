@@ -1,7 +1,5 @@
 """What training holds on the device by torch's own count, and what it asks of the host."""
 
-import os
-
 import pytest
 import standin
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.planning.simulate import simulate
+from tests.standin.checks.test_subgroups import join
 from tests.support import ranks
 from tests.support.gpus import on_gpus
 from tests.training import generator
@@ -19,10 +18,9 @@ WIDTH, LAYERS = 256, 24
 MODEL_BYTES = 4 * LAYERS * (WIDTH + 1) * WIDTH
 
 
-def _peak(rank, world, options):
+def _peak(rank, world, folder, options):
     """In model sizes, and as predicted. The host is a whole step ahead of the device."""
-    os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
-    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    device = join(rank, world, folder)
     run = Run(rank, world, {**options, "timeout": 300}, device)
     with quick_plans():
         model, optimizer = run.build(
@@ -48,8 +46,8 @@ def _peak(rank, world, options):
     "mode",
     [pytest.param(m, marks=() if m == "optimizer, overlap" else pytest.mark.full) for m in MODES],
 )
-def test_the_peak_on_four_ranks_is_the_planner_s(mode):
-    results = ranks.run(4, _peak, MODES[mode], backend="cpu:gloo,cuda:nccl")
+def test_the_peak_on_four_ranks_is_the_planner_s(mode, tmp_path):
+    results = ranks.run(4, _peak, tmp_path, MODES[mode], backend=None)
     observing, steady, predicted = map(max, zip(*results))
     print(f"{mode}: first steps {observing:.2f}, steady {steady:.2f}, predicted {predicted:.2f}")
     assert steady == pytest.approx(predicted, rel=0.1)

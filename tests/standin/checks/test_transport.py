@@ -381,12 +381,12 @@ fc.all_reduce([torch.ones(1), total := torch.ones(1, device=device)])
 torch.cuda.synchronize()
 assert gloo_runs()
 if rank == 0:
-    fc.all_reduce(total)  # Still queued at exit.
+    fc.all_reduce(total, check=False)  # Still queued at exit.
     print("leaving", flush=True)
     assert sys.argv[1] == "well"
 elif input() == "go on":
     time.sleep(1)
-    fc.all_reduce(total)
+    fc.all_reduce(total, check=False)
     print(total.item())
 """
 
