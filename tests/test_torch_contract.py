@@ -46,6 +46,13 @@ def test_no_other_file_has_a_private_name_that_is_not_ours():
     assert not strays
 
 
+def test_a_neutral_context_is_outside_the_program_s_modes():
+    with torch.inference_mode(), torch.autocast("cpu"), _torch.neutral(torch.device("cpu")):
+        product = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
+    assert product.dtype == torch.float32 and not product.is_inference()
+    assert not product.requires_grad
+
+
 def test_every_name_there_is_tested_here():
     names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(|:| =|,)", SOURCE.read_text(), re.MULTILINE)
     with open(__file__) as file:
