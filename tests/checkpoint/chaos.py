@@ -162,6 +162,7 @@ def train(case, rank, folder):
             handle = fc.save_checkpoint(path, model, optimizer, extra=step, wait=case.wait)
             if handle and (counting or step == STEPS):
                 handle.wait()
+        return handle
 
     def load():
         with saboteur.during("load"):
@@ -184,9 +185,12 @@ def train(case, rank, folder):
                 reference.update(model, optimizer, case.clips)
                 step += 1
             if step % SAVE_EVERY == 0:
-                save(step)
+                handle = save(step)
             if step == RELOAD_AT:
-                assert load() == step
+                loaded = load()
+                if handle:  # A fault in the load may strike a thread of the save that it waits for.
+                    handle.wait()
+                assert loaded == step
     except fc.FusedCommError:
         if case.mode.startswith("replicated"):
             step -= fc.dropped_steps(model)
