@@ -223,6 +223,7 @@ def work(root, seeds):
             folder = root / str(seed)
             with quick_plans(seed if seed % 7 else None):
                 train(Case.draw(seed, world), rank, folder)
+            fc.barrier()  # A survivor of the last save comes this far by itself.
             if rank == 0:
                 (folder / "done").touch()
     except Exception as error:
