@@ -52,6 +52,8 @@ def relax(stepper: Stepper, moves: Mapping[Param, str]) -> None:
     stepper.shards.add(copied)
     for sharded in stepper.sharded.values():
         sharded.convert(tried=True)
+    if (grads := stepper.deferred.grads).always_watched:  # This step has yet to be clipped.
+        grads.watch(param for param, placement in moves.items() if placement == "none")
 
 
 def unfreeze(stepper: Stepper, params: list[Param]) -> None:

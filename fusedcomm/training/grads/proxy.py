@@ -222,8 +222,8 @@ def _norms(asked: Norm, in_total: bool = True) -> list[Tensor] | None:
     if not norms:
         return None
     if rest := [at for at in range(len(tensors)) if at not in norms]:
-        tensors = _wholes([tensors[at] for at in rest], None)
-        norms.update(zip(rest, _torch.foreach_norm(tensors, asked.order, asked.dtype)))
+        whole = _wholes([tensors[at] for at in rest], None)
+        norms.update(zip(rest, _torch.foreach_norm(whole, asked.order, asked.dtype)))
     return [norms[at] for at in range(len(tensors))]
 
 

@@ -120,18 +120,25 @@ def _in_one_process(names, clip, device, apart):
     return models, [*_train(backward, shared, local, clip, device, apart)][1]
 
 
+def _with_local_experts(model, mode):
+    if mode != "auto":
+        return MODES[mode] | {"shard": {"": MODES[mode].get("shard", "none"), "experts": "local"}}
+    names = [f"experts.{name}" for name in model.experts.state_dict()]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    return {"shard": "auto"}
+
+
 def as_one_process(rank, world, names, clips, modes, device="cpu", apart=False):
     for name in clips:
         models, expected = _in_one_process(names[:world], CLIPS[name], device, apart)
         for mode in modes:
             model = Mixture(rank, names[rank]).to(device)
-            shard = {"": MODES[mode].get("shard", "none"), "experts": "local"}
+            options = {"drift": "error", "timeout": 30} | _with_local_experts(model, mode)
             loop = _train(
                 lambda step, scaler, model=model: _backward(model, rank, step, scaler, device),
                 *_split(model), CLIPS[name], device, apart,
             )  # fmt: skip
             with quick_plans():
-                options = MODES[mode] | {"shard": shard, "drift": "error", "timeout": 30}
                 fc.parallelize(model, next(loop), **options)
                 torch.testing.assert_close(
                     next(loop), expected, rtol=1e-4, atol=0, msg=(name, mode).__repr__()
@@ -154,6 +161,10 @@ def _every_way(rank, world, names):
     as_one_process(
         rank, world, names, ["all"], ["parameters" if alike else "replicated"], apart=True
     )
+
+
+def test_they_count_in_the_step_in_which_auto_places_the_parameters():
+    ranks.run(3, as_one_process, BY_ID, ["all", "two calls"], ["auto"])
 
 
 def _alone_and_joined(rank, world):
