@@ -113,11 +113,11 @@ def _listens(rank, world, port, launched):
         mock.patch.object(Connections, "gloo"),  # Its own choice of address is not at issue.
         fc.Scheduler(timeout=60) as s,
     ):
-        lines = s._session._connections.control._board._lines.values()
-        for line in lines:
-            assert line.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-            assert line.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) < 350
-        assert lines
+        connections = s._session._connections.control._board._connections.values()
+        for each in connections:
+            assert each.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert each.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) < 350
+        assert connections
         fc.barrier()
     return set(hosts)
 
@@ -125,6 +125,6 @@ def _listens(rank, world, port, launched):
 @pytest.mark.parametrize(
     ("local_world", "host"), [("", "127.0.0.1"), ("2", "127.0.0.1"), ("1", "")], ids=repr
 )
-def test_lines_are_kept_alive_and_a_job_on_one_machine_listens_on_loopback(local_world, host):
+def test_connections_are_kept_alive_and_a_job_on_one_machine_listens_on_loopback(local_world, host):
     launched = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": local_world}
     assert ranks.run(2, _listens, ranks.free_port(), launched, backend=None) == [{host}] * 2
