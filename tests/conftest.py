@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import sys
 
@@ -104,3 +105,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif "standin" in sys.modules and item.name in NOT_ON_THE_STAND_IN:
             item.add_marker(pytest.mark.skip(reason=NOT_ON_THE_STAND_IN[item.name]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay, and every collection would walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
