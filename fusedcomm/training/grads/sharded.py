@@ -64,13 +64,14 @@ class ShardedGrads:
             ]
         for param in dropped:
             self._forget(param)
+        self._drop_residuals(dropped)
 
     def zero(self, params: Iterable[Param], set_to_none: bool) -> None:
         """Zero their shards' gradients, and drop the unsharded ones that wait under no_sync."""
         zeroed, params = [], list(params)
         self._schedule.join.defer(self.zero, params, set_to_none)
+        self._drop_residuals(params)
         for param in params:
-            self._drop_residual(param)
             assert param.shard is not None
             param.parameter.grad = None
             if set_to_none:
@@ -157,7 +158,7 @@ class ShardedGrads:
         if type(gradient) is not GradProxy and edits_elementwise(func):
             self._schedule.join.refuse(f"{_name(func)} on a sharded gradient", ask=False)
             self.all_norms.table.follow([param], None)
-            self._drop_residual(param)
+            self._drop_residuals([param])
             return gradient
         raise FusedCommError(
             f"{_name(func)} cannot read the gradient of {param.name!r}, which is sharded across "
@@ -185,11 +186,10 @@ class ShardedGrads:
     def _forget(self, param: Param) -> None:
         if self.gradients.pop(param, None) is not None:
             param.shard_grad(False)
-            self._drop_residual(param)
 
-    def _drop_residual(self, param: Param) -> None:
-        if self._schedule.residuals is not None:
-            self._schedule.residuals.dropped([param])
+    def _drop_residuals(self, params: list[Param]) -> None:
+        if params and self._schedule.residuals is not None:
+            self._schedule.residuals.dropped(params)
 
     def _allocate(self, params: list[Param]) -> list[torch.Tensor]:
         """Memory for gradients of one dtype, as views of one buffer, which is quicker."""

@@ -23,6 +23,7 @@ from .param import ALL_GATHERING, SHARDED, Param, param_of
 @dataclass(slots=True)
 class _Memory:
     tensor: torch.Tensor
+    address: int
     owner: object  # The stream that allocated it,
     users: set[object] = field(default_factory=set)  # and those that have used it.
 
@@ -42,9 +43,10 @@ class UnshardedWeights:
 
     def allocate(self, param: Param) -> None:
         owner = streams.current(param.device) if self.has_streams else None
-        self.alive[param] = memory = _Memory(empty(param), owner)
+        tensor = empty(param)
+        self.alive[param] = memory = _Memory(tensor, tensor.data_ptr(), owner)
         param.become(ALL_GATHERING)
-        self._by_address[memory.tensor.data_ptr()] = param
+        self._by_address[memory.address] = param
         self.nbytes += param.nbytes
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
@@ -70,14 +72,14 @@ class UnshardedWeights:
     def retire(self, param: Param) -> None:
         """Make it a spare."""
         if param in self.alive and param not in self.spares:
-            del self._by_address[self.alive[param].tensor.data_ptr()]
+            del self._by_address[self.alive[param].address]
             self.spares[param] = None
             self.spare_bytes += param.nbytes
 
     def revive(self, param: Param) -> None:
         """If it is a spare, it is in use again."""
         if param in self.spares:
-            self._by_address[self.alive[param].tensor.data_ptr()] = param
+            self._by_address[self.alive[param].address] = param
             del self.spares[param]
             self.spare_bytes -= param.nbytes
 
@@ -94,7 +96,6 @@ class UnshardedWeights:
         """The stream that allocated it may reuse the memory at once, so that one waits first."""
         if param not in self.alive:
             return
-        self.revive(param)
         memory = self.alive.pop(param)
         if (owner := memory.owner) is not None and memory.users != {owner}:
             events = [streams.record(param.device, stream) for stream in memory.users - {owner}]
@@ -102,7 +103,11 @@ class UnshardedWeights:
                 streams.wait(param.device, events)
                 if param.arrival is not None and not memory.users:
                     param.arrival.wait()
-        del self._by_address[memory.tensor.data_ptr()]
+        if param in self.spares:
+            del self.spares[param]
+            self.spare_bytes -= param.nbytes
+        else:
+            del self._by_address[memory.address]
         self.nbytes -= param.nbytes
         param.expect(SHARDED, None)
 

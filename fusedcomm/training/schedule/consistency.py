@@ -11,12 +11,13 @@ import struct
 import threading
 import warnings
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 import torch
 
+from ... import _torch
 from ...buffers.bits import checksum
 from ...errors import MismatchError
 from ...runtime.program_order import IN_STEP, ProgramOrderQueue
@@ -33,6 +34,7 @@ _PAIRS = [
 ]
 # Every eighth step has the digests of a few parameters: half of them, or 16 if that is less.
 _STEPS_APART, _FEWEST_TURNS, _MOST_AT_ONCE = 8, 2, 16
+_SMALL = 4096  # Elements.
 _VOTE_STEPS = 4  # Votes are heard this often and this late, so that the host need not wait.
 _MIXER = -0x61C8864680B583EB  # Odd, so that every bit of a sum reaches the top of the product.
 
@@ -243,13 +245,20 @@ def _is_recut(param: Param) -> bool:
     return param.placement == "optimizer" and param.shard is not None and not param.renormed
 
 
+def _tensors_of(field: _Field) -> list[torch.Tensor]:
+    """Small ones of a dtype are joined, since a call for each would cost more than the copy."""
+    large: list[torch.Tensor] = []
+    small: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
+    for param in field.params:
+        tensor = param.parameter if field.place is None or param.shard is None else param.shard
+        (small[tensor.dtype] if param.numel <= _SMALL else large).append(tensor)
+    return large + [_torch.flatten_dense(own) if own[1:] else own[0] for own in small.values()]
+
+
 def _checksums(fields: list[_Field]) -> torch.Tensor:
     """One for each, in few launches: the tensors' own are added up as columns of a table."""
-    depth = max(len(field.params) for field in fields)
-    sums = [
-        [checksum(p.parameter if place is None or p.shard is None else p.shard) for p in params]
-        for params, place in fields
-    ]
+    sums = [list(map(checksum, _tensors_of(field))) for field in fields]
+    depth = max(map(len, sums))
     zero = [torch.zeros_like(sums[0][0])] if depth > 1 else []
     table = torch.stack([each for own in sums for each in own + zero * (depth - len(own))])
     return table.view(-1, depth).sum(1, dtype=torch.int64)

@@ -112,13 +112,16 @@ class Lifetimes:
 
     def is_kept(self, param: Param) -> bool:
         """Whether it stays unsharded from this forward pass until backward."""
-        needed = self.usage.backward.get(param, 1) > 0 and param not in self._backward.gathers
-        return self.keeping and (needed or param in self.revived)
+        return self.keeping and (
+            (param not in self._backward.gathers and self.usage.backward.get(param, 1) > 0)
+            or param in self.revived
+        )
 
     def revive(self, params: Iterable[Param]) -> None:
         """Backward will want a weight that is used after its time before the plan regathers it."""
         for param in params:
-            self._unsharded.revive(param)
+            if param in self._unsharded.spares:
+                self._unsharded.revive(param)
             if not self.is_due(param):
                 self.revived[param] = None
 

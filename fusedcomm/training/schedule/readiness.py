@@ -51,7 +51,9 @@ class Readiness:
         if not self._counting or position < 0 or self.fired[index] or self.missing[position] == 1:
             return False
         self.missing[position] -= 1
-        self.add(index)
+        self.fired[index] = 1  # As `add` does. This is the whole cost of most gradients.
+        if self._has_streams:
+            self._streams[index] = streams.current(self._device)
         return True
 
     def add(self, index: int) -> None:

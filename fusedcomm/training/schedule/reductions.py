@@ -109,7 +109,8 @@ class Reductions:
                 )
         if final and param.placement == "parameters" and readiness.is_final(param):
             self._complete([param])
-            self._complete(prefetcher.lifetimes.skipped())
+            if skipped := prefetcher.lifetimes.skipped():
+                self._complete(skipped)
             due = True
         elif final and fired == readiness.expected[param.index]:
             due = readiness.count([param]) or bool(self._sharded)
@@ -122,8 +123,8 @@ class Reductions:
 
     def pass_by(self, param: Param, by_gradient: bool) -> bool:
         """Backward is at this sharded weight. Returns whether that has completed any other."""
-        passed = self._prefetcher.lifetimes.passed(param, by_gradient)
-        self._complete(passed)
+        if passed := self._prefetcher.lifetimes.passed(param, by_gradient):
+            self._complete(passed)
         return bool(passed)
 
     def launch(self, operation: Reduce, position: int, forced: bool) -> bool:
