@@ -120,8 +120,7 @@ class Lifetimes:
     def revive(self, params: Iterable[Param]) -> None:
         """Backward will want a weight that is used after its time before the plan regathers it."""
         for param in params:
-            if param in self._unsharded.spares:
-                self._unsharded.revive(param)
+            self._unsharded.revive(param)
             if not self.is_due(param):
                 self.revived[param] = None
 

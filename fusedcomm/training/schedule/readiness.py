@@ -51,9 +51,7 @@ class Readiness:
         if not self._counting or position < 0 or self.fired[index] or self.missing[position] == 1:
             return False
         self.missing[position] -= 1
-        self.fired[index] = 1  # As `add` does. This is the whole cost of most gradients.
-        if self._has_streams:
-            self._streams[index] = streams.current(self._device)
+        self.add(index)
         return True
 
     def add(self, index: int) -> None:
