@@ -86,9 +86,8 @@ class FailureDetector:
 
     def join(self, store: Any) -> None:
         """Of two neighbours, the later one finds the other's address."""
-        connections = {
-            peer: (peer, self._rank) for peer in self._neighbours
-        }  # Whose, and our number.
+        # For each connection: whose it is, and the number by which that rank knows it.
+        connections = {peer: (peer, self._rank) for peer in self._neighbours}
         connections[self._to_keeper] = (self._rank + self._far) % len(self._ranks), self._from_ward
         connections[self._from_ward] = self._ward, self._to_keeper
         local = network.stays_here(store)
@@ -192,8 +191,14 @@ class FailureDetector:
         assert self._bus is not None
         if connection == self._to_keeper:
             self._tell_keeper()
-        elif connection != self._from_ward:
+        elif connection == self._from_ward:
+            with self._changed:  # Its first word may still be on its way when it dies.
+                self._heard_of(self._ward).setdefault("kept", True)
+        else:
             self._bus.send([connection], {"heard": {"host": self.progress.host}})
+
+    def _heard_of(self, peer: int) -> Message:
+        return self._heard.setdefault(peer, {"state": "silent"})
 
     def _receive(self, connection: int, message: Message | None) -> None:
         if message == {}:
@@ -202,8 +207,7 @@ class FailureDetector:
             return
         with self._changed:
             peer = self._ward if connection == self._from_ward else connection
-            if (heard := self._heard.get(peer)) is None:
-                heard = self._heard[peer] = {"state": "silent"}
+            heard = self._heard_of(peer)
             if message is None:
                 if connection == self._from_ward:
                     heard["kept"] = False
@@ -216,7 +220,7 @@ class FailureDetector:
                 if time.monotonic() - self._called_at < 2 * self._patience:
                     self._answer(self._call)
             elif "at" in message:
-                heard["at"], heard["kept"] = message["at"], True
+                heard["at"] = message["at"]
             elif "heard" in message:
                 heard.update(message["heard"])
             else:
@@ -234,7 +238,7 @@ class FailureDetector:
         if self._call > last["call"]:
             self._called_at = time.monotonic()
         heard = self._heard.items()
-        about = [(p, dict(e)) for p, e in heard if e.get("at") or e["state"] != "silent"]
+        about = [(p, dict(e)) for p, e in heard if "kept" in e or e["state"] != "silent"]
         own = {"rank": self._rank, "call": self._call, "serial": serial, "about": about}
         self._pass_on([{**self._status(), **own}], None)
 
@@ -273,12 +277,11 @@ class FailureDetector:
                 for keeper in hearsay.get((rank + self._far) % len(self._ranks), []):
                     if keeper.get("ward at"):  # It said so as it exited.
                         status["step"], status["operation"] = keeper["ward at"]
-                for (
-                    heard
-                ) in reports:  # Its keeper's. While that is on the connection, more may come.
+                for heard in reports:
+                    if "kept" in heard:  # Its keeper's. While the connection lasts, more may come.
+                        status["kept"] = heard["kept"]
                     if "at" in heard:
                         status["step"], status["operation"] = heard["at"]
-                        status["kept"] = heard["kept"]
             if status.get("state") == "silent":  # It may have got over those.
                 status["error"] = status["verdict"] = None
             statuses[name] = status
