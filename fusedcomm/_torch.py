@@ -6,6 +6,7 @@ here, and finds any that is used elsewhere.
 
 import contextlib
 import inspect
+import itertools
 import math
 import sys
 import traceback
@@ -421,6 +422,18 @@ def asked_by_torch_state_dict() -> bool:
     Both begin by asking whether an optimizer's state is empty.
     """
     return bool(sys._getframe(2).f_globals["__name__"] == "torch.distributed.checkpoint.state_dict")
+
+
+def zeroing_caller() -> bool | None:
+    """If the `zero_grad` of an optimizer or module is asking for a gradient, its `set_to_none`."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _GATE_FRAMES):
+        if frame.f_code in _ZEROING:
+            return bool(frame.f_locals["set_to_none"])
+    return None
+
+
+_ZEROING = {inspect.unwrap(each.zero_grad).__code__ for each in (nn.Module, torch.optim.Optimizer)}
+_GATE_FRAMES = 8  # Between a read of `.grad` and the code that answers it.
 
 
 # CUDA. A build of torch without it lacks some of these names.

@@ -21,6 +21,9 @@ from tests.support.gpus import on_gpus
 from tests.training import compiling
 
 SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
+# What its models declare to their base class. tests/integrations/test_families.py holds us to them.
+OF_TRANSFORMERS = {"_init_weights", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"}
+OF_TRANSFORMERS |= {"_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save"}
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
 OF_PYTHON |= {"_current_exceptions", "_current_frames", "_exit"}  # Of sys and os.
 
@@ -32,7 +35,9 @@ def _is_private(name):
 def test_no_other_file_has_a_private_name_that_is_not_ours():
     files = {*SOURCE.parent.rglob("*.py"), *(ranks.ROOT / "kernels").glob("*.py")} - {SOURCE}
     nodes = [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    ours = OF_PYTHON | {n.name for _, n in nodes if isinstance(n, ast.FunctionDef)}
+    ours = (
+        OF_PYTHON | OF_TRANSFORMERS | {n.name for _, n in nodes if isinstance(n, ast.FunctionDef)}
+    )
     for _, node in nodes:
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
             ours.add(node.attr)
@@ -384,6 +389,19 @@ def test_torch_s_state_dict_asks_whether_the_state_is_empty():
     assert optimizer.state
     get_state_dict(model, optimizer)
     assert asked[:2] == [False, True]
+
+
+def test_zero_grad_shows_in_the_stack():
+    class Asking(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            asked.append(_torch.zeroing_caller())
+
+    model, asked = nn.Linear(1, 1, bias=False), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    model.weight.__class__ = Asking
+    model.zero_grad(), optimizer.zero_grad(set_to_none=False), model.weight.grad
+    assert asked == [True, False, None]
 
 
 def _distributed(rank, world):

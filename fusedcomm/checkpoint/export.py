@@ -1,11 +1,12 @@
 """fc.save_safetensors: the weights in Hugging Face's layout, gathered one file at a time."""
 
 import contextlib
-import copy
 import functools
 import os
 import secrets
 import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from .. import _torch
+from ..errors import InputError
+from ..hf import adapters, conversion, models
 from ..names import SINGLE, named_tensors
 from ..runtime.slow_io import here, on_first
-from ..training.api import training_state
+from ..training.api import training_state_around
 from ..training.state import TrainingState, freed
 from ..units import parse_bytes
 from . import publishing
@@ -26,6 +29,7 @@ from .steps import check_no_abort
 _FILE_BYTES = 2 << 30
 _STAGING = ".fusedcomm-export"
 _WHAT = "fc.save_safetensors"
+_Tensors = dict[str, torch.Tensor]
 
 
 def save_safetensors(
@@ -34,44 +38,90 @@ def save_safetensors(
     """Write the weights as `from_pretrained` and `init=` read them. All ranks call it.
 
     Rank 0 writes, and holds one file in host memory at a time. A tied tensor is stored once. A
-    model of transformers also gets its config. The weights that the folder had are replaced,
-    and stay loadable until the new ones are. Any other file in the way is an error.
+    model of transformers is written as by `save_pretrained`, and a PEFT adapter beside its base.
+    `model` may be a part of the one that was parallelized. The weights that the folder had are
+    replaced, and stay loadable until the new ones are. Any other file in the way is an error.
 
     Args:
         file_bytes: The most in a file, unless one tensor is larger. By default 2 GiB, or a rank's
             share of the sharded weights if that is less.
     """
-    training = training_state(model)
+    training = training_state_around(model)
     begin_reading(training, _WHAT, together=True)
-    module, folder = _torch.uncompiled(model), Path(folder).expanduser()
-    tensors = _untied(module)
-    files = here(training.queue, _WHAT, functools.partial(_deal, training, tensors, file_bytes))
-    training.queue.barrier(f"{_WHAT} into {len(files)} files")
-    staging, first = folder / f"{_STAGING}-{secrets.token_hex(4)}", training.session.peers.rank == 0
-    try:
+    is_part = any(model is each for each in training.model.modules())
+    module = _torch.uncompiled(model if is_part else training.model)
+    folder, first = Path(folder).expanduser(), training.session.peers.rank == 0
+    contents = here(training.queue, _WHAT, functools.partial(_Contents, module))
+    parts = here(training.queue, _WHAT, functools.partial(_deal, training, contents, file_bytes))
+    training.queue.barrier(f"{_WHAT} into {len(parts)} files")
+    staging, keys = folder / f"{_STAGING}-{secrets.token_hex(4)}", dict[str, list[str]]()
+
+    def write(file: str, tensors: _Tensors, convert: Callable[[_Tensors], _Tensors]) -> list[str]:
+        held = {name: whole_on_cpu(training, each, keep=first) for name, each in tensors.items()}
+        check_no_abort(training)
+        written: list[str] = []
         on_first(
-            training.queue, _WHAT, functools.partial(_prepare, module, tensors, files, staging)
+            training.queue, _WHAT, lambda: written.extend(_write(convert(held), staging / file))
         )
-        for file, names in files.items():
-            held = {name: whole_on_cpu(training, tensors[name], keep=first) for name in names}
-            check_no_abort(training)
-            on_first(training.queue, _WHAT, functools.partial(_write, held, staging / file))
-            held.clear()
-        nbytes = sum(map(_nbytes, tensors.values()))
+        return written
+
+    try:
+        on_first(training.queue, _WHAT, functools.partial(_prepare, contents, parts, staging))
+        for file, tensors in parts.items():
+            keys[file] = write(file, tensors, contents.to_stored)
+        if contents.adapter:
+            write(adapters.WEIGHTS, contents.adapter, dict)
+        nbytes = sum(map(_nbytes, contents.tensors.values()))
         on_first(
-            training.queue, _WHAT, functools.partial(publishing.publish, staging, files, nbytes)
+            training.queue, _WHAT, functools.partial(publishing.publish, staging, keys, nbytes)
         )
     finally:
         if first:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _untied(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Each tensor under its first plain name that transformers does not call a copy."""
-    copies = getattr(module, "all_tied_weights_keys", None) or ()
-    entries = sorted(named_tensors(module).items(), key=lambda item: item[0] in copies)
-    names = {id(value): name for name, value in reversed(entries)}
-    return {name: value for name, value in entries if names[id(value)] == name}
+class _Contents:
+    """What an export of this module holds, and under which names."""
+
+    def __init__(self, module: Any) -> None:
+        self.adapter = adapters.file_keys(module)  # It gets a file of its own, beside its base.
+        self._peft_config = module.active_peft_config if self.adapter else None
+        base = module.get_base_model() if self.adapter else module
+        apart = set(map(id, self.adapter.values())) - set(map(id, _base_weights(base)))
+        named = {name: each for name, each in named_tensors(base).items() if id(each) not in apart}
+        if self.adapter:
+            named = {adapters.base_name(name): each for name, each in named.items()}
+        # With an adapter among them, the model's config would load none of these names.
+        intact = self.adapter or not any(True for _ in adapters.layers(base))
+        self._model = base if models.is_model(base) and intact else None
+        copies = models.tied_copies(base)
+        entries = sorted(named.items(), key=lambda item: item[0] in copies)
+        first = {id(each): name for name, each in reversed(entries)}
+        self.tensors = {name: each for name, each in entries if first[id(each)] == name}
+
+    def groups(self) -> list[list[str]]:
+        """Of names that have to be in one file."""
+        if self._model is None:
+            return [[name] for name in self.tensors]
+        return conversion.groups(self._model, self.tensors)
+
+    def to_stored(self, tensors: _Tensors) -> _Tensors:
+        return tensors if self._model is None else conversion.to_stored(self._model, tensors)
+
+    def save_configs(self, folder: Path) -> None:
+        if self._peft_config is not None:
+            self._peft_config.save_pretrained(folder)
+        if self._model is not None:
+            sizes: Counter[torch.dtype] = Counter()  # Some modules may be kept wider.
+            for each in filter(torch.is_floating_point, self.tensors.values()):
+                sizes[_dtype(each)] += each.numel()
+            models.save_configs(self._model, sizes.most_common(1)[0][0], folder)
+
+
+def _base_weights(model: nn.Module) -> Iterator[torch.Tensor]:
+    """PEFT's file may have some of them too, as trained biases."""
+    for layer in adapters.layers(model):
+        yield from layer.get_base_layer().parameters()
 
 
 def _dtype(tensor: torch.Tensor) -> torch.dtype:
@@ -83,52 +133,46 @@ def _nbytes(tensor: torch.Tensor) -> int:
 
 
 def _deal(
-    training: TrainingState, tensors: dict[str, torch.Tensor], file_bytes: int | str | None
-) -> dict[str, list[str]]:
+    training: TrainingState, contents: _Contents, file_bytes: int | str | None
+) -> dict[str, _Tensors]:
+    """The tensors of each file."""
+    tensors = contents.tensors
     limit = _FILE_BYTES if file_bytes is None else parse_bytes(file_bytes, "file_bytes")
     if file_bytes is None and any(map(freed, tensors.values())):
         share = sum(map(_nbytes, tensors.values())) // training.session.routes.sharded.shards
         limit = min(limit, share)
-    parts: list[list[str]] = [[]]
+    parts: list[_Tensors] = [{}]
     size = 0
-    for name, tensor in tensors.items():
-        if parts[-1] and size + _nbytes(tensor) > limit:
-            parts.append([])
+    for names in contents.groups():
+        nbytes = sum(_nbytes(tensors[name]) for name in names)
+        if parts[-1] and size + nbytes > limit:
+            parts.append({})
             size = 0
-        parts[-1].append(name)
-        size += _nbytes(tensor)
+        parts[-1] |= {name: tensors[name] for name in names}
+        size += nbytes
     if len(parts) == 1:
         return {SINGLE: parts[0]}
     return {f"model-{n:05}-of-{len(parts):05}.safetensors": p for n, p in enumerate(parts, 1)}
 
 
-def _prepare(
-    module: nn.Module, tensors: dict[str, torch.Tensor], files: dict[str, list[str]], staging: Path
-) -> None:
-    """Make the staging folder, write the config into it, and see that nothing is in the way."""
+def _prepare(contents: _Contents, files: Iterable[str], staging: Path) -> None:
+    """Make the staging folder, write the configs into it, and see that nothing is in the way."""
     for killed in staging.parent.glob(f"{_STAGING}*"):
         shutil.rmtree(killed, ignore_errors=True)
     staging.mkdir(parents=True)
-    _write_config(module, tensors, staging)
+    contents.save_configs(staging)
     publishing.check_replaceable(staging.parent, [*files, *os.listdir(staging)])
+    if not contents.adapter and (old := staging.parent / adapters.CONFIG).exists():
+        raise InputError(
+            f"{old} is in the way: from_pretrained would put that adapter on these weights. Move "
+            "it, or export to another folder"
+        )
 
 
-def _write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def _write(tensors: _Tensors, path: Path) -> list[str]:
     path.touch()
     mode = path.stat().st_mode  # As the umask has it.
     save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
     with contextlib.suppress(OSError):  # Not every file system has modes.
         path.chmod(mode)  # The library makes it for its owner alone.
-
-
-def _write_config(module: nn.Module, tensors: dict[str, torch.Tensor], staging: Path) -> None:
-    config: Any = getattr(module, "config", None)
-    # PEFT passes on the config of its base, which would load none of these names.
-    if not (hasattr(type(module), "config_class") and hasattr(config, "save_pretrained")):
-        return
-    config = copy.deepcopy(config)
-    config.architectures = [type(module).__name__]
-    config.dtype = next(_dtype(each) for each in tensors.values() if each.is_floating_point())
-    config.save_pretrained(staging)
-    if (generation := getattr(module, "generation_config", None)) is not None:
-        generation.save_pretrained(staging)
+    return list(tensors)

@@ -19,7 +19,7 @@ from ..names import INDEX, SINGLE
 from .storage.pointer import sync, write_durably
 
 _PART = re.compile(r"model-\d{5}-of-\d{5}(\.[0-9a-f]{8})?\.safetensors")
-_CONFIG_KEYS = {"transformers_version", "model_type", "architectures", "eos_token_id"}
+_CONFIG_KEYS = {"transformers_version", "model_type", "architectures", "eos_token_id", "peft_type"}
 _Files = dict[str, list[str]]  # The names of the tensors in each.
 
 

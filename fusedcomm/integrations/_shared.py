@@ -1,24 +1,29 @@
-"""What the three integrations have in common: options, whole state, evaluation and the end."""
+"""What the integrations have in common: options, whole state, evaluation and the end."""
 
 import contextlib
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..checkpoint import state
+from ..checkpoint import state, steps
 from ..errors import FusedCommError, InputError
 from ..optimizers import Optimizer
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
-from ..training.state import TrainingState, freed
+from ..training.state import TrainingState, freed, has_memory
+from ..units import parse_timeout
 
 KEEP = "keep_sharded"
 KEYS = (*list(inspect.signature(api.parallelize).parameters)[2:], KEEP)
+_DDP_CONFLICTS = (
+    "ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period",
+    "mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce", "device_mesh",
+)  # fmt: skip
 _filled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -52,26 +57,51 @@ def on_meta(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
+def is_hollow(model: nn.Module) -> bool:
+    """Whether some parameters have no memory until it is parallelized, and so cannot be moved."""
+    return not all(map(has_memory, model.parameters()))
+
+
+def without_shards(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What applies to a model with no optimizer."""
+    kept = ("timeout", "group", "broadcast_buffers", "forward_sync_buffers", "wire_dtype", "drift")
+    plain = {key: value for key, value in options.items() if key in kept}
+    if isinstance(shard := options.get("shard"), Mapping):
+        plain["shard"] = {name: mode if mode == "local" else "none" for name, mode in shard.items()}
+    elif shard == "local":
+        plain["shard"] = shard
+    return plain
+
+
 def note_filled(model: nn.Module) -> None:
     """It has been trained or resumed. The options still have `init`, which would undo that."""
     _filled.update(each for each in model.modules() if list(each.parameters(recurse=False)))
 
 
+def note_unfilled(model: nn.Module) -> None:
+    """Its weights are to come from `init` after all."""
+    _filled.difference_update(model.modules())
+
+
 def move_what_is_real(model: nn.Module, device: torch.device) -> None:
-    """`model.to(device)` for a model of which some is on the meta device."""
+    """`model.to(device)` for a model that `is_hollow`."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.is_meta:
+        if has_memory(tensor):
             tensor.data = tensor.data.to(device)
 
 
 class Trained:
-    """A model that a framework has had parallelized."""
+    """A model that a framework has had parallelized. It lasts as long as that does."""
 
     def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], options: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        options: Mapping[str, Any],
+        members: dict[nn.Module, dict[str, Any]] | None = None,
     ) -> None:
         options = dict(options)
-        self.keeps_shards = bool(options.pop(KEEP, on_meta(model)))
+        self.keeps_shards = bool(options.pop(KEEP, is_hollow(model)))
         if not on_meta(model) and any(each in _filled for each in model.modules()):
             options.pop("init", None)
         api.parallelize(model, optimizers or None, **options)
@@ -84,25 +114,35 @@ class Trained:
         generators = {
             m: None for each in both for m in each.modules() if hasattr(type(m), "generate")
         }
-        self._generators = [m for m in generators if self.freed and "generate" not in vars(m)]
-        for module in self._generators:
-            own = functools.partial(type(module).generate, module)  # type: ignore[union-attr]
-            vars(module)["generate"] = attach.Attached(functools.partial(self._generate, own), own)
+        for module in generators if self.freed else ():
+            self.override(module, "generate", self._generate)
+        self.members = members or {}
+        """The models in it that the framework was given, with the options for each."""
+        self.released = False
+        self.training.on_close(self._closed)
 
     @property
     def freed(self) -> bool:
         """Whether some weights are only in shards just now."""
         return any(param.is_freed for param in self.training.params)
 
-    @property
-    def released(self) -> bool:
-        return self.training not in api.training_states()
-
     def owns(self, parameter: nn.Parameter) -> bool:
         return id(parameter) in self._ids
 
     def has(self, module: nn.Module) -> bool:
         return any(map(self.owns, module.parameters()))
+
+    def override(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+        """Until the release, that method of this one object is `wrapper(original, ...)`."""
+        self.training.on_close(attach.override(owner, method, wrapper))
+
+    def serve(self, owner: object, method: str) -> None:
+        """That method gets the weights which it reads or writes. All ranks have to call it."""
+        self.override(owner, method, self.on_demand)
+
+    def on_demand(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with scopes.gathered_on_demand(self.training):
+            return function(*args, **kwargs)
 
     def whole(self) -> contextlib.AbstractContextManager[None]:
         """Within it, unless the shards are kept, ranks may run the model unequally often."""
@@ -124,6 +164,14 @@ class Trained:
             return module.state_dict()
         return state.whole_weights(self.training, module, keep)
 
+    @contextlib.contextmanager
+    def saving(self, keep: bool) -> Iterator[None]:
+        """Within it, on the ranks that `keep` them, the model has its weights. All ranks enter."""
+        state.begin_reading(self.training, "gathering the weights to save them", together=True)
+        with scopes.on_host(self.training, keep):
+            steps.check_no_abort(self.training)
+            yield
+
     def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
         """Whole. If it has shards, all ranks call it."""
         sharded = optimizer in self.training.sharded_optimizers
@@ -136,9 +184,9 @@ class Trained:
         """As `module.load_state_dict`, but each rank only cuts its shards."""
         self.training.synchronize()
         if not self.freed:
-            module.load_state_dict(weights, strict=strict)
+            result = module.load_state_dict(weights, strict=strict)
             self.loaded()
-            return [], []
+            return result
         own, rest = module.state_dict(keep_vars=True), dict(weights)
         cuts = {n: p for n, value in own.items() if n in rest and (p := freed(value))}
         found = {id(own[name]) for name in rest if name in own}  # A tied tensor needs one name.
@@ -154,7 +202,7 @@ class Trained:
             self.training.fill_shard(param, rest.pop(name))
         module.load_state_dict(rest, strict=False)
         self.loaded()
-        return [], []
+        return missing, extra
 
     def loaded(self) -> None:
         """The framework has replaced the weights."""
@@ -172,8 +220,10 @@ class Trained:
     def release(self, state_on_cpu: bool = False) -> None:
         """A sharded optimizer's whole state may fit only in host memory."""
         api.take_down(self.training, state_on_cpu)
-        for module in self._generators:
-            vars(module).pop("generate", None)
+
+    def suspend(self) -> None:
+        """Release it in order to parallelize it again. Shards that are kept are handed over."""
+        api.take_down(self.training, state_on_cpu=True, keep_shards=self.keeps_shards)
 
     def abandon(self, error: BaseException) -> None:
         """Training has raised on this rank. The others hear why, and none is waited for."""
@@ -192,6 +242,9 @@ class Trained:
             self.training.clear_doubt()
             self.release()
 
+    def _closed(self) -> None:
+        self.released = True
+
     def _generate(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.keeps_shards and self.freed and _takes_synced_gpus(own):
             kwargs["synced_gpus"] = True  # A rank that has finished runs on with the others.
@@ -201,6 +254,24 @@ class Trained:
 
 def _takes_synced_gpus(generate: Callable[..., Any]) -> bool:
     return "synced_gpus" in inspect.signature(generate).parameters
+
+
+def strategy_keywords(
+    strategy: type, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for a DDPStrategy of Lightning, and those for us. What only tunes DDP is left out."""
+    known = set(inspect.signature(strategy).parameters) - {"kwargs"}
+    conflicts = {name: keywords.get(name) is not None for name in _DDP_CONFLICTS}
+    refuse(conflicts | {"init_sync=False": not keywords.get("init_sync", True)})
+    foreign = known | set(inspect.signature(nn.parallel.DistributedDataParallel).parameters)
+    ours = {key: value for key, value in keywords.items() if key in KEYS or key not in foreign}
+    ours = checked(ours, "FusedCommStrategy")
+    if keywords.get("process_group") is not None:
+        ours.setdefault("group", keywords["process_group"])
+    theirs = {key: value for key, value in keywords.items() if key in known}
+    if theirs.get("timeout") is not None:
+        theirs["timeout"] = timedelta(seconds=parse_timeout(theirs["timeout"], "timeout"))
+    return theirs, ours
 
 
 @contextlib.contextmanager

@@ -4,19 +4,21 @@ import contextlib
 import copy
 import functools
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import accelerate
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DistributedType, str_to_bool
+from accelerate.utils import DistributedType, release_memory, str_to_bool
 from torch import nn
 
 from ..errors import FusedCommError, InputError
-from ..optimizers import Optimizer, tensors_of
-from ..training import api
+from ..optimizers import Optimizer
+from ..training import api, attach
 from ..transport.peers import Peers
 from . import _shared
+from ._roster import Roster
 from ._shared import Trained
 
 __all__ = ["Accelerator"]
@@ -60,8 +62,8 @@ class Accelerator(accelerate.Accelerator):
         if limit and limit.total_seconds() > Peers.of(None).timeout():  # The group was there first.
             options = {"timeout": limit} | options
         self._options = options
-        self._waiting: dict[nn.Module, dict[str, Any]] = {}  # Not yet begun, with their options.
-        self._members: dict[Trained, dict[nn.Module, dict[str, Any]]] = {}  # The same, once begun.
+        self._roster = Roster()
+        self._prepared: weakref.WeakSet[AcceleratedOptimizer] = weakref.WeakSet()
         self._preparing = False
 
     def prepare(self, *args: Any, fusedcomm: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
@@ -82,42 +84,39 @@ class Accelerator(accelerate.Accelerator):
         if known is not None and model is known.training.model:
             self._models += [] if model in self._models else [model]
             return model
-        trainable, live = [p for p in model.parameters() if p.requires_grad], self._live()
-        if not evaluation_mode and not all(any(t.owns(p) for t in live) for p in trainable):
-            while known is not None:  # It has parameters of a prepared model, and new ones.
-                self._reopen(known)
-                known = self._find(model)
+        trainable = any(each.requires_grad for each in model.parameters())
+        if not evaluation_mode:
+            self._roster.make_room(model)
+            known = self._find(model)
         if _shared.on_meta(model) and not trainable:
             raise InputError(
                 "a frozen model that is prepared by itself stays whole, so nothing would fill it "
                 "on the meta device: load its weights first"
             )
-        if _shared.on_meta(model):
+        if hollow := _shared.is_hollow(model):
             _shared.move_what_is_real(model, self.device)
-        if known is not None or _shared.on_meta(model):
+        if known is not None or hollow:
             device_placement = False
         model = cast(
             nn.Module, super().prepare_model(model, device_placement, evaluation_mode=True)
         )
         if not (known or evaluation_mode) and trainable:
-            self._waiting[model] = self._options
+            self._roster.waiting[model] = self._options
             self._start()
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        if any(optimizer in each.training.optimizers for each in self._live()):
+        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        if self._roster.find_stepped_by(inner) is not None:
             device_placement = False
         prepared = super().prepare_optimizer(optimizer, device_placement)
+        self._prepared.add(prepared)
+        self._roster.add_optimizer(inner)
         self._start()
         return prepared
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        if not any(each.training.optimizers for each in self._live()):
-            groups = (self._waiting, *self._members.values())
-            if any(_shared.asks_for_shards(own) for each in groups for own in each.values()):
-                raise InputError(
-                    "shard: expected the model's optimizer in accelerator.prepare, too"
-                )
+        self._roster.check_optimizers("accelerator.prepare")
         super().backward(loss, **kwargs)
 
     @contextlib.contextmanager
@@ -162,105 +161,52 @@ class Accelerator(accelerate.Accelerator):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        if any(each.training.has_shards for each in self._live()):
+        if any(each.training.has_shards for each in self._roster.live()):
             kwargs.setdefault("map_location", "cpu")  # Or each GPU would hold the whole state.
         hook = functools.partial(self._load_into_shards, kwargs.get("strict", True))
         with self.register_load_state_pre_hook(hook):
             super().load_state(*args, **kwargs)
-        for trained in self._live():
+        for trained in self._roster.live():
             trained.loaded()
 
     def free_memory(self, *objects: Any) -> Any:
-        self._finish()
-        return super().free_memory(*objects)
+        """As under DDP, a model that the program still holds goes on averaging."""
+        self._roster.forget_waiting()
+        cleared = super().free_memory(*objects)
+        release_memory()  # Hooks make cycles of the models that it has only just let go of.
+        return cleared
 
     def end_training(self) -> None:
-        self._finish()
+        for trained in self._roster.live():
+            self._finish(trained)
+        self._roster.forget_waiting()
         super().end_training()
 
-    def _live(self) -> list[Trained]:
-        self._members = {each: own for each, own in self._members.items() if not each.released}
-        return list(self._members)
-
     def _find(self, model: nn.Module) -> Trained | None:
-        return next((each for each in self._live() if each.has(model)), None)
+        return self._roster.find(model)
 
-    def _finish(self) -> None:
-        for trained in self._live():
-            trained.finish()
-            ended = (
-                trained.training.optimizers if trained.released and self.num_processes > 1 else []
-            )
-            for each in self._optimizers:
-                if each.optimizer in ended and type(each) is AcceleratedOptimizer:
-                    each.__class__ = _Ended
-        self._waiting.clear()
+    def _finish(self, trained: Trained) -> None:
+        trained.finish()
+        self._retire(trained)
+
+    def _retire(self, trained: Trained) -> None:
+        """If it has been released, its prepared optimizers must not step unaveraged gradients."""
+        for each in self._prepared if trained.released and self.num_processes > 1 else ():
+            if each.optimizer in trained.training.optimizers:
+                attach.override(each, "step", functools.partial(_step_if_averaged, each.optimizer))
 
     def _start(self) -> None:
-        """Models and optimizers may come in any order, and in separate calls.
-
-        Until a model's optimizer has come, its gradients are averaged as DDP would average them.
-        """
-        if self._preparing:
-            return
-        for trained in self._live():
-            training = trained.training
-            new = (o for o in self._optimizers_of([training.model]) if o not in training.optimizers)
-            if any(new) or any(
-                trained.has(model) or any(_steps(o, model) for o in training.sharded_optimizers)
-                for model in self._waiting
-            ):
-                self._reopen(trained)
-        while models := self._next_models():
-            self._parallelize(models)
-
-    def _reopen(self, trained: Trained) -> None:
-        """Its models are parallelized anew, with what has come since."""
-        trained.release()
-        self._waiting = self._members[trained] | self._waiting
-
-    def _next_models(self) -> list[nn.Module]:
-        """Those that have to be parallelized now, as one."""
-        for model in self._waiting:
-            models = [model]
-            for each in models:
-                models += [m for m in self._waiting if m not in models and self._tied(each, m)]
-            if self._optimizers_of(models) or not any(map(_shared.on_meta, models)):
-                return models
-        return []
-
-    def _tied(self, one: nn.Module, other: nn.Module) -> bool:
-        """By a parameter that both have, or by an optimizer of both that is to be sharded."""
-        if not _ids(one).isdisjoint(_ids(other)):
-            return True
-        sharded = any(_shared.asks_for_shards(self._waiting[each]) for each in (one, other))
-        return sharded and any(_steps(each, other) for each in self._optimizers_of([one]))
-
-    def _optimizers_of(self, models: list[nn.Module]) -> list[Optimizer]:
-        own = (each.optimizer for each in self._optimizers)
-        return [each for each in dict.fromkeys(own) if any(_steps(each, m) for m in models)]
-
-    def _parallelize(self, models: list[nn.Module]) -> None:
-        outer = [m for m in models if not any(m is not o and m in o.modules() for o in models)]
-        options, optimizers = self._waiting[outer[0]], self._optimizers_of(models)
-        if any(self._waiting[each] != options for each in outer):
-            raise InputError(
-                "fusedcomm: expected the same options for models that share a parameter or a "
-                "sharded optimizer"
-            )
-        root = outer[0] if len(outer) == 1 else nn.ModuleList(outer)
-        trained = Trained(root, optimizers, options if optimizers else _without_shards(options))
-        self._members[trained] = {model: self._waiting.pop(model) for model in models}
-        for each in self._optimizers:
-            if each.optimizer in optimizers and each.scaler is not None:
-                # It has kept the optimizer's `step`, and would put that back in place of ours.
-                AcceleratedOptimizer.__init__(each, each.optimizer, False, each.scaler)
+        for trained in () if self._preparing else self._roster.start():
+            for each in self._prepared:
+                if each.optimizer in trained.training.optimizers and each.scaler is not None:
+                    # It has kept the optimizer's `step`, and would put that back in place of ours.
+                    AcceleratedOptimizer.__init__(each, each.optimizer, False, each.scaler)
 
     @contextlib.contextmanager
     def _whole_optimizers(self, keep: bool) -> Iterator[None]:
         """Within it, each optimizer's `state_dict` is whole on the ranks that `keep` it."""
         with contextlib.ExitStack() as stack:
-            for trained in self._live():
+            for trained in self._roster.live():
                 for optimizer in trained.training.sharded_optimizers:
                     whole = functools.partial(copy.copy, trained.optimizer_state(optimizer, keep))
                     stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
@@ -284,36 +230,12 @@ class _IntoShards(nn.Module):
         return self._load(state_dict)
 
 
-class _Ended(AcceleratedOptimizer):
-    """A prepared optimizer whose model has been released.
-
-    Accelerate's DDP goes on averaging after `free_memory`, so a program may well step it again.
-    """
-
-    def step(self, closure: Any = None) -> Any:
-        if not any(self.optimizer in each.optimizers for each in api.training_states()):
-            raise FusedCommError(
-                "this optimizer's training has ended, by free_memory() or end_training(), and its "
-                "gradients are no longer averaged. To train on, pass the model and the optimizer "
-                "to accelerator.prepare again"
-            )
-        return super().step(closure)
-
-
-def _ids(model: nn.Module) -> set[int]:
-    return set(map(id, model.parameters()))
-
-
-def _steps(optimizer: Optimizer, model: nn.Module) -> bool:
-    return not _ids(model).isdisjoint(map(id, tensors_of(optimizer)))
-
-
-def _without_shards(options: dict[str, Any]) -> dict[str, Any]:
-    """What applies to a model with no optimizer."""
-    kept = ("timeout", "group", "broadcast_buffers", "forward_sync_buffers", "wire_dtype", "drift")
-    plain = {key: value for key, value in options.items() if key in kept}
-    if isinstance(shard := options.get("shard"), Mapping):
-        plain["shard"] = {name: mode if mode == "local" else "none" for name, mode in shard.items()}
-    elif shard == "local":
-        plain["shard"] = shard
-    return plain
+def _step_if_averaged(optimizer: Optimizer, step: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `step` of a prepared optimizer whose model has been released."""
+    if not any(optimizer in each.optimizers for each in api.training_states()):
+        raise FusedCommError(
+            "this optimizer's training has ended, with train() or end_training(), and its "
+            "gradients are no longer averaged. To train on, pass the model and the optimizer "
+            "to accelerator.prepare again"
+        )
+    return step(*args, **kwargs)

@@ -4,31 +4,28 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from ..errors import InputError
 from ..optimizers import Optimizer
-from ..training.attach import Attached
-from ..units import parse_timeout
 from . import _shared
 from ._shared import Trained
 
 __all__ = ["FusedCommStrategy"]
 
-_STRATEGY = set(inspect.signature(DDPStrategy.__init__).parameters) - {"self", "kwargs"}
-_CONFLICTS = (
-    "ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period",
-    "mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce", "device_mesh",
-)  # fmt: skip
-_DDP = set(inspect.signature(torch.nn.parallel.DistributedDataParallel.__init__).parameters)
-_AVERAGING = ("StochasticWeightAveraging", "WeightAveraging")  # By name: the last is new in 2.6.
+# The hooks in which callbacks use the weights, on all ranks alike. The last class is new in 2.6.
+_AVERAGING = {
+    "StochasticWeightAveraging": ("setup", "on_train_epoch_start", "on_train_end"),
+    "WeightAveraging": (
+        "setup", "on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_load_checkpoint",
+        "on_validation_epoch_start", "on_validation_epoch_end",
+    ),
+}  # fmt: skip
 _TOGGLES = ("toggle_optimizer", "untoggle_optimizer")
 
 
@@ -39,15 +36,7 @@ class FusedCommStrategy(DDPStrategy):
     """
 
     def __init__(self, **keywords: Any) -> None:
-        conflicts = {name: keywords.get(name) is not None for name in _CONFLICTS}
-        _shared.refuse(conflicts | {"init_sync=False": not keywords.get("init_sync", True)})
-        ours = {k: v for k, v in keywords.items() if k in _shared.KEYS or k not in _STRATEGY | _DDP}
-        self._options = _shared.checked(ours, type(self).__name__)
-        if keywords.get("process_group") is not None:
-            self._options.setdefault("group", keywords["process_group"])
-        theirs = {key: value for key, value in keywords.items() if key in _STRATEGY}
-        if theirs.get("timeout") is not None:
-            theirs["timeout"] = timedelta(seconds=parse_timeout(theirs["timeout"], "timeout"))
+        theirs, self._options = _shared.strategy_keywords(DDPStrategy, keywords)
         super().__init__(**theirs)
         self._started: Trained | None = None
         self._restored: tuple[Mapping[str, Any], bool] | None = None  # For a model on meta.
@@ -75,8 +64,10 @@ class FusedCommStrategy(DDPStrategy):
             assert self.accelerator is not None
             self.accelerator.setup(trainer)
             return self.setup_precision_plugin()
-        if self._trained is not None:  # Another fit brings other optimizers.
-            self._release()
+        if self._trained is not None and self._options.get(_shared.KEEP):
+            self._trained.suspend()  # Another fit brings other optimizers.
+        elif self._trained is not None:
+            self._trained.release(state_on_cpu=True)
         if _shared.on_meta(self._module) and not fitting:
             raise InputError("the model is on the meta device until trainer.fit fills it")
         if fitting:
@@ -96,13 +87,13 @@ class FusedCommStrategy(DDPStrategy):
         if not _shared.asks_for_shards(options, besides="optimizer"):
             return
         keywords = inspect.signature(module.state_dict).parameters.values()
-        if names := [kinds[each] for each in _AVERAGING if each in kinds]:
-            problem = f'{names[0]} needs the whole weights on each rank: use shard="optimizer"'
+        if _shared.on_meta(module) and (names := [kinds[k] for k in _AVERAGING if k in kinds]):
+            problem = f"{names[0]} would copy the model while it is on the meta device"
         elif not any(
             each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in keywords
         ):
             problem = f"{type(module).__name__}.state_dict must take **kwargs, and pass them on"
-        elif self._start_method != "popen" and options.get(_shared.KEEP, _shared.on_meta(module)):
+        elif self._start_method != "popen" and options.get(_shared.KEEP, _shared.is_hollow(module)):
             problem = (
                 f"start_method={self._start_method!r} cannot return a model that stays sharded"
             )
@@ -111,7 +102,7 @@ class FusedCommStrategy(DDPStrategy):
         raise InputError(f'with shard="parameters", {problem}')
 
     def model_to_device(self) -> None:
-        if _shared.on_meta(self._module):
+        if _shared.is_hollow(self._module):
             _shared.move_what_is_real(self._module, self.root_device)
         else:
             super().model_to_device()
@@ -120,6 +111,8 @@ class FusedCommStrategy(DDPStrategy):
         """The optimizers have to exist first."""
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        if self._trained is not None:  # The program itself asks for new ones.
+            self._trained.suspend()
         super().setup_optimizers(trainer)
         module = self._module
         optimizers = [each for each in self.optimizers if each.param_groups]
@@ -128,8 +121,11 @@ class FusedCommStrategy(DDPStrategy):
             trained.load_weights(module, *self._restored)
             self._restored = None
         for name in _TOGGLES if trained.training.sharded_optimizers else ():
-            own = functools.partial(getattr(type(module), name), module)
-            vars(module)[name] = Attached(functools.partial(self._toggle, own), own)
+            trained.override(module, name, self._toggle)
+        for callback in trainer.callbacks if trained.freed else ():  # type: ignore[attr-defined]
+            for kind in type(callback).__mro__:
+                for name in _AVERAGING.get(kind.__name__, ()):
+                    trained.serve(callback, name)
 
     # Steps.
 
@@ -138,10 +134,32 @@ class FusedCommStrategy(DDPStrategy):
         module, step = self._module, self._module.training_step
         with self.precision_plugin.train_step_context():
             if module.automatic_optimization:
-                return _call_as_forward(module, step, *args, **kwargs)
+                return self._call_as_forward(step, *args, **kwargs)
             # It runs backward and steps by itself, and those belong outside a forward pass.
-            _call_as_forward(module, lambda: None)
-            return step(*args, **kwargs)
+            inputs: list[Any] = []  # As its hooks leave them.
+            self._call_as_forward(lambda *a, **k: inputs.extend((a, k)), *args, **kwargs)
+            return step(*inputs[0], **inputs[1])
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """As under DDP, it begins from rank 0's buffers, however it calls the model."""
+        if self._trained is None:
+            return super().validation_step(*args, **kwargs)
+        with self.precision_plugin.val_step_context():
+            return self._call_as_forward(self._module.validation_step, *args, **kwargs)
+
+    def _call_as_forward(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `step` between the module's hooks. Within it, `forward` is the module's own again."""
+        with contextlib.ExitStack() as stack:
+
+            @functools.wraps(step)  # So that a compiled step is known for one.
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                stack.close()
+                return step(*args, **kwargs)
+
+            stack.enter_context(_shared.answering(self._module, "forward", forward))
+            if (trained := self._trained) is not None:
+                stack.enter_context(trained.training.uncast())  # A batch has targets too.
+            return self._module(*args, **kwargs)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -206,35 +224,12 @@ class FusedCommStrategy(DDPStrategy):
         trained = self._trained
         if trained is not None and trained.training.session.failure is None:
             trained.finish()
-        if self._trained is None:
-            self._forget_toggles()
+        module = self.lightning_module
+        if self._trained is None and (module is None or not _shared.is_hollow(module)):
+            self._started = None
             return super().teardown()
         # Shards stay where they are: the rest would move the model to the CPU.
         assert self.accelerator is not None
         self.precision_plugin.teardown()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
-
-    def _release(self) -> None:
-        assert self._trained is not None
-        self._trained.release(state_on_cpu=True)
-        self._forget_toggles()
-
-    def _forget_toggles(self) -> None:
-        for name in _TOGGLES if self._started is not None else ():
-            if isinstance(vars(self._module).get(name), Attached):
-                del vars(self._module)[name]
-        self._started = None
-
-
-def _call_as_forward(module: torch.nn.Module, step: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run `step` between the module's hooks. Within it, `forward` is the module's own again."""
-    with contextlib.ExitStack() as stack:
-
-        @functools.wraps(step)  # So that a compiled step is known for one.
-        def forward() -> Any:
-            stack.close()
-            return step(*args, **kwargs)
-
-        stack.enter_context(_shared.answering(module, "forward", forward))
-        return module()

@@ -1,10 +1,11 @@
-"""The Trainer of transformers, with fc.parallelize in place of DDP."""
+"""The Trainer of transformers, or any subclass of it, with fc.parallelize in place of DDP."""
 
 import contextlib
 import functools
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -12,16 +13,29 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ..errors import InputError
-from ..training import api, scopes
+from ..hf import conversion, models
+from ..names import INDEX, SINGLE
+from ..training import api, attach, scopes
 from . import _shared
 from ._shared import Trained
 from .accelerate import Accelerator, refuse_launch
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "with_fusedcomm"]
+
+if TYPE_CHECKING:
+    _Stock = transformers.Trainer
+else:
+    _Stock = object
+
+# The methods of TRL's callbacks that use the weights, on all ranks alike. By the name of the class.
+_CALLBACKS = {
+    "SyncRefModelCallback": ("on_step_end",),
+    "BEMACallback": ("on_train_begin", "on_step_end"),
+}
 
 
-class Trainer(transformers.Trainer):
-    """Takes the Trainer's arguments, and in `fusedcomm` the keywords of fc.parallelize."""
+class _Mixin(_Stock):
+    """Stands before a Trainer class. What it overrides goes on to that class's own method."""
 
     accelerator: Accelerator
 
@@ -29,6 +43,8 @@ class Trainer(transformers.Trainer):
         self, *args: Any, fusedcomm: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         self._fusedcomm = _shared.checked(fusedcomm)
+        self._resume: Callable[[], None] | None = None  # For a model that has yet to be filled.
+        self._interrupted = False  # Whether the last training loop has raised.
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -58,13 +74,32 @@ class Trainer(transformers.Trainer):
         try:
             result = super().train(*args, **kwargs)
         except BaseException as error:
-            for trained in self.accelerator._live():
+            if (trained := self._trained) is not None:
                 trained.abandon(error)
+                self.accelerator._retire(trained)
             raise
         finally:
-            self.accelerator._options = options
-        self.accelerator._finish()
+            self.accelerator._options, self._resume = options, None
+        if (trained := self._trained) is not None:
+            self.accelerator._finish(trained)
         return result
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().call_model_init(*args, **kwargs)
+        if (handler := getattr(self, "callback_handler", None)) is not None:
+            # It would hold the last trial's shards while the next one's are made.
+            vars(handler).update(model=model, optimizer=None, lr_scheduler=None)
+        return model
+
+    @contextlib.contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:  # type: ignore[override]
+        """A loss may read weights after the model has returned, as a fused one does the head's."""
+        trained = self._trained
+        with (
+            super().compute_loss_context_manager(),
+            scopes.computing_loss(trained.training) if trained else contextlib.nullcontext(),
+        ):
+            yield
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The hosts share the count of tokens. On NCCL it would queue behind the late transfers."""
@@ -94,13 +129,11 @@ class Trainer(transformers.Trainer):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:
             if (trained := self._trained) is not None and trained.freed:
-                whole = trained.weights(self._own_model, keep=self.args.should_save)
-                save = functools.partial(_save_whole, self._save, whole)
-                stack.enter_context(_shared.answering(self, "_save", save))
-                # PEFT reads a new head or a prompt from the model itself, on the rank that writes.
-                adapters, training = set(getattr(self.model, "peft_config", ())), trained.training
-                if own := [p for p in training.params if adapters.intersection(p.name.split("."))]:
-                    stack.enter_context(scopes.gathered(training, own, read_only=True))
+                # A subclass may read the weights on every rank, whether or not that one writes.
+                keep = self.args.should_save or self._is_overridden("save_model", "_save")
+                stack.enter_context(trained.saving(keep))
+                if not keep:
+                    stack.enter_context(_shared.answering(self, "_save", lambda *_, **__: None))
             super().save_model(*args, **kwargs)
 
     @property
@@ -112,11 +145,40 @@ class Trainer(transformers.Trainer):
     def _trained(self) -> Trained | None:
         return self.accelerator._find(self._own_model)
 
+    def _is_overridden(self, *names: str) -> bool:
+        subclasses = set(type(self).__mro__) - {_Mixin, *transformers.Trainer.__mro__}
+        return any(name in vars(kind) for kind in subclasses for name in names)
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if _shared.on_meta(model):
-            _shared.move_what_is_real(model, device)
-        else:
-            super()._move_model_to_device(model, device)
+        if not _shared.is_hollow(model):
+            return super()._move_model_to_device(model, device)
+        _shared.move_what_is_real(model, device)
+        # The Trainer adds the tokenizer's tokens to it before the model is filled.
+        if isinstance(init := self._fusedcomm.get("init"), (str, os.PathLike)):
+            for each in models.outermost(model)[:1]:
+                models.load_generation_config(each, Path(init).expanduser())
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The search for a batch size runs it again after an error, which may be in mid-step."""
+        if (trained := self._trained) is not None:
+            optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+            if self._interrupted or trained.training.optimizers != [optimizer]:
+                trained.suspend()
+                self.accelerator._retire(trained)
+        self._interrupted = True
+        with contextlib.ExitStack() as stack:
+            for callback in self.callback_handler.callbacks:
+                for kind in type(callback).__mro__:
+                    for name in _CALLBACKS.get(kind.__name__, ()):
+                        stack.callback(attach.override(callback, name, self._on_demand))
+            result = super()._inner_training_loop(*args, **kwargs)
+        self._interrupted = False
+        return result
+
+    def _on_demand(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (trained := self._trained) is None:
+            return function(*args, **kwargs)
+        return trained.on_demand(function, *args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         wrapped = super()._wrap_model(model, training, dataloader)
@@ -130,42 +192,66 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The Trainer would put the whole state on each device, and in 5.0 fails on CPU ranks."""
+        if self._resume is not None:
+            self._resume()
         if checkpoint is None:
             return
+        if self._is_overridden("_load_optimizer_and_scheduler"):
+            return super()._load_optimizer_and_scheduler(checkpoint)
         files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         for owner, file in zip((self.optimizer, self.lr_scheduler), files):
             if owner is not None and all(each.is_file() for each in files):
                 owner.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if _shared.on_meta(self._own_model):
-            self.accelerator._options = self.accelerator._options | {"init": resume_from_checkpoint}
-            return
-        load = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        self._load_weights(resume_from_checkpoint, load)
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        folder = args[0] if args else next(iter(kwargs.values()))
+        own = functools.partial(super()._load_from_checkpoint, *args, **kwargs)
+        load = functools.partial(self._load_weights, folder, own, "_load_from_checkpoint")
+        if not _shared.on_meta(self._own_model):
+            load()
+        elif _has_weights(folder) and not self._is_overridden("_load_from_checkpoint"):
+            self.accelerator._options = self.accelerator._options | {"init": folder}
+        else:  # As for an adapter, whose base has to come from `init` first.
+            self._resume = load
 
     def _load_best_model(self) -> None:
-        self._load_weights(self.state.best_model_checkpoint or "", super()._load_best_model)
+        folder = self.state.best_model_checkpoint or ""
+        self._load_weights(folder, super()._load_best_model, "_load_best_model")
 
-    def _load_weights(self, folder: str, load: Any) -> None:
+    def _load_weights(self, folder: str, load: Callable[[], None], method: str) -> None:
         trained, model = self._trained, self._own_model
-        if trained is None:
-            load()
-            return _shared.note_filled(model)
-        api.synchronize(trained.training.model)
-        if trained.keeps_shards and trained.freed and not hasattr(model, "peft_config"):
+        is_stock = _has_weights(folder) and not self._is_overridden(method)
+        if trained is not None:
+            api.synchronize(trained.training.model)
+        # The Trainer saves some families in another form than it loads, and then skips tensors.
+        if is_stock and trained is not None and (trained.freed or conversion.converts(model)):
             trained.training.load_pretrained(model, folder)
+        elif is_stock and conversion.converts(model):
+            self.accelerator._options = self.accelerator._options | {"init": folder}
+            return _shared.note_unfilled(model)
         else:
-            with api.gathered(model) if trained.freed else contextlib.nullcontext():
-                load()
-        trained.loaded()
+            self._on_demand(load)
+        if trained is None:
+            _shared.note_filled(model)
+        else:
+            trained.loaded()
 
 
-class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """The same, for the Trainer that evaluates with `generate`."""
+@functools.cache
+def with_fusedcomm(trainer: type[transformers.Trainer]) -> Any:
+    """A subclass of `trainer` that also takes `fusedcomm`, a dict of fc.parallelize's keywords."""
+    if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
+        raise InputError(f"with_fusedcomm: expected a subclass of Trainer, got {trainer!r}")
+    if issubclass(trainer, _Mixin):
+        return trainer
+    return type(
+        trainer.__name__, (_Mixin, trainer), {"__module__": __name__, "__doc__": trainer.__doc__}
+    )
 
 
-def _save_whole(
-    save: Any, whole: dict[str, Any], folder: Any = None, state_dict: Any = None
-) -> None:
-    save(folder, state_dict=whole if state_dict is None else state_dict)
+def _has_weights(folder: str) -> bool:
+    return any(Path(folder, name).is_file() for name in (SINGLE, INDEX))
+
+
+Trainer = with_fusedcomm(transformers.Trainer)
+Seq2SeqTrainer = with_fusedcomm(transformers.Seq2SeqTrainer)

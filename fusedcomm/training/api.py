@@ -25,7 +25,7 @@ from ..runtime.variables import parse_path, parse_plan, setting
 from ..runtime.work import Work
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
-from . import checks, scopes
+from . import checks, libraries, scopes
 from .autotune.profiling import Goal
 from .clipping import clip
 from .comm.wires import Wires
@@ -89,7 +89,7 @@ def parallelize(
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
         broadcast_buffers: As in DDP.
         init: For a model on the meta device: a folder of safetensors files to read, or a function
-            that fills one module. By default, each module's `reset_parameters`.
+            that fills one module. By default, each module is filled as its class would.
         timeline: Where to write a trace for Perfetto.
         timeline_steps: Trace only these, as in range(10, 20). A step ends with its backward.
         timeline_bytes: The trace stops at this size.
@@ -136,8 +136,11 @@ def parallelize(
         stored = isinstance(init, (str, os.PathLike))
         if not (stored or init is None or callable(init)):
             raise InputError(f"init: expected a folder or a function, got {init!r}")
-        params, is_local = collect(model, _as_mapping(shard, given), stored or (auto and not given))
+        placements = _as_mapping(shard, given)
         source = Pretrained(init, model) if isinstance(init, (str, os.PathLike)) else init
+        if isinstance(source, Pretrained):
+            source.adapt(optimizers)
+        params, is_local = collect(model, placements, stored or (auto and not given))
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
         if param_dtype is not None:
             precision.narrow(params, param_dtype)
@@ -183,6 +186,8 @@ def parallelize(
         session.close(cancel="fc.parallelize failed")
         raise
     _states[id(model)] = training
+    if any(param.is_freed for param in params):
+        libraries.serve(training, take_down)
     return model, optimizer
 
 
@@ -256,17 +261,30 @@ def training_state(model: nn.Module) -> TrainingState:
         for candidate in (model, _torch.uncompiled(model)):
             if (training := _states.get(id(candidate))) is not None:
                 return training
+        inside = [_states.get(id(each)) for each in model.modules()]
+        if (training := next(filter(None, inside), None)) and _ids(model) == _ids(training.model):
+            return training  # It is only a wrapper, such as Fabric's.
     raise InputError(
         f"expected a model from fc.parallelize, got a {type(model).__name__} that is not"
     )
+
+
+def training_state_around(module: nn.Module) -> TrainingState:
+    """Of the model that `module` is, wraps, or is a part of."""
+    for training in training_states():
+        if any(module is each for each in training.model.modules()):
+            return training
+    return training_state(module)
 
 
 def training_states() -> list[TrainingState]:
     return list(_states.values())
 
 
-def take_down(training: TrainingState, state_on_cpu: bool = False) -> None:
-    scopes.release(training, state_on_cpu)
+def take_down(
+    training: TrainingState, state_on_cpu: bool = False, keep_shards: bool = False
+) -> None:
+    scopes.release(training, state_on_cpu, keep_shards)
     del _states[id(training.model)]
 
 
@@ -291,6 +309,10 @@ def _as_mapping(shard: object, plan: Plan | None) -> Mapping[str, str]:
         'shard: expected "none", "optimizer", "parameters", "auto" or a dict by name, got '
         f"{shard!r}{nearest(shard, (*PLACEMENTS, 'auto'))}"
     )
+
+
+def _ids(model: nn.Module) -> set[int]:
+    return set(map(id, model.parameters()))
 
 
 def _size(value: int | str | None, name: str) -> int | None:

@@ -98,6 +98,24 @@ def _warn_of_copy(_: torch.Tensor) -> None:
     )
 
 
+def override(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Route `owner.name(...)` to `wrapper(original, ...)`, until the result is called."""
+    before = vars(owner).get(name)
+    # A pickle of a bound method would look it up by its name, and so find this one.
+    own = before or getattr(owner, name)
+    if isinstance(own, types.MethodType) and before is None:
+        own = functools.partial(own.__func__, own.__self__)
+    vars(owner)[name] = attached = Attached(functools.partial(wrapper, own), own)
+
+    def undo() -> None:
+        attached.function = None  # Something else may have wrapped ours since.
+        if vars(owner).get(name) is attached:
+            del vars(owner)[name]
+            vars(owner).update({} if before is None else {name: before})
+
+    return undo
+
+
 def wrap_method(
     optimizer: torch.optim.Optimizer, name: str, wrapper: Callable[..., Any]
 ) -> Callable[[], None]:

@@ -17,6 +17,7 @@ from .init.pretrained import Pretrained
 from .optim import owners, partial_step, rules
 from .optim.record import record_of
 from .options import Options
+from .params import handover
 from .params.param import Param
 from .params.shards import check_apart
 from .schedule.prefetch import check_limit
@@ -75,7 +76,7 @@ def place_leanly(
             rules.check(optimizer, {id(param.parameter) for param in params})
         except InputError:
             whole_only |= set(map(id, tensors_of(optimizer)))
-    real = [param for param in params if not param.parameter.is_meta]
+    real = [param for param in params if handover.has_memory(param.parameter)]
     for pair in overlapping_pairs([param.parameter for param in real]):
         whole_only |= {id(real[index].parameter) for index in pair}
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
@@ -99,6 +100,12 @@ def check_placed(
 ) -> None:
     placements = {param.placement for param in params}
     goal = options.goal
+    for param in params:
+        if handover.peek(param.parameter) and param.placement != "parameters":
+            raise InputError(
+                f'{param.name!r} is only in shards: expected shard="parameters" for it again, and '
+                "an optimizer that can step shards"
+            )
     given = {
         "memory_limit_bytes": goal.memory_limit_bytes is not None,
         "init": callable(options.init),

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..optimizers import tensors_of
 from .comm.sharing import share
 from .optim.step import Stepper
+from .params import handover, unsharded
 from .params.collect import flaw
 from .params.param import READY, Param
 
@@ -37,6 +38,27 @@ def unshard(
         for sharded in stepper.sharded.values():
             sharded.restore(param, state_on_cpu)
         shards.remove(param)
+
+
+def hand_over(stepper: Stepper, params: list[Param]) -> None:
+    """Leave their shards with the parameters. Their optimizer state becomes whole, on the CPU."""
+    grads = stepper.sharded_grads
+    grads.follow_shards()
+    for sharded in stepper.sharded.values():
+        sharded.refresh()
+    for param in params:
+        gradient = grads.gradients.get(param)
+        if (unsent := param.parameter.grad) is not None:  # As under no_sync.
+            unsent = unsent.to(param.master_dtype)
+        grads.zero([param], set_to_none=True)
+        param.compute_in(param.master_dtype)
+        unsharded.empty_out(param)
+        param.parameter.grad = unsent
+        for sharded in stepper.sharded.values():
+            sharded.restore(param, on_cpu=True)
+        own = None if gradient is None else gradient.detach()
+        handover.leave(param.parameter, handover.Handover(param.stepped.data, own, param.strides))
+        stepper.shards.remove(param)
 
 
 def relax(stepper: Stepper, moves: Mapping[Param, str]) -> None:

@@ -82,6 +82,48 @@ def keeping_own_edits(training: TrainingState, params: list[Param]) -> Iterator[
 
 
 @contextlib.contextmanager
+def gathered_on_demand(training: TrainingState) -> Iterator[None]:
+    """For code that all ranks run alike: a weight is unsharded from its first use to the end.
+
+    Each rank keeps what the block writes to its own part.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def summon(params: list[Param]) -> None:
+            stack.enter_context(gathered(training, params, read_only=True))
+            stack.enter_context(keeping_own_edits(training, params))
+
+        with training.hooks.access.outside_passes(summon):
+            yield
+
+
+def computing_loss(training: TrainingState) -> contextlib.AbstractContextManager[None]:
+    """For code that all ranks run around a forward pass, and that may read a weight by itself."""
+    return training.hooks.access.outside_passes(training.hooks.call_for)
+
+
+@contextlib.contextmanager
+def on_host(training: TrainingState, keep: bool) -> Iterator[None]:
+    """For code that saves the model: on ranks that `keep` them, its weights are whole, on the CPU.
+
+    Call it after a barrier. Edits are lost.
+    """
+    freed = [param for param in training.params if param.is_freed]
+    try:
+        with no_torch_function():
+            for param in freed:
+                whole = training.shards.unshard(param)
+                if keep:
+                    param.parameter.data = whole.cpu()
+                    param.become(SUMMONED)
+        yield
+    finally:
+        with no_torch_function():
+            for param in freed:
+                unsharded.empty_out(param)
+
+
+@contextlib.contextmanager
 def join(training: TrainingState) -> Iterator[None]:
     """See Note [Joining]."""
     log = training.schedule.join
@@ -130,10 +172,11 @@ def _rejoin(training: TrainingState, outlasted: bool) -> None:
                 training.tuner.restart()
 
 
-def release(training: TrainingState, state_on_cpu: bool) -> None:
+def release(training: TrainingState, state_on_cpu: bool, keep_shards: bool) -> None:
     """Make the model plain. After a failure that needs no other rank, unless there are shards.
 
-    It then refuses a model that may hold half a step, and leaves that as it is.
+    It then refuses a model that may hold half a step, and leaves that as it is. For `keep_shards`,
+    see Note [Handover].
     """
     session, failed = training.session, False
     if training.schedule.join.active:
@@ -154,7 +197,10 @@ def release(training: TrainingState, state_on_cpu: bool) -> None:
             session = _reunite(training, doubt)
         elif doubt is not None:
             raise _half_a_step(f"{doubt} on this rank")
-        placing.unshard(training.stepper, sharded, state_on_cpu=state_on_cpu)
+        kept = [param for param in sharded if keep_shards and param.is_freed]
+        placing.hand_over(training.stepper, kept)
+        rest = [param for param in sharded if param.shard is not None]
+        placing.unshard(training.stepper, rest, state_on_cpu=state_on_cpu)
         if sharded and isinstance(last := training.shards.queue.last, Work):
             last.wait_complete()
         training.close(in_doubt=failed)

@@ -27,7 +27,8 @@ from .comm.sharing import broadcast
 from .hooks import precision
 from .hooks.modules import ModuleHooks
 from .init import filling
-from .init.materialize import Materializer, reset_module
+from .init.initializers import Initializer
+from .init.materialize import Materializer
 from .init.pretrained import Pretrained
 from .optim import record, rules
 from .optim.notices import Notices
@@ -35,6 +36,7 @@ from .optim.sharded import ShardedOptimizer
 from .optim.step import Stepper
 from .options import Options
 from .params import unsharded
+from .params.handover import has_memory
 from .params.param import ARRIVING, READY, SUMMONED, Param, param_of
 from .params.shards import Shards
 from .schedule.consistency import ConsistencyCheck
@@ -43,7 +45,7 @@ from .schedule.model_buffers import BufferSync
 from .schedule.prefetch import MemoryLimit
 from .schedule.step import StepSchedule
 
-__all__ = ["CALLS_CLOSURE", "Param", "TrainingState", "freed"]
+__all__ = ["CALLS_CLOSURE", "Param", "TrainingState", "freed", "has_memory"]
 
 CALLS_CLOSURE = Stepper.step.__code__
 """The code that calls the closure of `optimizer.step`, before it changes anything."""
@@ -142,6 +144,10 @@ class TrainingState:
             param.become(READY)
         self.stepper.partial_states.check()
 
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """It is kept alive until then."""
+        self._unwrap.append(callback)
+
     # The loop.
 
     def synchronize(self) -> None:
@@ -163,6 +169,10 @@ class TrainingState:
     def syncing(self, sends: bool) -> contextlib.AbstractContextManager[None]:
         """Within it, backward sends its gradients, or keeps them as under `no_sync`."""
         return self.hooks.sync.syncing() if sends else self.hooks.sync.no_sync()
+
+    def uncast(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, `param_dtype` leaves the inputs of the model itself as they are."""
+        return self.casts.paused()
 
     def refuse_in_join(self, what: str) -> None:
         """Raise on all ranks if one has run out of batches, and so cannot take part in `what`."""
@@ -215,6 +225,10 @@ class TrainingState:
     def has_local(self) -> bool:
         """Whether any rank has local parameters."""
         return bool(self.stepper.sharded_grads.all_norms.columns)
+
+    def as_masters(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, freed parameters show the dtype of their shards. Run no pass there."""
+        return precision.as_masters([param for param in self.params if param.is_freed])
 
     def unshard(self, param: Param) -> torch.Tensor:
         """A copy of its weights. All ranks call it, after a barrier."""
@@ -317,19 +331,23 @@ class TrainingState:
         params, queue, init = self.params, self.queue, self.options.init
         blank = [param for param in params if param.parameter.is_meta]
         materializer = Materializer(self.model, params, queue, self.shards)
-        broadcast(queue, [param.parameter for param in shared if not param.parameter.is_meta])
+        stored = init.stored_ids if isinstance(init, Pretrained) else None
+        filler = init if callable(init) else Initializer(self.model, stored)
+        broadcast(queue, [param.parameter for param in shared if has_memory(param.parameter)])
         for param in params:
             if param.placement == "parameters":
                 self.shards.add([param])
                 unsharded.empty_out(param)
+                if (gradient := param.stepped.grad) is not None:  # See Note [Handover].
+                    self.stepper.sharded_grads.adopt({param: gradient})
         if isinstance(init, Pretrained):
             with precision.as_masters(params):
                 read = functools.partial(filling.fill, queue, params, self.model, init)
-                materializer.run(filling.compute_buffers(self.model, init), read)
+                materializer.run(filler, read)
             blank = shared
         elif blank:
             with precision.as_masters(params):
-                materializer.run(init or reset_module)
+                materializer.run(filler)
         broadcast(queue, [p.parameter for p in blank if p.placement in ("none", "optimizer")])
 
     def _make_tuner(self) -> Tuner:

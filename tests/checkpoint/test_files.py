@@ -14,7 +14,8 @@ from torch import nn
 import fusedcomm as fc
 from fusedcomm import jsonfile
 from fusedcomm.checkpoint.storage import parts, pointer
-from fusedcomm.training.init.pretrained import INDEX, SINGLE, Pretrained
+from fusedcomm.names import INDEX, SINGLE
+from fusedcomm.training.init.pretrained import Pretrained
 from tests.checkpoint.jobs import refusal
 from tests.training.harness import quick_plans
 

@@ -113,7 +113,7 @@ def _settings(rank, world):
                 assert job.accelerator.scaler.get_scale() == stock.accelerator.scaler.get_scale()
             assert job.overlapped[-1] or "overlap_forward" not in mode, (name, settings)
             assert_same(job.whole(), expected, f"{name}, {settings}", tolerance)
-            job.accelerator.free_memory()
+            fc.release(job.model)
             assert_plain(job.model)
 
 

@@ -227,11 +227,16 @@ def _resume_elsewhere_and_fail(rank, world, folder):
     filtered.backbone, filtered.state_dict = nn.Linear(1, 1), lambda: {}
     for mode, given, message in [
         (SHARDED[0], [callbacks.BackboneFinetuning()], "BackboneFinetuning looks for"),
-        (SHARDED[1], [callbacks.StochasticWeightAveraging(0.1)], "Averaging needs the whole"),
         (SHARDED[1], [], r"state_dict must take \*\*kwargs"),
     ]:
         with pytest.raises(fc.InputError, match=message):
             make(mode, given).fit(filtered, data())
+    with torch.device("meta"):
+        blank = modules().Fitter()
+    with pytest.raises(
+        fc.InputError, match="Averaging would copy the model while it is on the meta"
+    ):
+        make(SHARDED[1], [callbacks.StochasticWeightAveraging(0.1)]).fit(blank, data())
     registry = modules().pl.strategies.StrategyRegistry
     assert type(registry.get("ddp")) is modules().pl.strategies.DDPStrategy
 
@@ -242,6 +247,47 @@ def _resume_elsewhere_and_fail(rank, world, folder):
     trainer = make(SHARDED[1], [modules().pl.callbacks.LambdaCallback(on_train_batch_start=fail)])
     with pytest.raises(ValueError if rank == 1 else fc.FusedCommError, match="a bad batch"):
         trainer.fit(modules().Fitter(), data(120))
+
+
+def _hooks_and_callbacks(rank, world):
+    as_launched(rank, world)
+    callbacks = modules().pl.callbacks
+
+    class Restarting(modules().Fitter):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+        def validation_step(self, x, _):
+            self.losses.append(self.net(x).square().mean().item())
+
+    def fit(mode, model, *given):
+        seen = []
+        model.register_forward_pre_hook(lambda _, args: seen.append([args[0].shape, *args[1:]]))
+        make(mode, given, max_epochs=3).fit(model, data(), data(8))
+        kept = "keep_sharded" in (mode or ())
+        return (fc.state_dict(model)["model"] if kept else of_rank_0(model)), model.losses, seen
+
+    runs = [
+        (Restarting, lambda: ()),
+        (Restarting, lambda: [callbacks.StochasticWeightAveraging(0.1, 2)]),
+    ]
+    if hasattr(callbacks, "WeightAveraging"):
+        runs.append((modules().Fitter, lambda: [callbacks.WeightAveraging()]))
+    for number, (kind, given) in enumerate(runs):
+        expected = fit(None, kind(), *given())
+        kept = [SHARDED[1] | {"keep_sharded": True}] * (kind is Restarting)
+        for mode in [SHARDED[number > 0], *kept]:
+            state, losses, seen = fit(mode, kind(), *given())
+            parameters = {name: state[name] for name, _ in kind().named_parameters()}
+            assert_same(
+                parameters, {name: expected[0][name] for name in parameters}, (number, mode)
+            )
+            assert losses == pytest.approx(expected[1], rel=1e-3) and seen == expected[2]
+
+
+def test_hooks_averaged_weights_and_optimizers_that_are_set_up_again():
+    run(2, _hooks_and_callbacks)
 
 
 def test_checkpoints_validation_prediction_and_conflicts(tmp_path):

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -25,6 +26,21 @@ def test_lora(tmp_path):
     launch(TORCHRUN, "trainer.py", tmp_path, *flags)
     adapter = load_file(tmp_path / "adapter_model.safetensors")
     assert len(adapter) == 12 and all(each.any() for each in adapter.values())  # Half began as 0.
+
+
+@pytest.mark.full
+def test_trl_with_lora(tmp_path):
+    flags = f"--model={distilgpt2()}", "--steps=3", "--shard=parameters"
+    launch(TORCHRUN, "trl_lora.py", tmp_path, *flags, HF_HUB_DISABLE_TELEMETRY="1")
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert len(adapter) == 12 and all(each.any() for each in adapter.values())
+
+
+def test_fabric(tmp_path):
+    said = launch([], "fabric.py", tmp_path / "run.pt", "--steps=8", "--shard=optimizer")
+    said += launch([], "fabric.py", tmp_path / "run.pt", "--steps=10", "--shard=parameters")
+    losses = [float(line.split()[-1]) for line in said.splitlines() if line.startswith("step")]
+    assert len(losses) == 10 and max(losses[8:]) < losses[0] - 1
 
 
 def test_the_lightning_classifier(tmp_path):

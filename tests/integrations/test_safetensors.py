@@ -77,6 +77,22 @@ def _as_from_pretrained(rank, world, folder):
     with pytest.raises(fc.InputError, match=r"Missing: lm_head\.weight\. .*tie_weights"):
         from_files(not_yet_tied, folder / "tied")
 
+    # Files with two tables untie the model, as they do in from_pretrained.
+    with torch.device("meta"):
+        model = llama()
+    optimizer = torch.optim.SGD(model.named_parameters(), lr=0.1)
+    fc.parallelize(model, optimizer, init=folder / "parts")
+    assert_same(weights(model), weights(llama(2, tied=False).bfloat16().float()), "untied", 0)
+    [group] = optimizer.param_groups
+    assert list(zip(group["param_names"], group["params"])) == list(model.named_parameters())
+
+    def shallow():
+        del (model := llama()).model.layers[1]
+        return model
+
+    with pytest.raises(fc.InputError, match=r"Extra: model\.layers\.1\."):
+        from_files(shallow, folder / "tied")
+
     def with_a_new_head():
         model = llama(kind="LlamaForSequenceClassification")
         model.score = nn.Linear(16, 2, bias=False, device="cpu")

@@ -13,14 +13,18 @@ TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
 def distilgpt2():
+    return pretrained(GPT)
+
+
+def pretrained(name):
     """Its folder. The test is skipped if it cannot be had."""
     pytest.importorskip("transformers")
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(GPT, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except Exception as error:
-        pytest.skip(f"{GPT} cannot be downloaded: {error}")
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def launch(launcher, script, *flags, frameworks=True, **variables):

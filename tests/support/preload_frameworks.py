@@ -4,9 +4,11 @@ import os
 
 from tests.support.preload import load
 
-os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # It is read on import.
+# These are read on import. TRL would report each trainer to its makers.
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 load(
     "fusedcomm.integrations.accelerate",
+    "fusedcomm.integrations.fabric",
     "fusedcomm.integrations.lightning",
     "fusedcomm.integrations.transformers",
     "peft",

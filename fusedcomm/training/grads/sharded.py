@@ -51,10 +51,13 @@ class ShardedGrads:
         for incoming in turns.values():
             if added := [param for param in incoming if param in gradients]:
                 _torch.foreach_add_([gradients[p] for p in added], [incoming.pop(p) for p in added])
-            for param, gradient in incoming.items():
-                assert param.shard is not None
-                param.shard.grad = gradients[param] = mark(gradient, self._self, param.index)
-                param.shard_grad(True)
+            self.adopt(incoming)
+
+    def adopt(self, gradients: dict[Param, torch.Tensor]) -> None:
+        """Make these the gradients of their parameters' shards."""
+        for param, gradient in gradients.items():
+            param.stepped.grad = self.gradients[param] = mark(gradient, self._self, param.index)
+            param.shard_grad(True)
 
     def follow_shards(self) -> None:
         """The program may have dropped a gradient through an optimizer's groups."""

@@ -1,7 +1,7 @@
 """Serves the program's uses of gated parameters: waits for their weights, or all-gathers them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,10 +26,16 @@ class WeightAccess:
         self.lock = stepper.deferred.lock
         self._stepper, self._autograd, self._unseen = stepper, autograd, unseen
         self._schedule, self._prefetcher = stepper.schedule, stepper.schedule.prefetcher
+        self._outside: Callable[[list[Param]], None] | None = None
+        self._after_use = contextlib.ExitStack()
 
     def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
         if not (freed := self.await_unsharded(params)):
             return {}
+        if self._outside is not None and not self._prefetcher.in_pass:
+            self._outside(freed)
+            if not (freed := self.await_unsharded(freed)):
+                return {}
         if func == gates.SET_DATA:
             raise FusedCommError(
                 f"{freed[0].name!r} is sharded: set it inside fc.gathered, or by fc.load_state_dict"
@@ -49,6 +55,22 @@ class WeightAccess:
         with no_torch_function():
             if (param := self._prefetcher.unsharded.behind(result)) is not None:
                 self._prefetcher.writes.expose(param)
+        if self._outside is not None:
+            self._after_use.close()
+
+    @contextlib.contextmanager
+    def outside_passes(self, serve: Callable[[list[Param]], None]) -> Iterator[None]:
+        """Within it, `serve` is told of each use that would raise for want of a pass."""
+        before, self._outside = self._outside, serve
+        try:
+            yield
+        finally:
+            self._outside = before
+            self._after_use.close()
+
+    def after_use(self, callback: Callable[[], None]) -> None:
+        """For such a `serve`: call this once the use is over."""
+        self._after_use.callback(callback)
 
     def flush(self, param: Param) -> None:
         self._stepper.deferred.flush(param)

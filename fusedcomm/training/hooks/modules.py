@@ -13,6 +13,7 @@ from .. import attach
 from ..optim.notices import Notices
 from ..optim.step import Stepper
 from ..params import gates
+from ..params.param import Param
 from ..schedule.model_buffers import BufferSync
 from .access import WeightAccess
 from .autograd import AutogradHooks, BackwardListener
@@ -53,6 +54,7 @@ class ModuleHooks:
             stepper, self._calls, self.sync, self._unseen, self._check_ending, listener
         )
         self.access = WeightAccess(stepper, self.autograd, self._unseen)
+        self._reader = nn.Module()  # Stands for code that reads weights outside any module.
 
     def attach(self, is_local: Callable[[str], bool]) -> None:
         model, schedule, inner = self._model, self._schedule, _torch.uncompiled(self._model)
@@ -97,6 +99,12 @@ class ModuleHooks:
             raise InputError('shard="parameters" does not support scripted modules')
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._model.modules()):
             self._stepper.deferred.give_up_overlap(_SCRIPTED)
+
+    def call_for(self, params: list[Param]) -> None:
+        """Treat a use of these, outside any pass, as the call of a submodule that holds them."""
+        self._holders[self._reader] = params
+        self.access.after_use(functools.partial(self.end_call, self._reader))
+        self.begin_call(self._reader, compiled=False)
 
     def begin_call(self, module: nn.Module, compiled: bool) -> None:
         calls = self._calls

@@ -31,7 +31,7 @@ def narrow(params: list[Param], dtype: torch.dtype) -> None:
 
 @contextlib.contextmanager
 def as_masters(params: list[Param]) -> Iterator[None]:
-    """While a model is initialized, its freed parameters show their own dtype."""
+    """Within it, these freed parameters show the dtype of their shards."""
 
     def show(param: Param, dtype: torch.dtype) -> None:
         param.compute_in(dtype)
@@ -41,9 +41,11 @@ def as_masters(params: list[Param]) -> Iterator[None]:
     narrowed = {param: param.dtype for param in params if param.narrowed}
     for param in narrowed:
         show(param, param.master_dtype)
-    yield
-    for param, dtype in narrowed.items():
-        show(param, dtype)
+    try:
+        yield
+    finally:
+        for param, dtype in narrowed.items():
+            show(param, dtype)
 
 
 class Cast:
@@ -95,6 +97,7 @@ class Casts:
         """With no `dtype`, it does nothing."""
         self._casts: list[tuple[Cast, set[Param], set[Param]]] = []
         self._handles = []
+        self._root: Cast | None = None
         floats = {id(param.parameter): param for param in params if param.dtype in FLOATS}
         for module in model.modules() if dtype is not None else ():
             inside, own = (
@@ -103,6 +106,7 @@ class Casts:
             )
             if inside and dtype is not None:
                 self._casts.append((cast := Cast(dtype), inside, own))
+                self._root = cast if module is model else self._root
                 register = nn.Module.register_forward_pre_hook  # A scripted module's own refuses.
                 self._handles.append(register(module, cast, prepend=True, with_kwargs=True))
         self.follow(params)
@@ -112,6 +116,16 @@ class Casts:
         for cast, inside, own in self._casts:
             if not inside.isdisjoint(changed):
                 cast.dtype = _common_dtype(inside) or _common_dtype(own)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within it, the inputs of the model itself are not cast."""
+        root = self._root or Cast(torch.float32)
+        before, root.dtype = root.dtype, None
+        try:
+            yield
+        finally:
+            root.dtype = before
 
     def close(self) -> None:
         for handle in self._handles:

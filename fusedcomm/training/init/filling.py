@@ -7,17 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...errors import InputError
 from ...names import named_tensors
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.slow_io import on_all
 from ..params.param import Param
-from .materialize import reset_module
-from .pretrained import Pretrained, Stored
+from .pretrained import Pretrained, Source
 
 
 class _Read(NamedTuple):
-    sources: list[Stored]
+    source: Source
     target: torch.Tensor
     start: int
 
@@ -29,11 +27,13 @@ def fill(
     own = named_tensors(module)
     shards = {id(param.parameter): param.shard for param in params if param.is_freed}
     reads, place = [], queue.session.routes.sharded.shard
-    for name, sources in pretrained.sources.items():
+    pretrained.check_ties()
+    for name in {id(own[name]): name for name in pretrained.sources}.values():
+        source = pretrained.sources[name]
         if (shard := shards.get(id(own[name]))) is None:
-            reads.append(_Read(sources, own[name].detach(), -1))
+            reads.append(_Read(source, own[name].detach(), -1))
         else:
-            reads.append(_Read(sources, shard.detach(), place * shard.numel()))
+            reads.append(_Read(source, shard.detach(), place * shard.numel()))
     for batch in _batches(reads):
         action: Callable[[], list[torch.Tensor]] = functools.partial(list, map(_values, batch))
         values = on_all(queue, f"reading {pretrained.path.name}", action)
@@ -43,24 +43,6 @@ def fill(
             else:
                 read.target[: len(values[-1])].copy_(values.pop())
     return {id(own[name]) for name in pretrained.sources}
-
-
-def compute_buffers(model: nn.Module, pretrained: Pretrained) -> "functools.partial[None]":
-    """An `init` for just the modules whose buffers are on the meta device and in no file."""
-    own = named_tensors(model)
-    stored = {id(own[name]) for name in pretrained.sources}
-    inits = {}
-    for outer in model.modules():  # A model of transformers fills its modules; the innermost wins.
-        init = getattr(outer, "_init_weights", None)
-        for module in outer.modules() if init or outer is model else ():
-            if any(b.is_meta and id(b) not in stored for b in module.buffers(recurse=False)):
-                inits[id(module)] = init or reset_module
-    return functools.partial(_visit, inits)
-
-
-def _visit(inits: dict[int, object], module: nn.Module) -> None:
-    if callable(init := inits.get(id(module))):
-        init(module)
 
 
 def _batches(reads: list[_Read]) -> Iterator[list[_Read]]:
@@ -80,10 +62,4 @@ def _batches(reads: list[_Read]) -> Iterator[list[_Read]]:
 def _values(read: _Read) -> torch.Tensor:
     """A copy, so that it is this thread that waits for the disk."""
     start = max(read.start, 0)
-    first, *tied = read.sources
-    values = first.read(start, start + read.target.numel()).clone()
-    for other in tied:
-        again = other.read(start, start + read.target.numel()).to(values.dtype)
-        if not torch.equal(values, again):
-            raise InputError(f"{first.key} and {other.key} differ, but the model ties them")
-    return values
+    return read.source.read(start, start + read.target.numel()).clone()

@@ -17,12 +17,6 @@ from ..params.param import Param
 from ..params.shards import Shards
 
 
-def reset_module(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or _torch.private_reset(module)
-    if callable(reset):
-        reset()
-
-
 class Materializer:
     """The `AccessHandler` of the sharded weights while `init` visits each module, children first.
 

@@ -226,6 +226,10 @@ class Stepper:
             if self.deferred.note_zero(param.parameter, zeroing[1]):
                 return None
         with self.deferred.lock, no_torch_function():
+            # A wrapper, such as Fabric's, may run torch's own loop past our `zero_grad`.
+            to_none = _torch.zeroing_caller() if param in self.deferred.steps else None
+            if to_none is not None and self.deferred.note_zero(param.parameter, to_none):
+                return None
             if param.grad_sharded:
                 return self.sharded_grads.proxy(param)
             if param.placement == "none":

@@ -11,6 +11,7 @@ from ...buffers import checks
 from ...errors import InputError
 from ...kernels.table import FLOATS
 from ...planning.placement import resolve
+from . import handover
 from .gates import Gated
 from .param import Param
 
@@ -51,7 +52,8 @@ def collect(
             if problem := flaw(each, module, placement, meta_allowed):
                 raise InputError(f"parameter {name!r}: {problem}")
             if each.numel() and id(each) not in params:
-                strides = torch.empty_like(each, device="meta").stride()
+                kept = handover.peek(each)
+                strides = kept.strides if kept else torch.empty_like(each, device="meta").stride()
                 params[id(each)] = Param(
                     name, each, len(params), number, each.shape, each.numel(), each.nbytes,
                     each.dtype, each.device, strides, placement, each.requires_grad,
@@ -86,7 +88,7 @@ def flaw(
         )
     if placement == "local":
         return None
-    if not parameter.is_meta and (problem := checks.flaw(parameter, written=True)):
+    if handover.has_memory(parameter) and (problem := checks.flaw(parameter, written=True)):
         return problem
     sharded = placement == "parameters" or (placement == "optimizer" and parameter.requires_grad)
     if sharded and type(parameter) not in (nn.Parameter, Gated):

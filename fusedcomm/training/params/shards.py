@@ -26,7 +26,7 @@ from ...runtime.program_order import ProgramOrderQueue
 from ...transport import alignment
 from ...transport.collective import Collective
 from ...trees import tensors_in
-from . import gates, unsharded
+from . import gates, handover, unsharded
 from .guard import TensorGuard
 from .param import Param
 
@@ -90,6 +90,9 @@ class Shards:
             precompile([dtype], dtype, self._device)
             if param.placement == "optimizer":
                 copied[param.dtype].append(param)
+            elif (kept := handover.take(param.parameter)) is not None:
+                self._give(param, kept.shard)
+                param.stepped.grad = kept.gradient
             elif param.parameter.is_meta:
                 self._give(param, torch.zeros(self._size(param), dtype=dtype, device=self._device))
             else:
@@ -211,7 +214,7 @@ def _addresses(params: list[Param]) -> list[int]:
 
 def check_apart(sharded: list[Param], others: Sequence[Param] = ()) -> None:
     """Each has shards of its own, so a tie by their memory alone would be lost."""
-    real = [param for param in (*sharded, *others) if not param.parameter.is_meta]
+    real = [param for param in (*sharded, *others) if handover.has_memory(param.parameter)]
     for pair in overlapping_pairs([param.parameter for param in real]):
         first, second = (real[index] for index in pair)
         if first in sharded or second in sharded:

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ...callers import describe_caller
 from ...errors import FusedCommError, InputError
 from ...planning.plan import Plan
 from ...runtime.work import Work
@@ -97,6 +98,10 @@ class Prefetcher:
     def regathers(self) -> bool:
         """Whether backward may have to gather a weight again."""
         return not self.planned or bool(self._backward.gathers)
+
+    @property
+    def in_pass(self) -> bool:
+        return self._current is not None
 
     @property
     def ranks_may_differ(self) -> bool:
@@ -197,9 +202,10 @@ class Prefetcher:
         schedule, recorder, lifetimes = self._current, self._recorder, self.lifetimes
         if schedule is None:
             raise FusedCommError(
-                f'with shard="parameters", {params[0].name!r} is freed outside a pass. Call a '
-                "module, read it inside fc.gathered(module), or get it from fc.state_dict(model). "
-                "To load weights, call fc.load_state_dict."
+                f'with shard="parameters", {params[0].name!r} is freed outside a pass, and '
+                f"{describe_caller()} uses it. Put `with fc.gathered(model):` around that, on all "
+                "ranks; a part of the model will do. Or get the weights from fc.state_dict(model), "
+                "and load them by fc.load_state_dict."
             )
         if schedule is not self._backward and self._graphed:
             lifetimes.uses.add(params, torch.is_grad_enabled())

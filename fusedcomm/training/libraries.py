@@ -1,0 +1,35 @@
+"""Lets the methods of PEFT and transformers that all ranks call work on sharded weights."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..hf import adapters, models
+from . import attach, scopes
+from .state import TrainingState
+
+
+def serve(training: TrainingState, release: Callable[[TrainingState], None]) -> None:
+    """Until the model is released."""
+
+    def by_layer(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with scopes.gathered_on_demand(training):
+            return own(*args, **kwargs)
+
+    def released(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        release(training)  # What it returns is another model, with other modules.
+        return own(*args, **kwargs)
+
+    def labelled(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with training.as_masters():  # The config gets the dtype that the parameters show.
+            return own(*args, **kwargs)
+
+    def wrap(modules: Iterable[object], names: list[str], wrapper: Callable[..., Any]) -> None:
+        for module, name in itertools.product(modules, names):
+            if hasattr(type(module), name):
+                training.on_close(attach.override(module, name, wrapper))
+
+    wrap(adapters.layers(training.model), ["merge", "unmerge"], by_layer)
+    wrap(adapters.tuners(training.model), ["merge_and_unload", "unload"], released)
+    if any(param.narrowed for param in training.params):
+        wrap(models.outermost(training.model), ["save_pretrained"], labelled)
