@@ -254,6 +254,8 @@ def _hooks_and_callbacks(rank, world):
     callbacks = modules().pl.callbacks
 
     class Restarting(modules().Fitter):
+        on_validation_epoch_end = modules().pl.LightningModule.on_validation_epoch_end
+
         def on_train_epoch_start(self):
             if self.current_epoch == 1:
                 self.trainer.strategy.setup_optimizers(self.trainer)
