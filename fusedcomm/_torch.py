@@ -5,12 +5,14 @@ here, and finds any that is used elsewhere.
 """
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
 import sys
 import traceback
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -60,11 +62,22 @@ unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 """GradScaler's pass over the gradients. Its second argument is the flag that it raises."""
 
 
-def has_alias(tensor: Tensor) -> bool:
-    """Whether another tensor has its memory."""
+class Unchanged:
+    """Recognizes one tensor, as it is now, without keeping it alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = weakref.ref(tensor), tensor._version
+
+    def holds_for(self, tensor: Tensor, writes: int = 0) -> bool:
+        """Whether this is that tensor, and has had just so many writes since."""
+        return self._tensor() is tensor and tensor._version == self._version + writes
+
+
+def has_alias(tensor: Tensor, known: int = 0) -> bool:
+    """Whether another tensor has its memory, besides that many."""
     # The two that are always there: the tensor, and the storage object made to ask.
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2 + known)
 
 
 without_memory: Callable[..., Any] = Tensor._make_wrapper_subclass
@@ -168,6 +181,28 @@ def will_accumulate(parameter: Tensor) -> bool:
     """Whether the innermost running backward adds to the gradient of this leaf, which needs one."""
     node = torch.autograd.graph.get_gradient_edge(parameter).node
     return bool(torch._C._will_engine_execute_node(node))
+
+
+def backward_id() -> int:
+    """Tells the innermost running backward from all others."""
+    return int(torch._C._current_graph_task_id())
+
+
+def node_before(parameter: Tensor, output: Tensor, most: int) -> Any:
+    """The node that hands this leaf a gradient, if it is among the `most` nearest to `output`."""
+    nodes = [output.grad_fn]
+    for node in itertools.islice(nodes, most):
+        for following, _ in node.next_functions if node is not None else ():
+            if getattr(following, "variable", None) is parameter:
+                return node
+            nodes.append(following)
+    return None
+
+
+def looked_up(node: Any) -> Tensor | None:
+    """The ids, if this is the node of an embedding or a bag. It must have saved them unhooked."""
+    is_lookup = node.name() in ("EmbeddingBackward0", "EmbeddingBagBackward0")
+    return node._saved_indices if is_lookup else None
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -314,20 +349,34 @@ def has_compiled_forward(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def splitting_graphs(piece_bytes: int) -> Iterator[None]:
+def splitting_graphs(
+    piece_bytes: int, compiling: Callable[[], None], wrap: Callable[[Any], Any]
+) -> Iterator[None]:
     """Graphs compiled in it are cut, each piece with parameters of that size or of 1 MiB.
 
-    Dynamo does so only while a DDP module runs, and asks no more of that than its bucket size.
+    Dynamo does so only while a DDP module runs, and asks no more of that than its bucket size. It
+    calls `compiling` before it looks at a frame, and keeps what `wrap` makes of each piece.
     """
+    from torch._dynamo.backends import distributed
+
+    def splitter(bucket_bytes_cap: int, backend_compile_fn: Any) -> Any:
+        @functools.wraps(backend_compile_fn, updated=())
+        def backend(*args: Any, **kwargs: Any) -> Any:
+            return wrap(backend_compile_fn(*args, **kwargs))
+
+        compiling()
+        return own(bucket_bytes_cap, backend)
+
     ddp: Any = nn.parallel.DistributedDataParallel
     cap = max(piece_bytes, dist._DEFAULT_FIRST_BUCKET_BYTES)
-    before = ddp._active_ddp_module
-    ours = types.SimpleNamespace(bucket_bytes_cap=cap, _module_parameters=())
-    ddp._active_ddp_module = before or ours
+    before, own = ddp._active_ddp_module, distributed.DDPOptimizer
+    if before is None:
+        ddp._active_ddp_module = types.SimpleNamespace(bucket_bytes_cap=cap, _module_parameters=())
+        vars(distributed)["DDPOptimizer"] = splitter
     try:
         yield
     finally:
-        ddp._active_ddp_module = before
+        ddp._active_ddp_module, vars(distributed)["DDPOptimizer"] = before, own
 
 
 def never_compiled(function: _Function) -> _Function:

@@ -13,7 +13,7 @@ ELEMENTWISE = frozenset(
     for name in "SGD ASGD Adam AdamW Adamax NAdam RAdam Adagrad Adadelta RMSprop Rprop".split()  # noqa: SIM905
 )
 """Those that update each element from its own gradient and state. Subclasses may not."""
-INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon}
+INDEPENDENT = ELEMENTWISE | {torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
 """Those that update each parameter from its own gradient and state."""
 OWN_CLASS = "_fusedcomm_own"
 """On a class that replaces an optimizer's for a while: the class that it replaces."""

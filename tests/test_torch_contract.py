@@ -331,12 +331,19 @@ def test_what_dynamo_compiles():
 
     graphs, uses, began = [], [], _torch.seconds_compiling()
     layers = [nn.Linear(512, 512) for _ in range(3)]
-    with _torch.splitting_graphs(1):
+    wrapped, compiling = [], []
+    with _torch.splitting_graphs(
+        1, lambda: compiling.append(len(graphs)), lambda f: wrapped.append(f) or f
+    ):
         assert not _torch.averaged_by_running_ddp()
         torch.compile(lambda x: layers[2](layers[1](layers[0](x))), backend=backend)(
             torch.ones(512)
         )
-    assert len(graphs) == 3 and _torch.seconds_compiling() > began
+    assert (
+        len(graphs) == len(wrapped) == 3
+        and compiling[0] == 0
+        and _torch.seconds_compiling() > began
+    )
 
     (leaf := torch.ones((), requires_grad=True)).register_hook(hook)
     torch.compile(lambda: (leaf * 2).backward(), backend="eager")()
@@ -389,6 +396,24 @@ def test_torch_s_state_dict_asks_whether_the_state_is_empty():
     assert optimizer.state
     get_state_dict(model, optimizer)
     assert asked[:2] == [False, True]
+
+
+def test_lookups_show_in_the_graph_and_are_added_into_the_first():
+    def note(made, _):
+        marks.append(_torch.Unchanged(made[0]))
+        tasks.add(_torch.backward_id())
+
+    table, ids, marks, tasks, plain = nn.Embedding(9, 2), torch.tensor([3, 5]), [], set(), []
+    table.weight.register_hook(lambda total: plain.append(marks[0].holds_for(total, 1)))
+    for more in (lambda: 0, table.weight.sum):
+        outputs = [table(ids) * 2, nn.functional.embedding_bag(ids[None], table.weight)]
+        for node in (_torch.node_before(table.weight, each, 8) for each in outputs):
+            assert _torch.looked_up(node).tolist() == [3, 5]
+            node.register_hook(note)
+        marks.clear()
+        (more() + sum(each.sum() for each in outputs)).backward()
+    assert plain == [True, False] and len(tasks) == 2
+    assert _torch.looked_up(_torch.node_before(table.weight, table.weight.t(), 8)) is None
 
 
 def test_zero_grad_shows_in_the_stack():

@@ -13,7 +13,7 @@ from .. import jsonfile
 from ..errors import InputError
 from .fields import PlanError, whole, wrong
 
-VERSIONS = {"plan": 3, "profile": 2}  # The newest that can be read.
+VERSIONS = {"plan": 3, "profile": 3}  # The newest that can be read.
 
 Path = str | os.PathLike[str]
 _T = TypeVar("_T")

@@ -18,8 +18,10 @@ from .profile import (
     MAX_PARAMETERS,
     Parameter,
     Profile,
+    by_rows,
     checked_parameters,
     checked_profile,
+    need_version_3,
     parameters_from_json,
 )
 from .wiring import Codecs, Routing
@@ -96,6 +98,8 @@ class Plan:
             facts.append(self.unhalved)
         if self.codecs or self.route:
             facts += [self.codecs, self.route]
+        if tables := [(p.name, p.tied) for p in self.parameters if p.rows is not None]:
+            facts.append(tables)
         text = json.dumps(facts)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -142,12 +146,12 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """In the oldest version that can hold it.
 
-        Version 2 has `unhalved` and placements, and version 3 the codecs and the route.
+        Version 2 has `unhalved` and placements, and version 3 the codecs, the route and tables.
         """
         names = [p.name for p in self.parameters]
-        entries = [dict(vars(p)) for p in self.parameters]
+        entries = [p.to_json() for p in self.parameters]
         version = 2 if self.shard not in KINDS or self.unhalved else 1
-        version = 3 if self.codecs or self.route else version
+        version = 3 if self.codecs or self.route or need_version_3(self.parameters) else version
         for entry, how in zip(entries, self.placements) if version >= 2 else ():
             entry["placement"] = how
         operations = []
@@ -225,6 +229,8 @@ class Plan:
             facts.append(f"{self.unhalved} unhalved")
         if lossy := {each.gradients for each in self.codecs} - {Codecs().gradients}:
             facts.append(f"gradients as {' or '.join(sorted(lossy))}")
+        if tables := by_rows(self.parameters, self.placements):
+            facts.append(f"{len(tables)} by rows")
         sizes = self.route._asdict().items() if self.route else ()
         facts += [f"{name}={size}" for name, size in sizes if size]
         if self.memory_limit_bytes is not None:

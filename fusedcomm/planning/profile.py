@@ -1,6 +1,7 @@
 """What a training step costs: the parameters, when compute touches them, and the link."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -25,6 +26,9 @@ class Parameter:
     `needed` and `released` run from the start of the forward pass to the first and the last use;
     None is until the next layer is needed. `ready` runs from the start of backward until the
     gradient is complete. Parameters with the same `layer` >= 0 must be whole together.
+
+    `rows` is for an embedding table: the share of its rows that the ranks look up in a step. Only
+    those travel. If the table is `tied` to a head, the head's part travels too, early and in full.
     """
 
     name: str
@@ -36,6 +40,8 @@ class Parameter:
     layer: int = -1
     trainable: bool = True
     released: float | None = None
+    rows: float | None = None
+    tied: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -43,8 +49,11 @@ class Parameter:
         try:
             if not isinstance(self.dtype, str) or not self.dtype.isidentifier():
                 raise wrong("dtype", "a name such as 'float32'", self.dtype)
-            if not isinstance(self.trainable, bool):
-                raise wrong("trainable", "true or false", self.trainable)
+            for name in ("trainable", "tied"):
+                if not isinstance(getattr(self, name), bool):
+                    raise wrong(name, "true or false", getattr(self, name))
+            if self.rows is not None and amount(self.rows, "rows") > 1:
+                raise wrong("rows", "a share of at most 1", self.rows)
             _assign(
                 self,
                 numel=whole(self.numel, "numel"),
@@ -60,6 +69,11 @@ class Parameter:
     @property
     def nbytes(self) -> int:
         return self.numel * self.itemsize
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the fields of version 3 that it does not need."""
+        unused = [key for key in _OF_TABLES if getattr(self, key) is getattr(Parameter, key)]
+        return {key: value for key, value in vars(self).items() if key not in unused}
 
 
 @dataclass(frozen=True)
@@ -201,13 +215,14 @@ class Profile:
         )
 
     def to_json(self) -> dict[str, Any]:
-        """A profile that needs none of the fields of version 2 stays version 1."""
+        """In the oldest version that can hold it."""
         plain = all(getattr(self, name) == getattr(Profile, name) for name in _SINCE_2)
-        document = files.header("profile", 1 if plain else 2) | vars(self)
+        version = 3 if need_version_3(self.parameters) else 1 if plain else 2
+        document = files.header("profile", version) | vars(self)
         for name in _SINCE_2 if plain else [each for each in _COSTS if not getattr(self, each)]:
             del document[name]
         document["links"] = {name: dict(vars(link)) for name, link in self.links.items()}
-        document["parameters"] = [dict(vars(p)) for p in document.pop("parameters")]
+        document["parameters"] = [p.to_json() for p in document.pop("parameters")]
         return document
 
     @classmethod
@@ -243,6 +258,9 @@ class Profile:
             lines.append(f"  {name:<14}  {link.latency * 1e6:.0f} us + {rate}/s")
         if self.wire_itemsize is not None:
             lines.append(f"  gradients travel as {wire_name(self.wire_itemsize)}")
+        if tables := [p for p in self.parameters if p.rows is not None]:
+            share = sum((p.rows or 0) * p.nbytes for p in tables) / sum(p.nbytes for p in tables)
+            lines.append(f"  {share:.1%} of the rows of {len(tables)} embedding table(s) travel")
         if self.clips:
             lines.append("  the loop clips")
         if self.passes > 1:
@@ -253,6 +271,27 @@ class Profile:
 def without_costs(profile: Profile) -> Profile:
     costs: dict[str, Any] = dict.fromkeys(_COSTS, 0.0)
     return replace(profile, **costs)
+
+
+def as_for_peers(profile: Profile) -> Profile:
+    """As DDP and FSDP2 would run it: every gradient travels in full, and as it is."""
+    dense = (p if p.rows is None else replace(p, rows=None, tied=False) for p in profile.parameters)
+    return replace(profile, parameters=tuple(dense), wire_itemsize=None)
+
+
+def by_rows(parameters: Sequence[Parameter], placements: Sequence[str]) -> list[int]:
+    """The tables that travel by rows under these placements."""
+    if "parameters" in placements:
+        return []
+    return [
+        index
+        for index, (p, how) in enumerate(zip(parameters, placements))
+        if p.rows is not None and (how == "none" or (how == "optimizer" and not p.tied))
+    ]
+
+
+def need_version_3(parameters: Sequence[Parameter]) -> bool:
+    return any(p.rows is not None or p.tied for p in parameters)
 
 
 def wire_name(itemsize: int) -> str:
@@ -266,6 +305,7 @@ _COSTS = (
     "seconds_per_coded_byte",
     "seconds_per_sent_byte",
 )
+_OF_TABLES = ("rows", "tied")
 _SINCE_2 = ("master_itemsize", "clips", "passes", *_COSTS)
 _AMOUNTS = (
     "forward_seconds",

@@ -18,7 +18,7 @@ from .fields import PlanError, amount, wrong
 from .operation import Operation
 from .placement import Shard, spread
 from .plan import Plan
-from .profile import Profile, checked_profile
+from .profile import Profile, as_for_peers, checked_profile
 
 
 class Span(NamedTuple):
@@ -81,14 +81,14 @@ def simulate_ddp(
     """Stock DDP on the same link, with the same cost per launch, and no cast on the wire."""
     if bucket_cap_mb is not None:
         bucket_cap_mb = amount(bucket_cap_mb, "bucket_cap_mb")
-    plain = replace(checked_profile(profile).at_world(world), wire_itemsize=None)
+    plain = as_for_peers(checked_profile(profile).at_world(world))
     buckets = ddp_buckets(plain.parameters, bucket_cap_mb)
     return _predict(Machine(plain, "none", False), buckets, None)
 
 
 def simulate_fsdp2(profile: Profile) -> Prediction:
     """With each block wrapped, and collectives that waste no bytes, as on NCCL."""
-    plain = replace(profile, parameters=tuple(in_blocks(profile.parameters)), wire_itemsize=None)
+    plain = as_for_peers(replace(profile, parameters=tuple(in_blocks(profile.parameters))))
     order, limit = fsdp2_order(plain.parameters)
     machine = Machine(plain, "parameters", False)
     return _predict(machine, order, limit if machine.launches(order, limit) else None)

@@ -71,6 +71,7 @@ def parallelize(
     error_feedback: bool = False,
     ranks_per_node: int | None = None,
     shard_ranks: int | None = None,
+    undoable: bool = False,
 ) -> tuple[_Model, _Optimizers]:
     """Train `model` on all ranks, with DDP's result. Returns the objects that it was given.
 
@@ -103,6 +104,7 @@ def parallelize(
         error_feedback: With torch.int8, add what is rounded off to the next gradient.
         ranks_per_node: How many consecutive ranks share a fast link. By default, as launched.
         shard_ranks: Shard within groups of this many ranks, and replicate across the groups.
+        undoable: With overlap on gloo, copy what each step overwrites, so that a survivor can save.
     """
     peers = Peers.of(group)
     try:
@@ -160,7 +162,7 @@ def parallelize(
         )
         options = Options(
             goal, wires, buffers, source, drift, param_dtype, bool(cast_forward_inputs),
-            bool(error_feedback), ranks_per_node, shard_ranks,
+            bool(error_feedback), ranks_per_node, shard_ranks, bool(undoable),
         )  # fmt: skip
         checks.check_placed(params, optimizers, options, others)
         options = options._replace(goal=checks.check_budget(params, optimizers, shards, options))

@@ -45,6 +45,13 @@ class BeforeForward(Attached):
             self.function(args[0], torch.compiler.is_compiling())
 
 
+class AfterEagerForward(Attached):
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        """Its function is given the module and the output. torch.compile sees nothing here."""
+        if self.function is not None and not torch.compiler.is_compiling():
+            self.function(args[0], args[2])
+
+
 def to_model(model: nn.Module, no_sync: Callable[[], Any], zero_grad: Callable[..., None]) -> None:
     own = functools.partial(type(model).zero_grad, model)
     vars(model)["no_sync"] = Attached(no_sync, contextlib.nullcontext)

@@ -84,7 +84,7 @@ def place_leanly(
     for param in params:
         if param.placement == "local":
             allowed[param.name] = ("local",)
-        elif not param.gateable or id(param.parameter) in whole_only:
+        elif not param.gateable or param.sparse or id(param.parameter) in whole_only:
             allowed[param.name] = ("none",)
         else:
             allowed[param.name] = ("none", "optimizer") if scripted else ("none", *_SHARDED)

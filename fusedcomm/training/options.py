@@ -23,3 +23,4 @@ class Options(NamedTuple):
     error_feedback: bool
     ranks_per_node: int | None
     shard_ranks: int | None
+    undoable: bool

@@ -83,7 +83,7 @@ def unfreeze(stepper: Stepper, params: list[Param]) -> None:
     queue = stepper.schedule.queue
     stepper.schedule.join.refuse(f"unfreezing {params[0].name!r}")
     for param in params:
-        if param.shard is None and (problem := flaw(param.parameter, None, param.placement)):
+        if param.shard is None and (problem := flaw(param.parameter, param.placement)):
             queue.session.refuse(f"parameter {param.name!r}: {problem}")
     queue.barrier(f"unfreezing {len(params)} parameters, from {params[0].name!r} on")
     for param in params:

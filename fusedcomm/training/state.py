@@ -26,6 +26,7 @@ from .autotune.tuner import Tuner
 from .comm.sharing import broadcast
 from .hooks import precision
 from .hooks.modules import ModuleHooks
+from .hooks.state_dicts import watch_loads, watch_state_dicts
 from .init import filling
 from .init.initializers import Initializer
 from .init.materialize import Materializer
@@ -87,7 +88,7 @@ class TrainingState:
             queue, params, wires, shards.deltas, residuals, limit, join, consistency
         )
         self.buffers = BufferSync(model, queue, join, options.buffers, is_local)
-        self.stepper = Stepper(self.schedule, shards, optimizers, self.notices)
+        self.stepper = Stepper(self.schedule, shards, optimizers, self.notices, options.undoable)
         self.deferred = self.stepper.deferred
         self.hooks = ModuleHooks(model, self.stepper, self.buffers, self.notices, self)
         self._unwrap: list[Callable[[], None]] = []
@@ -122,7 +123,9 @@ class TrainingState:
             self.hooks.attach(self.is_local)
             self.hooks.check_scripted()
         if self.options.wires.main.spec.quantizes:
-            self._watch_loads()
+            self._unwrap += watch_loads(self.model, params, self._loaded)
+        if self.options.goal.overlap_forward:
+            self._unwrap.append(watch_state_dicts(self.model, params))
         _started.add(self)
         weakref.finalize(self, self.session.request_close).atexit = False
 
@@ -309,6 +312,9 @@ class TrainingState:
                 self.synchronize()
                 self.tuner.measure_link()
                 self.tuner.restart(under_plan=True)
+            elif self.tuner.contest():
+                self.synchronize()
+                self._follow()
         except Exception as error:
             self.session.fail(error)
             raise
@@ -324,7 +330,11 @@ class TrainingState:
             self.synchronize()
             placing.relax(self.stepper, moves)
             self.hooks.hook_modules()
+        self._follow()
+
+    def _follow(self) -> None:
         self.tuner.follow()
+        self.deferred.permit(self.tuner.overlaps)
 
     def _fill(self, shared: list[Param]) -> None:
         """Give every rank rank 0's weights, or else initial ones, and cut the shards."""
@@ -368,16 +378,8 @@ class TrainingState:
         shared = (pair for pair in groups if not ids.isdisjoint(map(id, pair[1]["params"])))
         return [record.settings_of(*pair) for pair in shared]
 
-    def _watch_loads(self) -> None:
+    def _loaded(self, params: list[Param]) -> None:
         """What rounding has left over must not outlast a module's `load_state_dict`."""
-        by_id = {id(param.parameter): param for param in self.params}
-        for module in self.model.modules():
-            if own := [by_id[id(p)] for p in module.parameters(recurse=False) if id(p) in by_id]:
-                hook = attach.Attached(functools.partial(self._loaded, own), None)
-                handle = nn.Module.register_load_state_dict_post_hook(module, hook)
-                self._unwrap.append(handle.remove)
-
-    def _loaded(self, params: list[Param], *_: object) -> None:
         if self.schedule.residuals is not None:
             self.schedule.residuals.discard(params)
         for param in params:

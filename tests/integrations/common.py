@@ -12,6 +12,7 @@ from tests.support.data import assert_finite
 from tests.support.ranks import launch_variables
 from tests.training.harness import short_searches
 
+_for_good = contextlib.ExitStack()
 MODES = {
     "none": {},
     "overlap": {"overlap_forward": True},
@@ -26,7 +27,7 @@ def as_launched(rank, world):
     os.environ |= launch_variables(rank, world, port=1) | {"LOCAL_WORLD_SIZE": str(world)}
     os.environ |= {"OMP_NUM_THREADS": "1", "FUSEDCOMM_TIMEOUT": "40", "GROUP_RANK": "0"}
     os.environ |= {"TORCHELASTIC_RUN_ID": "test", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    short_searches().start()
+    _for_good.enter_context(short_searches())
 
 
 def llama(seed=0, tied=True, kind="LlamaForCausalLM"):

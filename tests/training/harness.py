@@ -14,6 +14,7 @@ from fusedcomm.planning.solver import ordering
 from fusedcomm.runtime import probe
 from fusedcomm.training.api import training_state
 from fusedcomm.training.autotune import profiling
+from fusedcomm.training.autotune.tuner import Tuner
 from tests.support.data import assert_finite
 from tests.support.streams import maybe_simulated
 
@@ -111,8 +112,14 @@ class _ShortSearch(ordering._Search):
         return super().run(usual, starts)
 
 
+@contextlib.contextmanager
 def short_searches():
-    return mock.patch.object(ordering, "_Search", _ShortSearch)
+    """Overlap is also kept, though it loses on any model that is small enough for a test."""
+    with (
+        mock.patch.object(ordering, "_Search", _ShortSearch),
+        mock.patch.object(Tuner, "_find_rival", return_value=None),
+    ):
+        yield
 
 
 @contextlib.contextmanager

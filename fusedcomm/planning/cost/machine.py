@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from ..events import Events
 from ..operation import COLLECTIVE, REDUCTIONS, Operation, members
-from ..profile import Profile
+from ..profile import Profile, by_rows
 
 # Backward waits for the oldest reduce-scatter before it packs one more than this.
 STAGED = 2
+_FEWEST_ROWS = 1e-6
 
 
 class Cost(NamedTuple):
@@ -27,7 +28,6 @@ class Cost(NamedTuple):
     before: float
     during: float
     after: float
-    undo: float = 0.0  # More, if it is stepped while others travel. See Note [Whole steps].
 
 
 class Launches(NamedTuple):
@@ -66,6 +66,12 @@ class Machine:
         self.unsent = (profile.passes - 1) * (profile.forward_seconds + profile.backward_seconds)
         self.links = {kind: profile.link(name) for kind, name in COLLECTIVE.items()}
         self.reduced = [profile.reduced_itemsize(p) for p in parameters]
+        self.shares: dict[int, float] = {}
+        """For a table that travels by rows, what its reduction sends, in dense ones."""
+        for index in by_rows(parameters, self.placements):
+            # Rows are all-reduced, also where a dense gradient would only be scattered.
+            table, scattered = parameters[index], self.placements[index] != "none"
+            self.shares[index] = max((table.rows or 0) * (1 + scattered), _FEWEST_ROWS) + table.tied
         self._free = Cost(profile.launch_seconds, 0.0, 0.0)
         self._costly = bool(profile.seconds_per_copied_byte or profile.seconds_per_sent_byte)
         forward, backward = profile.forward_seconds, profile.backward_seconds
@@ -76,6 +82,8 @@ class Machine:
             uses, used = events.times[: events.turn], events.need
         else:
             readies = [min(p.ready, backward) for p in parameters]
+            for index in (index for index in self.shares if parameters[index].tied):
+                readies[index] = min(readies)  # The head's part is all but the whole.
             self.times = sorted(set(readies))
             numbers = {time: event for event, time in enumerate(self.times)}
             self.ready = [numbers[time] for time in readies]
@@ -110,8 +118,10 @@ class Machine:
         turn = self.events.turn
         return of_course - turn if of_course >= turn else self.turn + 2 + of_course
 
-    def width(self, kind: str, index: int) -> int:
+    def width(self, kind: str, index: int) -> float:
         """Bytes per element on the link."""
+        if index in self.shares and kind in REDUCTIONS:
+            return self.shares[index] * self.reduced[index]
         parameter = self.parameters[index]
         changes = self.placements[index] == "optimizer" and self.profile.is_quantized(parameter)
         return self.reduced[index] if kind in REDUCTIONS or changes else parameter.itemsize
@@ -159,7 +169,11 @@ class Machine:
         for first, _, number, last in timed:
             kind, parts = operations[number]
             numel = sum([stop - start for _, start, stop in parts])
-            nbytes = numel * self.width(kind, parts[0].parameter)
+            index = parts[0].parameter
+            if self.shares and kind in REDUCTIONS:
+                numel = round(sum([(stop - at) * self.shares.get(i, 1) for i, at, stop in parts]))
+            width = self.reduced[index] if kind in REDUCTIONS else self.width(kind, index)
+            nbytes = round(numel * width)
             launches.order.append(number)
             launches.at.append(first)
             launches.due.append(last)
@@ -170,7 +184,7 @@ class Machine:
             if number in halves:
                 kind = "second half" if number in begun else "reduce_scatter"
                 begun.add(number)
-            launches.costs.append(self._cost(kind, parts[0].parameter, numel, nbytes))
+            launches.costs.append(self._cost(kind, index, numel, nbytes))
         return launches
 
     def _cost(self, kind: str, index: int, numel: int, nbytes: int) -> Cost:
@@ -182,13 +196,11 @@ class Machine:
         per_byte = profile.seconds_per_coded_byte / 2 if coded else profile.seconds_per_copied_byte
         copy = numel * parameter.itemsize * per_byte
         sending = nbytes * profile.seconds_per_sent_byte
-        kept = numel * parameter.itemsize * (1 + profile.optimizer_copies)
-        undo = kept * profile.seconds_per_copied_byte if self.placements[index] == "none" else 0.0
         if kind == "all_reduce":
-            return Cost(profile.launch_seconds + copy, sending, copy, undo)
+            return Cost(profile.launch_seconds + copy, sending, copy)
         whole, shard = copy, copy / profile.world
         packed, unpacked = (whole, shard) if kind == "reduce_scatter" else (shard, whole)
-        return Cost(profile.launch_seconds + packed, sending / 2, unpacked, undo)
+        return Cost(profile.launch_seconds + packed, sending / 2, unpacked)
 
     def play(self, launches: Launches, slowdown: float = 1.0, trace: Trace | None = None) -> float:
         """The step time, on a link that takes `slowdown` times as long."""
@@ -216,10 +228,8 @@ class Machine:
                 delay += wait
                 if trace is not None:
                     trace.pauses.append(("wait", event, wait))
-            before, during, after, undo = costs[k]
+            before, during, after = costs[k]
             if waiting:
-                if undo and event > self.turn and free > times[event] + delay + after:
-                    after += undo
                 delay += after
                 if after and trace is not None:
                     trace.pauses.append(("launch", event, after))

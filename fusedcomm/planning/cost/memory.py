@@ -16,7 +16,8 @@ def lasting_bytes(machine: Machine) -> float:
     """Weights, optimizer state and all-reduce buffers."""
     world, copies = machine.profile.world, machine.profile.optimizer_copies
     total = 0.0
-    for p, how, width in zip(machine.parameters, machine.placements, machine.reduced):
+    for index, (p, how) in enumerate(zip(machine.parameters, machine.placements)):
+        width = machine.width("all_reduce", index)
         kept = p.numel * machine.profile.kept_itemsize(p) if how == "parameters" else p.nbytes
         total += kept / world if how == "parameters" else kept
         if not p.trainable:
@@ -50,7 +51,7 @@ def _gradients(machine: Machine, launched: list[Operation], launches: Launches) 
             last.update((part[0], k) for part in parts)
         if kind == "reduce_scatter":
             now = (launches.at[k], _LAUNCHED, k, 0)
-            numel = launches.held[k] // machine.reduced[parts[0][0]]
+            numel = sum([stop - start for _, start, stop in parts])
             first, profile = parameters[parts[0][0]], machine.profile
             freed = machine.placements[parts[0][0]] == "parameters"
             width = profile.kept_itemsize(first) if freed else first.itemsize

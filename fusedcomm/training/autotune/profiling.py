@@ -81,6 +81,15 @@ def in_merged_order(times: Times, usage: Usage) -> Times:
     return times._replace(parameters=(*sharded, *others), forward=forward, backward=backward)
 
 
+def with_tables(times: Times, tables: Mapping[str, tuple[float, bool]]) -> Times:
+    """`tables` has, by name, the share of rows that travel and whether a head is tied to them."""
+    parameters = (
+        replace(p, rows=tables[p.name][0], tied=tables[p.name][1]) if p.name in tables else p
+        for p in times.parameters
+    )
+    return times._replace(parameters=tuple(parameters))
+
+
 def choose_plan(profile: Profile, goal: Goal, placements: dict[str, str]) -> Plan:
     overlap, limit = goal.overlap_forward, goal.memory_limit_bytes
     if goal.shard != "auto":

@@ -15,19 +15,21 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from ...codecs.base import Codec, Payload, Unpack
+from ...codecs.base import Codec, Payload, Ranges, Reducer, Unpack
 from ...codecs.feedback import Feedback, Residuals
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.session import Session
 from ...runtime.work import FlatWork
 from ...transport import streams
 from ...transport.collective import Collective
+from ...transport.routes import Route
 from ..params.guard import TensorGuard
 from ..params.param import Param
 from . import buckets
 from .buckets import Range
 
 Tensor = torch.Tensor
+Piece = tuple[Param, Tensor, float]  # Values, and the scale that they have yet to get.
 
 
 class Reduce:
@@ -39,9 +41,6 @@ class Reduce:
     that sums to zero leaves `.grad` None, as DDP does.
     """
 
-    split = False  # See Note [Halves].
-    first_half_only = False  # Whether `send` leaves the second half for later.
-
     def __init__(
         self,
         queue: ProgramOrderQueue,
@@ -49,12 +48,17 @@ class Reduce:
         codec: Codec,
         extra: int = 0,
         residuals: Residuals | None = None,
+        split: bool = False,
+        at_once: bool = False,
     ) -> None:
+        """For `split`, see Note [Halves]. With `at_once`, `send` launches both halves."""
         self.ranges, self.extra = ranges, extra
+        self.split, self.first_half_only = split, split and not at_once
         self.params = params = buckets.members(ranges)
         self.scatters = params[0].placement != "none"
         self.present = [True] * len(params)  # Whether this rank had each gradient.
-        self.work: ReduceWork | None = None
+        self.work: ReduceWork | None = None  # Of two halves, the latest.
+        self._pieces: list[Piece] | None = None
         self._queue, self._device = queue, params[0].device
         self._label = buckets.label_of("reduce-scatter" if self.scatters else "all-reduce", params)
         routes = queue.session.routes
@@ -67,7 +71,7 @@ class Reduce:
             split=self.split,
         )
         self._feedback = None if residuals is None else Feedback(residuals, params)
-        self.reducer = codec.reducer(described, route, feedback=residuals is not None)
+        self.reducer = self._make_reducer(codec, described, route)
         with torch.inference_mode(False):
             size = self.reducer.trailer_rows, described.trailer
             self._trailer = torch.ones(size, dtype=params[0].dtype, device=self._device)
@@ -160,34 +164,8 @@ class Reduce:
                     streams.wait(self._device, [unpacked])
             self._unpack = None
 
-    def _take(self, payload: Payload, label: str) -> "ReduceWork":
-        trailer = payload.trailer if self.extra or not all(self.present) else None
-        session, self._unpack = self._queue.session, payload.unpack
-        self.work = ReduceWork(session, payload.collective, label, trailer, self.reducer.nbytes)
-        return self.work
-
-
-class SplitAllReduce(Reduce):
-    """An all-reduce in two halves, of which `work` is the latest. See Note [Halves]."""
-
-    split = True
-
-    def __init__(
-        self,
-        queue: ProgramOrderQueue,
-        ranges: list[Range],
-        codec: Codec,
-        extra: int = 0,
-        residuals: Residuals | None = None,
-        at_once: bool = False,
-    ) -> None:
-        """With `at_once`, `send` launches both halves."""
-        super().__init__(queue, ranges, codec, extra, residuals)
-        self.first_half_only = not at_once
-        self._pieces: list[tuple[Param, Tensor, float]] | None = None
-
-    def own_pieces(self) -> list[tuple[Param, Tensor, float]]:
-        """This rank's part of the averages, for the current stream, each with its scale."""
+    def own_pieces(self) -> list[Piece]:
+        """If it is split: this rank's part of the averages, for the current stream."""
         assert self.work is not None
         self.work.wait()
         if self._pieces is None:
@@ -198,6 +176,15 @@ class SplitAllReduce(Reduce):
     def send_second_half(self) -> None:
         payload = self.reducer.second_half()
         self._queue.put(self._take(payload, f"the second half of {self._label}"))
+
+    def _make_reducer(self, codec: Codec, ranges: Ranges, route: Route) -> Reducer:
+        return codec.reducer(ranges, route, feedback=self._feedback is not None)
+
+    def _take(self, payload: Payload, label: str) -> "ReduceWork":
+        trailer = payload.trailer if self.extra or not all(self.present) else None
+        session, self._unpack = self._queue.session, payload.unpack
+        self.work = ReduceWork(session, payload.collective, label, trailer, self.reducer.nbytes)
+        return self.work
 
 
 class ReduceWork(FlatWork):

@@ -22,7 +22,7 @@ from ...buffers.edits import Edit, apply_in_turn
 from ...errors import FusedCommError
 from ...optimizers import tensors_of, writes_gradients
 from ...transport import streams
-from ..comm.reduce import Reduce, SplitAllReduce
+from ..comm.reduce import Reduce
 from ..params.param import REDUCING, Param
 from ..schedule.step import StepSchedule
 from .norms import NormTable, Piece
@@ -85,7 +85,7 @@ class ReplicatedGrads:
         self.usage.end_backward()
         self._norms.forget()
         self.past_step = set()
-        halves = [operation for operation in flying if isinstance(operation, SplitAllReduce)]
+        halves = [operation for operation in flying if operation.split]
         self.halved = bool(halves)
         if not halves:
             return flying
@@ -295,7 +295,7 @@ class ReplicatedGrads:
         return values
 
 
-def _pieces_of(operations: Sequence[SplitAllReduce]) -> Iterator[Sequence[Piece]]:
+def _pieces_of(operations: Sequence[Reduce]) -> Iterator[Sequence[Piece]]:
     """The host measures each while it waits for the next. A GPU measures all in one launch."""
     if streams.runtime(operations[0].params[0].device) is None:
         yield from (operation.own_pieces() for operation in operations)

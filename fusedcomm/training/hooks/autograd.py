@@ -86,7 +86,7 @@ class AutogradHooks:
         """Stop all ranks if the last backward raised after it had sent gradients."""
         if self._in_backward and not _torch.in_backward():
             self._lose_task(None)
-        if self._in_backward and self._task_failed and self._schedule.launcher.sent:
+        if self._in_backward and self._task_failed and self._schedule.launcher.has_sent:
             self._schedule.queue.session.refuse(
                 "an error ended the last backward after it had sent part of the gradients"
             )
@@ -96,20 +96,30 @@ class AutogradHooks:
         """End a pass that an exception has left open. `calling` counts a call that just begins."""
         if stale := self._calls.is_stale(calling):
             self._calls.end()
-        if stale or (self._in_backward and self._task_failed and not self._schedule.launcher.sent):
+        if stale or (
+            self._in_backward and self._task_failed and not self._schedule.launcher.has_sent
+        ):
             self._in_backward = False
             with no_torch_function():
                 self._schedule.prefetcher.abandon_pass()
 
+    @property
+    def begun(self) -> bool:
+        """Whether the running backward is known."""
+        return self._in_backward and not self._task_failed
+
+    def begin_backward(self, made_gradient: bool = False) -> None:
+        """Unless it has begun. `made_gradient` says that it has just accumulated one."""
+        if not self.begun:
+            self._begin_backward(made_gradient)
+
     def before_use(self) -> None:
         """A use of a sharded weight may be the first sign of a backward."""
-        begun = self._in_backward and not self._task_failed
-        if not self._calls.modules and not begun and _torch.in_backward():
-            self._begin_backward()
+        if not self._calls.modules and _torch.in_backward():
+            self.begin_backward()
 
     def accumulated(self, param: Param) -> None:
-        if not self._in_backward or self._task_failed:
-            self._begin_backward()
+        self.begin_backward(made_gradient=True)
         self.readiness.add(param.index)
         if not param.trainable:  # Unfrozen, but this backward is under no_sync.
             return
@@ -123,19 +133,21 @@ class AutogradHooks:
                 )
             if schedule.recorder.recording:
                 schedule.recorder.mark("ready", param)
+            if param.sparse:
+                return
             self._unseen.note_gradient(param)
             reductions.gradient_ready(param, param not in self._hooked)
             if not reductions.may_only_count:
                 self.readiness.allow_counting(False)
 
-    def _begin_backward(self) -> None:
+    def _begin_backward(self, made_gradient: bool) -> None:
         streams.refuse_capture("the backward pass of a parallelized model", NOT_IN_A_GRAPH)
         self.check_interrupted()
         schedule = self._schedule
         syncing, self._called = self._sync.take()
         with no_torch_function(), _torch.outside_modes(), torch.no_grad():
             self._unseen.begin_backward()
-            self._stepper.deferred.begin_backward()
+            self._stepper.deferred.begin_backward(made_gradient)
             schedule.prefetcher.await_forward(syncing)
             if syncing:
                 self._listener.before_backward()
@@ -193,7 +205,7 @@ class AutogradHooks:
                     if recorder.recording:
                         recorder.mark("received")
             finally:
-                self._in_backward = bool(schedule.launcher.sent)
+                self._in_backward = schedule.launcher.has_sent
             if syncing:
                 self._listener.after_backward()
 

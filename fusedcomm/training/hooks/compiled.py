@@ -11,7 +11,8 @@ is caught by the module's hook, at the cost of a graph break.
 
 Note [Splitting]
 A graph yields all its gradients at exit, so one that spans the model would leave the link idle
-during backward. Dynamo is asked to cut such a graph into pieces, as it does for DDP.
+during backward. Dynamo is asked to cut such a graph into pieces, as it does for DDP. Such
+a region needs its weights only piece by piece: see Note [Pieces].
 """
 
 import contextlib
@@ -32,6 +33,7 @@ from ..params.param import Param, param_of
 from ..schedule.step import StepSchedule
 from .access import WeightAccess
 from .calls import CallStack
+from .pieces import Pieces
 
 _SPLIT_ABOVE = 1 / 3  # Of the trained bytes. A smaller region has others to overlap with.
 _PIECES = 24  # The gradients of the last one travel with nothing to hide them.
@@ -66,7 +68,7 @@ class _Region(NamedTuple):
     params: list[Param]
     hooks: list[_torch.PlacedHook]
     sharded: bool  # Whether any of its parameters is placed as "parameters".
-    piece_bytes: int  # See Note [Splitting]. 0 leaves its graph whole.
+    pieces: Pieces | None  # See Note [Splitting]. None leaves its graph whole.
 
 
 class Regions:
@@ -147,21 +149,24 @@ class Regions:
     ) -> Iterator[None]:
         """Within it, the region looks plain. `hooked` says that its own hooks are running."""
         region, access = self._region(module), self._access
-        given = filter(None, map(param_of, tensors_in(arguments)))
+        given = list(filter(None, map(param_of, tensors_in(arguments))))
         params = [p for p in region.params if type(p.parameter) is gates.Gated]
         params = list(dict.fromkeys(params + [p for p in given if p.handler is access]))
-        freed = access.await_unsharded(params)
+        pieces = region.pieces if torch.is_grad_enabled() else None
+        by_piece = pieces is not None and pieces.trusted and not (region.sharded or given)
+        waited = [param for param in params if param.watched] if by_piece else params
+        freed = access.await_unsharded(waited)
         with contextlib.ExitStack() as stack:
             if freed:
                 stack.enter_context(unsharded.lent(freed, access.fetch(freed)))
-            if self._schedule.recorder.recording and not _torch.in_backward():
+            if self._schedule.recorder.recording and not (by_piece or _torch.in_backward()):
                 self._schedule.recorder.mark("enter", *region.params)
             stack.enter_context(gates.opened([param.parameter for param in params]))
             hooks = [each for each in region.hooks if not (hooked and each.owner == id(module))]
             stack.enter_context(_torch.without_hooks(hooks))
             stack.enter_context(_torch.without_mode(gates.Watch))
-            if region.piece_bytes and torch.is_grad_enabled():
-                stack.enter_context(_torch.splitting_graphs(region.piece_bytes))
+            if pieces is not None:
+                stack.enter_context(pieces.calling(by_piece))
             yield
 
     def _compile(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -183,11 +188,12 @@ class Regions:
             averaged = set(self._schedule.averaged)
             nbytes = sum(param.nbytes for param in params if param in averaged)
             splits = nbytes > _SPLIT_ABOVE * sum(param.nbytes for param in averaged)
+            splits = splits and self._schedule.queue.session.peers.world > 1
             region = self._known[module] = _Region(
                 params,
                 _torch.forward_hooks(module, attach.Attached),
                 any(param.placement == "parameters" for param in params),
-                nbytes // _PIECES if splits and self._schedule.queue.session.peers.world > 1 else 0,
+                Pieces(params, nbytes // _PIECES, self._schedule.recorder) if splits else None,
             )
         return region
 

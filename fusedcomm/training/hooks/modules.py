@@ -19,6 +19,7 @@ from .access import WeightAccess
 from .autograd import AutogradHooks, BackwardListener
 from .calls import CallStack
 from .compiled import Regions
+from .lookups import Lookups
 from .no_sync import SyncFlag
 from .structure import Structure
 from .unseen import UnseenReads
@@ -54,6 +55,7 @@ class ModuleHooks:
             stepper, self._calls, self.sync, self._unseen, self._check_ending, listener
         )
         self.access = WeightAccess(stepper, self.autograd, self._unseen)
+        self._lookups = Lookups(self._schedule, self.autograd)
         self._reader = nn.Module()  # Stands for code that reads weights outside any module.
 
     def attach(self, is_local: Callable[[str], bool]) -> None:
@@ -69,8 +71,8 @@ class ModuleHooks:
         self._names = {module: name for name, module in self._structure.modules}
         containers = {name for each, name in self._names.items() if isinstance(each, _CONTAINERS)}
         self._prefetcher.log.name_containers(containers)
-        self.hook_modules()
         self.autograd.attach()
+        self.hook_modules()
 
     def hook_modules(self) -> None:
         """Hook the root, and what the program may call alone for its sharded weights or buffers."""
@@ -83,6 +85,7 @@ class ModuleHooks:
         }
         attach.unhook(self._model)
         self._regions.forget()
+        self._lookups.attach(self._model)
         self.followed = dict.fromkeys([self._model, *self._holders, *self._buffers.members])
         for module in self.followed:
             attach.around_forward(module, self._hooked_call, self.end_call, module is self._model)
@@ -92,6 +95,7 @@ class ModuleHooks:
         self._regions.close()
         attach.detach(self._model)
         self._structure.close()
+        self._lookups.detach()
         self.autograd.detach()
 
     def check_scripted(self) -> None:

@@ -32,6 +32,7 @@ from ..params.param import ARRIVING, READY, REDUCING, Arrival, Param, param_of
 from ..schedule.consistency import ConsistencyCheck
 from ..schedule.step import StepSchedule
 from . import partial_step
+from .holders import StateHolders
 from .notices import Notices
 from .undo import Undo
 
@@ -42,10 +43,11 @@ class DeferredUpdates:
     """See Note [Deferred]. Without overlap, everything is flushed as backward ends."""
 
     def __init__(
-        self, schedule: StepSchedule, optimizers: list[Optimizer], notices: Notices
+        self, schedule: StepSchedule, optimizers: list[Optimizer], notices: Notices, undoable: bool
     ) -> None:
         self.lock = threading.RLock()
         self.overlaps = notices.overlap_forward  # Whether that is asked for, and possible.
+        self._permitted = True  # Whether the plan is one for overlap.
         self.any = False  # Whether a parameter is REDUCING.
         self.steps: dict[Param, tuple[partial_step.Step, int]] = {}  # With the group's number.
         self._zeroings: dict[Param, bool] = {}  # With `set_to_none`.
@@ -54,9 +56,10 @@ class DeferredUpdates:
         self.grads = ReplicatedGrads(
             schedule, self.lock, self.steps, self._zeroings, self._note_stream
         )
-        self.undo = Undo(schedule.queue.session, self._device)
-        self._holders = {each: partial_step.StateHolders(each) for each in optimizers}
+        self.undo = Undo(schedule.queue.session, self._device, undoable)
         self._by_id = {id(param.parameter): param for param in self._params}
+        deferrable = self._by_id if self.overlaps else {}
+        self._holders = {each: StateHolders(each, deferrable) for each in optimizers}
         self._flying: list[Reduce] = []  # The all-reduces of the last backward,
         self._received = 0  # and how many of them have been unpacked.
         self._last_of: dict[Param, int] = {}  # Which of them is each parameter's last.
@@ -72,7 +75,11 @@ class DeferredUpdates:
     @property
     def defers(self) -> bool:
         """Whether work may be deferred. While steps are timed, none is."""
-        return self.overlaps and not self._schedule.recorder.recording
+        return self.overlaps and self._permitted and not self._schedule.recorder.recording
+
+    def permit(self, permitted: bool) -> None:
+        """Call it with nothing deferred."""
+        self._permitted, self._left_deferred = permitted, False
 
     def give_up_overlap(self, reason: str) -> None:
         self.overlaps = False
@@ -84,7 +91,7 @@ class DeferredUpdates:
 
     # Backward. Call these under `no_torch_function`.
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, made_gradient: bool) -> None:
         self.synchronize()
         if (residuals := self._schedule.residuals) is not None:
             residuals.dropped(self.grads.replaced())
@@ -92,7 +99,7 @@ class DeferredUpdates:
         self.grads.usage.begin_backward()
         if self.defers:
             having = [p for p in self._schedule.averaged if p.parameter.grad is not None]
-            self._had_gradients = having if len(having) > 1 else []  # One has just been made.
+            self._had_gradients = having if len(having) > made_gradient else []
 
     def end_backward(
         self, flying: list[Reduce], closing: Reduce | None, hooked: Collection[Param]
@@ -228,9 +235,7 @@ class DeferredUpdates:
                 )
             return False
         if self._holders[optimizer].any(optimizer):
-            self._notices.lose_overlap(
-                "the program holds on to the optimizer's state, as by state_dict()"
-            )
+            self._notices.lose_overlap("the program holds on to the optimizer's state")
             return False
         step = partial_step.Step(optimizer)
         self.undo.noted(optimizer.param_groups, step.settings)
@@ -385,13 +390,13 @@ def verify(closing: Reduce | None, consistency: ConsistencyCheck) -> None:
 
 def exposed_among(params: list[Param]) -> list[Param]:
     """Those that the program could read without the gate seeing it."""
-    return [param for param in params if param.unseen or _torch.has_alias(param.parameter)]
+    return [param for param in params if param.unseen or param.is_aliased(param.parameter)]
 
 
 def why_exposed(param: Param) -> str:
     if param.unseen:
         return f"{param.name!r} is read unseen, as by torch.as_tensor, scripted code or torch.func"
-    return f"{param.name!r} has an alias, such as .data or a kept state_dict()"
+    return f"{param.name!r} has an alias, such as .data or a view"
 
 
 def _leave_graph_memory(params: Collection[Param]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
@@ -129,62 +128,6 @@ class Step:
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: substitute(value, torch.clone) for key, value in group.items() if key != "params"}
-
-
-class StateHolders:
-    """Tells whether the program holds a part of an optimizer's state, and so could reach it unseen.
-
-    Tensors that were given to `load_state_dict` do not count: torch trains in those, and programs
-    keep the loaded checkpoint around without a thought.
-    """
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._reached = True  # Whether the program may have been at the state since the last look.
-        self._hook = None
-        if is_complete(optimizer):  # The step of no other is ever deferred.
-            self._note_loaded(optimizer)
-            self._hook = optimizer.register_load_state_dict_post_hook(self._note_loaded)
-
-    def note_reached(self) -> None:
-        self._reached = True
-
-    def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-
-    def any(self, optimizer: Optimizer) -> bool:
-        """Whether the program holds any. Call it with no step deferred."""
-        counts = _references(vars(optimizer), self._loaded)
-        if any(held > free for held, free in zip(counts, _UNHELD)):
-            return True
-        if self._reached:  # Looking for aliases is too slow for every step.
-            owns = vars(optimizer)["state"].values()
-            tensors = (v for own in owns for v in own.values() if isinstance(v, torch.Tensor))
-            # A view always has an alias, and some optimizers keep views of their temporaries.
-            bases = (v for v in tensors if id(v) not in self._loaded and _torch.base(v) is None)
-            # Only a local parameter has sparse state, and its step is never put off.
-            self._reached = any(_torch.has_alias(v) for v in bases if not v.is_sparse)
-        return self._reached
-
-    def _note_loaded(self, optimizer: Optimizer) -> None:
-        owns = (own for own in vars(optimizer)["state"].values() if isinstance(own, dict))
-        self._loaded = {id(value) for own in owns for value in own.values()}
-
-
-def _references(attributes: dict[str, Any], ignored: set[int]) -> tuple[int, int, int]:
-    """The most to the state itself, to a parameter's dict in it, and to a tensor in such a dict."""
-    owns = attributes["state"].values()
-    to_tensors = [
-        sys.getrefcount(value)
-        for own in owns
-        for value in own.values()
-        if type(value) is torch.Tensor and id(value) not in ignored
-    ]
-    to_dicts = max(map(sys.getrefcount, owns), default=0)
-    return sys.getrefcount(attributes["state"]), to_dicts, max(to_tensors, default=0)
-
-
-_UNHELD = _references({"state": {0: {"step": torch.zeros((), device="cpu")}}}, set())
 
 
 def guard_state(optimizer: Optimizer, finish: Callable[[], None]) -> None:

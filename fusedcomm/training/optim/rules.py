@@ -22,6 +22,7 @@ Optimizer = torch.optim.Optimizer
 _WAYS = ("elementwise", "per-parameter")
 _INCOMPLETE = "its constructor does not call that of torch's Optimizer, or its state is a property"
 _COMMUNICATES = "it makes collectives of its own, which expect whole parameters on every rank"
+_PER_PARAMETER = ("bitsandbytes.optim.", "torchao.optim.adam")  # The modules of their classes.
 _SLACK = 0.02  # For a declared one, which may round otherwise when it batches other matrices.
 
 
@@ -49,8 +50,10 @@ def declare(
 
 
 def check_parts(optimizer: Optimizer, ids: Container[int]) -> None:
-    """If it is declared, find out whether its step may be taken in parts."""
-    if record_of(optimizer).declared and own_class(optimizer) not in INDEPENDENT:
+    """If it is declared or well known, find out whether its step may be taken in parts."""
+    kind = own_class(optimizer)
+    known = kind.__module__.startswith(_PER_PARAMETER)
+    if (known or record_of(optimizer).declared) and kind not in INDEPENDENT:
         record.note(optimizer, tried_in_parts=True, flaw_in_parts=_flaw_in_parts(optimizer, ids))
 
 

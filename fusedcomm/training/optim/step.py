@@ -34,10 +34,15 @@ class Stepper:
     """Takes the gradients over when backward ends, and then steps, zeroes and shows them."""
 
     def __init__(
-        self, schedule: StepSchedule, shards: Shards, optimizers: list[Optimizer], notices: Notices
+        self,
+        schedule: StepSchedule,
+        shards: Shards,
+        optimizers: list[Optimizer],
+        notices: Notices,
+        undoable: bool,
     ) -> None:
         self.schedule, self.shards, self.optimizers = schedule, shards, optimizers
-        self.deferred = deferred = DeferredUpdates(schedule, optimizers, notices)
+        self.deferred = deferred = DeferredUpdates(schedule, optimizers, notices, undoable)
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self.sharded_grads = ShardedGrads(schedule)
         self.partial_states = PartialStates(schedule.queue)

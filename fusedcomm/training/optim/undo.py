@@ -2,14 +2,14 @@
 
 Note [Whole steps]
 With overlap, some parameters are stepped while the averages of others are still in flight, and
-those may never come. So what such a part overwrites is copied first, and put back if the ranks
-stop, along with the settings that the step found. The copies go as soon as the last average is
-there.
+those may never come. `in_doubt` then says that the weights hold half a step. With `undoable`, what
+such a part overwrites is copied first, and put back if the ranks stop, along with the settings that
+the step found. Those copies take about as long as the step itself, so they are made only on
+request.
 
-That needs a backend whose host knows what has arrived. On NCCL the host queues steps behind
+They need a backend whose host knows what has arrived. On NCCL the host queues steps behind
 transfers that have yet to run, and an aborted one lets them run on what it leaves. Nothing can be
-put back then, and `in_doubt` says so. Nor can a step that an exception has cut short, within one
-optimizer or between two.
+put back then. Nor can a step that an exception has cut short, within one optimizer or between two.
 """
 
 import contextlib
@@ -31,10 +31,10 @@ _Group = dict[str, Any]
 class Undo:
     """Copies what a deferred step overwrites, and knows whether a step has been cut short."""
 
-    def __init__(self, session: Session, device: torch.device) -> None:
+    def __init__(self, session: Session, device: torch.device, undoable: bool) -> None:
         self.dropped = False  # Whether a step whose call has returned will never be taken.
         self.stepping = False  # Set while an optimizer is at work, and left so if it raises.
-        self._session, self._device = session, device
+        self._session, self._device, self._undoable = session, device, undoable
         self._tensors: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._states: list[tuple[dict[Any, Any], Tensor, dict[str, Any] | None]] = []
@@ -117,11 +117,12 @@ class Undo:
         self, state: dict[Any, Any], parameters: Iterable[Tensor], last: Work | None
     ) -> None:
         """`last` is the last transfer of the averages, and `state` the optimizer's."""
-        if last is None or last.complete:
-            self._uncopied = self._uncopied or any(True for _ in parameters)
-            return
-        if self._session.engine.backend(self._device).on_stream:
+        awaited = last is not None and not last.complete
+        if awaited and self._session.engine.backend(self._device).on_stream:
             self._ahead_of = last
+            return
+        if not (awaited and self._undoable):
+            self._uncopied = self._uncopied or any(True for _ in parameters)
             return
         tensors = []
         for parameter in parameters:

@@ -45,22 +45,27 @@ def collect(
 
     meta_allowed = meta_allowed or "parameters" in placements.values()
 
+    tables = [each for each in model.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag))]
+    sparse = {id(_torch.own_parameters(each).get("weight")) for each in tables if each.sparse}
     params: dict[int, Param] = {}
     for number, (prefix, module) in enumerate(model.named_modules()):
         for name, each in module.named_parameters(prefix, recurse=False):
             placement = placements[id(each)]
-            if problem := flaw(each, module, placement, meta_allowed):
+            if id(each) in sparse and placement != "local":
+                placement = "none"  # An optimizer that takes its gradient needs whole rows.
+            if problem := flaw(each, placement, meta_allowed):
                 raise InputError(f"parameter {name!r}: {problem}")
             if each.numel() and id(each) not in params:
                 kept = handover.peek(each)
                 strides = kept.strides if kept else torch.empty_like(each, device="meta").stride()
                 params[id(each)] = Param(
-                    name, each, len(params), number, each.shape, each.numel(), each.nbytes,
+                    name, each, len(params), number, each.shape, each.numel(),
                     each.dtype, each.device, strides, placement, each.requires_grad,
                     gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
                 )  # fmt: skip
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and id(each) in params:
-                params[id(each)].renormed |= module.max_norm is not None
+                if not ((param := params[id(each)]).sparse or param.renormed):
+                    param.table = module
     found = sorted(params.values(), key=lambda param: param.placement == "local")
     for index, param in enumerate(found):
         param.index = index
@@ -76,9 +81,7 @@ def collect(
     return found, is_local
 
 
-def flaw(
-    parameter: nn.Parameter, module: nn.Module | None, placement: str, meta_allowed: bool = False
-) -> str | None:
+def flaw(parameter: nn.Parameter, placement: str, meta_allowed: bool = False) -> str | None:
     """Why it cannot be placed so; None if it can."""
     if nn.parameter.is_lazy(parameter):
         return "expected a shape; run a lazy module once before fc.parallelize"
@@ -95,8 +98,6 @@ def flaw(
         return f"expected an nn.Parameter to shard, got a {type(parameter).__name__}"
     if not parameter.requires_grad:
         return None
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
-        return "sparse gradients are not supported; build its module with sparse=False"
     if parameter.dtype not in FLOATS and not parameter.is_complex():
         return f"expected a float of 16 bits or more to train, got {parameter.dtype}"
     if getattr(parameter, "grad_dtype", parameter.dtype) != parameter.dtype:

@@ -47,7 +47,10 @@ class TensorGuard:
 def check_unchanged(param: Param, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
     """`tensor` is the parameter, or its gradient."""
     if tensor.layout is not torch.strided:
-        raise FusedCommError(f"the gradient of {param.name!r} is sparse, which is not supported")
+        raise FusedCommError(
+            f"the gradient of {param.name!r} is sparse. As under DDP, only that of an nn.Embedding "
+            "or nn.EmbeddingBag with sparse=True may be."
+        )
     expected = dtype or param.dtype, param.device, param.shape
     if (tensor.dtype, tensor.device, tensor.shape) != expected:
         raise FusedCommError(

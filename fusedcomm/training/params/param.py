@@ -17,6 +17,7 @@ from ... import _torch
 from ...buffers.layout import Order
 from ...transport import streams
 from . import gates
+from .entries import Entries
 
 _UNREADABLE = (
     "was read by a call that cannot wait for it, such as torch.tensor, torch.as_tensor, scripted "
@@ -77,7 +78,6 @@ class Param:
     module: int  # The number of the module that holds it.
     shape: torch.Size
     numel: int
-    nbytes: int
     dtype: torch.dtype
     device: torch.device  # `api` replaces the meta device.
     strides: tuple[int, ...]  # When unsharded.
@@ -85,7 +85,7 @@ class Param:
     trainable: bool  # Whether its gradient is averaged. `placing` sets it when it is unfrozen.
     gateable: bool  # Whether its class may be swapped, which is not so for a subclass.
     master_dtype: torch.dtype  # Of its shard. Under `param_dtype`, `dtype` is narrower.
-    renormed: bool = False  # Whether forward rewrites the rows that it reads. Set by `collect`.
+    table: nn.Embedding | nn.EmbeddingBag | None = None  # One that holds it. Set by `collect`.
     order: Order | None = None  # In which rank 0 stores its elements. Set by `state`.
     shard: nn.Parameter | None = None  # Set by `shards`.
     unseen: bool = False  # Read past the gate, so never deferred. Set by `hooks.unseen`.
@@ -96,12 +96,26 @@ class Param:
     watched: bool = False  # Gated in an observed pass, until a use of it is seen.
     grad_sharded: bool = False  # Its gradient lies in shards.
     hidden: torch.Tensor | None = None  # Its memory, while that has stale weights.
-    _hollow: torch.Tensor | None = None
+    entries: Entries | None = None  # Once the program has asked for a state dict.
+    _hollows: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
 
     @property
     def narrowed(self) -> bool:
         """Whether it computes in another dtype than its shard has. See Note [Masters]."""
         return self.dtype != self.master_dtype
+
+    @property
+    def sparse(self) -> bool:
+        return self.table is not None and self.table.sparse
+
+    @property
+    def renormed(self) -> bool:
+        """Whether forward rewrites the rows that it reads."""
+        return self.table is not None and self.table.max_norm is not None
 
     @property
     def dtype_name(self) -> str:
@@ -126,7 +140,7 @@ class Param:
         self.placement = placement
 
     def compute_in(self, dtype: torch.dtype) -> None:
-        self.dtype, self.nbytes, self._hollow = dtype, self.numel * dtype.itemsize, None
+        self.dtype = dtype
 
     def serve_by(self, handler: AccessHandler) -> None:
         self.handler = handler
@@ -158,24 +172,32 @@ class Param:
         self.grad_sharded = sharded
         self.become(self.state)
 
-    def hollow(self) -> torch.Tensor:
+    def hollow(self, strided: bool = False) -> torch.Tensor:
         """A tensor with its shape and no memory. A read that passes the gate by raises."""
-        if self._hollow is None:
-            with torch.inference_mode(False):
-                element = torch.empty((), dtype=self.dtype, device=self.device)
-                self._hollow = element.expand(self.shape)
-            _torch.forbid_reads(element, f"fusedcomm: {self.name!r} {_UNREADABLE}")
-        return self._hollow
+        return self._hollow(self.shape, self.strides if strided else None, self.dtype, self.device)
 
     def hide(self) -> torch.Tensor:
         """Until `show`, only the result reaches its memory. Call both under `no_torch_function`."""
         self.hidden = hidden = self.parameter.detach()
-        self.parameter.data = self.hollow() if self._hollow is None else self._hollow
+        self.parameter.data = self.hollow()
+        if self.entries is not None:
+            self.entries.hide(self.ready, lambda e: self._hollow(e.shape, None, e.dtype, e.device))
         return hidden
 
     def show(self) -> None:
         if self.hidden is not None:
             self.parameter.data, self.hidden = self.hidden, None
+            if self.entries is not None:
+                self.entries.show()
+
+    def note_entry(self, entry: torch.Tensor) -> None:
+        """The program has been given this alias of its weights, or of its optimizer's state."""
+        self.entries = self.entries or Entries()
+        self.entries.add(entry)
+
+    def is_aliased(self, tensor: torch.Tensor) -> bool:
+        """Whether the program can reach that memory by other than the entries that we know."""
+        return _torch.has_alias(tensor, self.entries.aliases_of(tensor) if self.entries else 0)
 
     def ready(self) -> None:
         """Return once the current stream may use its weights. It never launches a collective."""
@@ -195,6 +217,18 @@ class Param:
                         param.show()
                         if at_home:
                             param.expect(READY, None)
+
+    def _hollow(self, *traits: Any) -> torch.Tensor:
+        if (found := self._hollows.get(traits)) is None:
+            shape, strides, dtype, device = traits
+            with torch.inference_mode(False):
+                if strides is None:
+                    found = (memory := torch.empty((), dtype=dtype, device=device)).expand(shape)
+                else:
+                    found = memory = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            _torch.forbid_reads(memory, f"fusedcomm: {self.name!r} {_UNREADABLE}")
+            self._hollows[traits] = found
+        return found
 
 
 param_of: Callable[[object], Param | None] = gates.attached

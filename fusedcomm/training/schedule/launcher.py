@@ -12,7 +12,7 @@ from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.work import Work
 from ..comm.buckets import Range
 from ..comm.gather import Gather
-from ..comm.reduce import Reduce, SplitAllReduce
+from ..comm.reduce import Reduce
 from ..comm.wires import Wires
 from ..params.param import Param
 from .consistency import ConsistencyCheck
@@ -41,6 +41,8 @@ class Launcher:
         """Of the norms between the halves of all-reduces. Without any, they are not split."""
         self.sent: list[tuple[Reduce, int]] = []
         """The reductions of this backward, with the turn of each."""
+        self.has_sent = False
+        """Whether this backward has launched one of those, or anything ahead of them."""
         self._residuals, self._consistency, self._readiness = residuals, consistency, readiness
         self._staged: deque[Reduce] = deque()
         self._reductions: dict[object, Reduce] = {}  # Those outside the plan.
@@ -61,9 +63,7 @@ class Launcher:
         self, ranges: list[Range], extra: int = 0, split: bool = False, at_once: bool = False
     ) -> Reduce:
         codec = self.wires.gradients(ranges[0].param)
-        if split:
-            return SplitAllReduce(self.queue, ranges, codec, extra, self._residuals, at_once)
-        return Reduce(self.queue, ranges, codec, extra, self._residuals)
+        return Reduce(self.queue, ranges, codec, extra, self._residuals, split, at_once)
 
     def reduce(
         self, operation: Reduce, gradients: Sequence[torch.Tensor | None], turn: int
@@ -84,6 +84,10 @@ class Launcher:
         if operation.scatters:
             self._staged.append(operation)
         self.sent.append((operation, turn))
+        self.has_sent = True
+
+    def note_sent_ahead(self) -> None:
+        self.has_sent = True
 
     def reduce_unplanned(self, param: Param, asked: bool, extra: int = 0) -> None:
         """All ranks call it. One that has not `asked` adds nothing to a sharded gradient.
@@ -104,7 +108,7 @@ class Launcher:
             self._staged.popleft().free_staging()
 
     def forget_sent(self) -> None:
-        self.sent = []
+        self.sent, self.has_sent = [], False
 
     def unplanned_gather(self, ranges: list[Range]) -> Gather:
         if (key := tuple(ranges)) not in self._gathers:

@@ -17,6 +17,7 @@ from .launcher import Launcher
 from .passes import PassSchedule
 from .prefetch import Prefetcher
 from .readiness import Readiness
+from .tables import Tables
 
 
 class Reductions:
@@ -28,12 +29,13 @@ class Reductions:
         prefetcher: Prefetcher,
         readiness: Readiness,
         backward: PassSchedule,
+        tables: Tables,
         device: torch.device,
     ) -> None:
         self.syncing = False  # Whether this backward sends, which under `no_sync` it does not.
         self.early = False  # Whether unsharded parameters' gradients go before backward ends.
         self._launcher, self._prefetcher, self._readiness = launcher, prefetcher, readiness
-        self._backward, self._recorder = backward, launcher.recorder
+        self._backward, self._recorder, self._tables = backward, launcher.recorder, tables
         peers = launcher.queue.session.peers
         ordered = peers.world > 1 and peers.uses_nccl(device)
         self._absences = Absences(readiness) if ordered else None
@@ -62,6 +64,8 @@ class Reductions:
         self.syncing, self._late, self._taken = syncing, [], {}
         self._launcher.forget_sent()
         self._readiness.begin_backward()
+        if syncing:
+            self._tables.begin_backward()
         self._prefetcher.begin_backward()
         self._complete(self._prefetcher.lifetimes.skipped())
         absent = []
@@ -154,7 +158,7 @@ class Reductions:
         if self.syncing and sharded and prefetcher.planned:  # What came after its turn.
             late = set(self._late)
             self._request_all([p for p in self._averaged if p.placement != "none" or p in late])
-        if self.syncing and self._lone:
+        if self.syncing and self._lone and self._averaged:
             smallest = min(self._averaged, key=lambda param: param.numel)
             self._launcher.reduce_unplanned(smallest, asked=False, extra=self._lone)
         self._launcher.free_staging(0)

@@ -7,10 +7,12 @@ from ...codecs.feedback import Residuals
 from ...planning.plan import Plan
 from ...runtime.program_order import ProgramOrderQueue
 from ...transport import streams
+from ..comm.buckets import Range
 from ..comm.gather import Gather
 from ..comm.reduce import Reduce
 from ..comm.wires import Wires
 from ..params.param import ARRIVING, Arrival, Param
+from . import sparse
 from .access_log import UNKNOWN
 from .consistency import ConsistencyCheck
 from .join import JoinLog
@@ -21,6 +23,7 @@ from .prefetch import MemoryLimit, Prefetcher
 from .readiness import Readiness
 from .recorder import Recorder
 from .reductions import Reductions
+from .tables import Tables, grouped
 
 
 class StepSchedule:
@@ -48,7 +51,10 @@ class StepSchedule:
             queue, wires, residuals, consistency, join, readiness, self.recorder
         )
         self.prefetcher = Prefetcher(launcher, params, limit, backward)
-        self.reductions = Reductions(launcher, self.prefetcher, readiness, backward, device)
+        self.tables = Tables(launcher, params, splits_heads=residuals is None)
+        self.reductions = Reductions(
+            launcher, self.prefetcher, readiness, backward, self.tables, device
+        )
         self.after_step: list[Gather] = []
 
     def merge_usage(self) -> None:
@@ -65,13 +71,18 @@ class StepSchedule:
             self.residuals.flush()
         params, launcher = self.params, self.launcher
         self.sharded = [param for param in params if param.placement == "parameters"]
-        self.averaged = [p for p in params if p.trainable and p.placement != "local"]
+        shared = [p for p in params if p.trainable and p.placement != "local"]
+        self.averaged = [param for param in shared if not param.sparse]
+        self._sparse = [param for param in shared if param.sparse]
         self.frozen = [p for p in params if not p.trainable and p.placement != "local"]
         negotiated = plan is not None and self.usage.unplannable
         if negotiated:
             plan, early = None, False
-        after_step, forward, backward, last = sort(
-            plan, params, self.averaged, early, launcher.wires
+        self.tables.choose(plan if early else None)
+        if self.residuals is not None:
+            self.residuals.discard(self.tables.planned)
+        after_step, forward, backward, last, unsplit = sort(
+            plan, params, self.averaged, early, launcher.wires, self.tables.planned
         )
         self.consistency.cover(params)
         launcher.restart(orders)
@@ -82,14 +93,18 @@ class StepSchedule:
             for ranges in after_step
         ]
         operations: list[Gather | Reduce] = []
-        unsplit, size = plan.unhalved if plan and early else 0, self.consistency.size
+        size, tables = self.consistency.size, grouped(self.tables.planned, launcher)
         for position, (gathers, ranges) in enumerate(backward):
             if gathers:
                 operations.append(Gather(self.queue, ranges))
                 continue
-            split, extra = launcher.splits(ranges), size if position == last else 0
+            split, extra = launcher.splits(ranges), size * (position == last and not tables)
             operations.append(launcher.reduction(ranges, extra, split, at_once=unsplit > 0))
             unsplit -= split
+        operations[last:last] = [
+            self.tables.operation(own, 0 if at else size, launcher.splits([Range.all_of(own[0])]))
+            for at, own in enumerate(tables)
+        ]
         self._backward.follow(operations)
         gathers_in_forward = [Gather(self.queue, ranges) for ranges in forward]
         self.prefetcher.follow(plan, gathers_in_forward, self.sharded, self.usage)
@@ -98,7 +113,16 @@ class StepSchedule:
 
     def end_backward(self, before_last: Callable[[], None]) -> None:
         """Launch all that is left of it. See Note [Last reduction] for `before_last`."""
-        self.reductions.end_backward(before_last)
+
+        def before() -> None:
+            before_last()
+            with self.recorder.paused():
+                if self._sparse and self.queue.session.peers.world > 1:
+                    sparse.average(self.queue, self._sparse)
+                self.tables.before_last()
+
+        self.reductions.end_backward(before)
+        self.tables.end_backward(self.reductions.syncing)
         if self.residuals is not None and self.reductions.syncing:
             self.residuals.end_backward()
 
