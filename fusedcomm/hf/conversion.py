@@ -67,6 +67,7 @@ def _convert(
     for key, pattern in members:
         converter.add_tensor(first, key, pattern, functools.partial(read, key))
     made = converter.convert(first, model=model, config=model.config)
+    made = made[0] if isinstance(made, tuple) else made  # Version 5.0 also returns its errors.
     return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
