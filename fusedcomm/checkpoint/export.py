@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,10 @@ def save_safetensors(
     """Write the weights as `from_pretrained` and `init=` read them. All ranks call it.
 
     Rank 0 writes, and holds one file in host memory at a time. A tied tensor is stored once. A
-    model of transformers is written as by `save_pretrained`, and a PEFT adapter beside its base.
-    `model` may be a part of the one that was parallelized. The weights that the folder had are
-    replaced, and stay loadable until the new ones are. Any other file in the way is an error.
+    model of transformers is written as by `save_pretrained`, and a PEFT adapter beside its base
+    unless it is merged. `model` may be a part of the one that was parallelized. The weights that
+    the folder had are replaced, and stay loadable until the new ones are. Any other file in the way
+    is an error.
 
     Args:
         file_bytes: The most in a file, unless one tensor is larger. By default 2 GiB, or a rank's
@@ -85,14 +86,13 @@ class _Contents:
 
     def __init__(self, module: Any) -> None:
         self.adapter = adapters.file_keys(module)  # It gets a file of its own, beside its base.
-        self._peft_config = module.active_peft_config if self.adapter else None
-        base = module.get_base_model() if self.adapter else module
-        apart = set(map(id, self.adapter.values())) - set(map(id, _base_weights(base)))
-        named = {name: each for name, each in named_tensors(base).items() if id(each) not in apart}
-        if self.adapter:
-            named = {adapters.base_name(name): each for name, each in named.items()}
+        self._module, base = module, adapters.base_of(module) if self.adapter else module
         # With an adapter among them, the model's config would load none of these names.
-        intact = self.adapter or not any(True for _ in adapters.layers(base))
+        intact = bool(self.adapter) or not any(True for _ in adapters.layers(base))
+        if self.adapter and _is_merged(base):
+            self.adapter, named = {}, _base_tensors(base, copies=True)
+        else:
+            named = _base_tensors(base, copies=False) if self.adapter else named_tensors(base)
         self._model = base if models.is_model(base) and intact else None
         copies = models.tied_copies(base)
         entries = sorted(named.items(), key=lambda item: item[0] in copies)
@@ -109,8 +109,8 @@ class _Contents:
         return tensors if self._model is None else conversion.to_stored(self._model, tensors)
 
     def save_configs(self, folder: Path) -> None:
-        if self._peft_config is not None:
-            self._peft_config.save_pretrained(folder)
+        if self.adapter:
+            adapters.save_config(self._module, folder, base=folder.parent)
         if self._model is not None:
             sizes: Counter[torch.dtype] = Counter()  # Some modules may be kept wider.
             for each in filter(torch.is_floating_point, self.tensors.values()):
@@ -118,10 +118,23 @@ class _Contents:
             models.save_configs(self._model, sizes.most_common(1)[0][0], folder)
 
 
-def _base_weights(model: nn.Module) -> Iterator[torch.Tensor]:
-    """PEFT's file may have some of them too, as trained biases."""
-    for layer in adapters.layers(model):
-        yield from layer.get_base_layer().parameters()
+def _is_merged(model: nn.Module) -> bool:
+    """Whether the base weights have the adapter in them, so that its file would add it twice."""
+    merged = {bool(layer.merged) for layer in adapters.layers(model)}
+    if len(merged) > 1:
+        raise InputError(
+            f"{_WHAT}: the adapter is merged into only some layers. Call merge_adapter() or "
+            "unmerge_adapter() first"
+        )
+    return all(merged)
+
+
+def _base_tensors(model: nn.Module, copies: bool) -> _Tensors:
+    """By their names before PEFT. With `copies`, those that it trains in place of the originals."""
+    added = adapters.added_ids(model)
+    own = [item for item in named_tensors(model).items() if id(item[1]) not in added]
+    own.sort(key=lambda item: adapters.is_copy(item[0]) == copies)  # The last of a name counts.
+    return {adapters.base_name(name): each for name, each in own}
 
 
 def _dtype(tensor: torch.Tensor) -> torch.dtype:
