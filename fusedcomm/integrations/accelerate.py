@@ -193,7 +193,8 @@ class Accelerator(accelerate.Accelerator):
         """If it has been released, its prepared optimizers must not step unaveraged gradients."""
         for each in self._prepared if trained.released and self.num_processes > 1 else ():
             if each.optimizer in trained.training.optimizers:
-                attach.override(each, "step", functools.partial(_step_if_averaged, each.optimizer))
+                guard = functools.partial(_step_if_averaged, each.optimizer)
+                attach.wrap_method(each, "step", guard)
 
     def _start(self) -> None:
         for trained in () if self._preparing else self._roster.start():
