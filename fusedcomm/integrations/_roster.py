@@ -53,6 +53,16 @@ class Roster:
         self.waiting.clear()
         self._unclaimed.clear()
 
+    def withdraw(self, model: nn.Module, trained: Trained) -> None:
+        """Suspend it. The models that were parallelized as one with it wait for `start`."""
+        trained.suspend()
+        if others := trained.companions(model):
+            self.waiting = others | self.waiting
+            theirs = {each for other in others for each in _ids(other)} - _ids(model)
+            for each in trained.training.optimizers:
+                if each not in self._placeholders and theirs & set(map(id, tensors_of(each))):
+                    self.add_optimizer(each)
+
     def check_optimizers(self, where: str) -> None:
         """Before a backward: a model that is to be sharded must have its optimizer by now."""
         live = self.live()

@@ -78,11 +78,6 @@ def note_filled(model: nn.Module) -> None:
     _filled.update(each for each in model.modules() if list(each.parameters(recurse=False)))
 
 
-def note_unfilled(model: nn.Module) -> None:
-    """Its weights are to come from `init` after all."""
-    _filled.difference_update(model.modules())
-
-
 def move_what_is_real(model: nn.Module, device: torch.device) -> None:
     """`model.to(device)` for a model that `is_hollow`."""
     for tensor in (*model.parameters(), *model.buffers()):
@@ -131,6 +126,15 @@ class Trained:
 
     def has(self, module: nn.Module) -> bool:
         return any(map(self.owns, module.parameters()))
+
+    def companions(self, model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+        """The `members` that train parameters which this model lacks."""
+        own = set(map(id, model.parameters()))
+        return {
+            member: options
+            for member, options in self.members.items()
+            if any(each.requires_grad and id(each) not in own for each in member.parameters())
+        }
 
     def override(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
         """Until the release, that method of this one object is `wrapper(original, ...)`."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from ..errors import InputError
 from ..hf import conversion, models
 from ..names import INDEX, SINGLE
-from ..training import api, attach, scopes
+from ..training import api, attach, libraries, scopes
 from . import _shared
 from ._shared import Trained
 from .accelerate import Accelerator, refuse_launch
@@ -46,6 +47,14 @@ class _Mixin(_Stock):
         self._resume: Callable[[], None] | None = None  # For a model that has yet to be filled.
         self._interrupted = False  # Whether the last training loop has raised.
         super().__init__(*args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A subclass of ours stands before this class, and its loading may never get here."""
+        super().__init_subclass__(**kwargs)
+        for name, around in _AROUND_LOADING.items():
+            own = getattr(cls, name)
+            if own is not vars(_Mixin)[name] and own not in _surrounded:
+                setattr(cls, name, _surround(own, around))
 
     def create_accelerator_and_postprocess(self) -> None:
         args, options = self.args, dict(self._fusedcomm)
@@ -80,7 +89,8 @@ class _Mixin(_Stock):
             raise
         finally:
             self.accelerator._options, self._resume = options, None
-        if (trained := self._trained) is not None:
+        # A model that shares its parameters may train on.
+        if (trained := self._trained) is not None and not trained.companions(self._own_model):
             self.accelerator._finish(trained)
         return result
 
@@ -149,6 +159,10 @@ class _Mixin(_Stock):
         subclasses = set(type(self).__mro__) - {_Mixin, *transformers.Trainer.__mro__}
         return any(name in vars(kind) for kind in subclasses for name in names)
 
+    def _is_stock(self, name: str) -> bool:
+        """Whether the method that ours goes on to is that of transformers."""
+        return getattr(super(), name).__func__ is getattr(transformers.Trainer, name)
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not _shared.is_hollow(model):
             return super()._move_model_to_device(model, device)
@@ -163,7 +177,8 @@ class _Mixin(_Stock):
         if (trained := self._trained) is not None:
             optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
             if self._interrupted or trained.training.optimizers != [optimizer]:
-                trained.suspend()
+                self.accelerator._roster.withdraw(self._own_model, trained)
+                self.accelerator._start()
                 self.accelerator._retire(trained)
         self._interrupted = True
         with contextlib.ExitStack() as stack:
@@ -192,11 +207,10 @@ class _Mixin(_Stock):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The Trainer would put the whole state on each device, and in 5.0 fails on CPU ranks."""
-        if self._resume is not None:
-            self._resume()
+        self._finish_resuming()
         if checkpoint is None:
             return
-        if self._is_overridden("_load_optimizer_and_scheduler"):
+        if not self._is_stock("_load_optimizer_and_scheduler"):
             return super()._load_optimizer_and_scheduler(checkpoint)
         files = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         for owner, file in zip((self.optimizer, self.lr_scheduler), files):
@@ -206,35 +220,67 @@ class _Mixin(_Stock):
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         folder = args[0] if args else next(iter(kwargs.values()))
         own = functools.partial(super()._load_from_checkpoint, *args, **kwargs)
-        load = functools.partial(self._load_weights, folder, own, "_load_from_checkpoint")
-        if not _shared.on_meta(self._own_model):
-            load()
-        elif _has_weights(folder) and not self._is_overridden("_load_from_checkpoint"):
+        if not (_has_weights(folder) and self._is_stock("_load_from_checkpoint")):
+            self._load_once_filled(own)
+        elif _shared.on_meta(self._own_model):
             self.accelerator._options = self.accelerator._options | {"init": folder}
-        else:  # As for an adapter, whose base has to come from `init` first.
-            self._resume = load
+        else:
+            self._load_files(folder, own)
 
     def _load_best_model(self) -> None:
         folder = self.state.best_model_checkpoint or ""
-        self._load_weights(folder, super()._load_best_model, "_load_best_model")
+        if _has_weights(folder) and self._is_stock("_load_best_model"):
+            self._load_files(folder, super()._load_best_model)
+        else:
+            self._load(super()._load_best_model)
 
-    def _load_weights(self, folder: str, load: Callable[[], None], method: str) -> None:
+    def _load_files(self, folder: str, stock: Callable[[], None]) -> None:
+        """The Trainer saves some families in another form than it loads, and then skips tensors."""
         trained, model = self._trained, self._own_model
-        is_stock = _has_weights(folder) and not self._is_overridden(method)
-        if trained is not None:
-            api.synchronize(trained.training.model)
-        # The Trainer saves some families in another form than it loads, and then skips tensors.
-        if is_stock and trained is not None and (trained.freed or conversion.converts(model)):
-            trained.training.load_pretrained(model, folder)
-        elif is_stock and conversion.converts(model):
-            self.accelerator._options = self.accelerator._options | {"init": folder}
-            return _shared.note_unfilled(model)
+        if not (conversion.converts(model) or (trained is not None and trained.freed)):
+            self._load(stock)
+        elif trained is None:
+            self._load(functools.partial(libraries.load_whole, model, folder))
         else:
-            self._on_demand(load)
-        if trained is None:
-            _shared.note_filled(model)
+            self._load(functools.partial(trained.training.load_pretrained, model, folder))
+
+    def _load(self, load: Callable[[], None]) -> None:
+        if (trained := self._trained) is None:
+            load()
+            return _shared.note_filled(self._own_model)
+        api.synchronize(trained.training.model)
+        trained.on_demand(load)
+        trained.loaded()
+
+    def _load_once_filled(self, load: Callable[[], None]) -> None:
+        """A load into the meta device does nothing, and an adapter's base comes from `init`."""
+        if _shared.on_meta(self._own_model):
+            self._resume = load
         else:
-            trained.loaded()
+            self._load(load)
+
+    def _finish_resuming(self, then: Callable[[], None] = lambda: None) -> None:
+        load, self._resume = self._resume, None
+        if load is not None:
+            self._load(load)
+        then()
+
+
+_AROUND_LOADING = {
+    "_load_from_checkpoint": _Mixin._load_once_filled,
+    "_load_best_model": _Mixin._load,
+    "_load_optimizer_and_scheduler": _Mixin._finish_resuming,
+}
+_surrounded: "weakref.WeakSet[Callable[..., None]]" = weakref.WeakSet()
+
+
+def _surround(own: Callable[..., None], around: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(own)
+    def method(self: _Mixin, *args: Any, **kwargs: Any) -> None:
+        around(self, functools.partial(own, self, *args, **kwargs))
+
+    _surrounded.add(method)
+    return method
 
 
 @functools.cache

@@ -4,8 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+from torch import nn
+
 from ..hf import adapters, models
+from ..names import named_tensors
 from . import attach, scopes
+from .init.pretrained import Pretrained
 from .state import TrainingState
 
 
@@ -33,3 +38,12 @@ def serve(training: TrainingState, release: Callable[[TrainingState], None]) -> 
     wrap(adapters.tuners(training.model), ["merge_and_unload", "unload"], released)
     if any(param.narrowed for param in training.params):
         wrap(models.outermost(training.model), ["save_pretrained"], labelled)
+
+
+def load_whole(model: nn.Module, folder: str) -> None:
+    """Fill a model that is not parallelized from files, which transformers may have to convert."""
+    pretrained, own = Pretrained(folder, model, "checkpoint"), named_tensors(model)
+    pretrained.check_ties()
+    with torch.no_grad():
+        for name, source in pretrained.sources.items():
+            own[name].copy_(source.load())
