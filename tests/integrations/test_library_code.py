@@ -14,7 +14,7 @@ import fusedcomm as fc
 from fusedcomm.training.params.shards import Shards
 from tests.integrations.common import as_launched, assert_same, llama, sentences, weights
 from tests.integrations.test_safetensors import TOKENS, from_files, once
-from tests.integrations.test_trainer import SAVING, make, meta_llama, trained
+from tests.integrations.test_trainer import SAVING, after_steps, make, meta_llama, trained
 from tests.support.ranks import run
 
 KEPT = {"shard": "parameters", "keep_sharded": True}
@@ -211,3 +211,121 @@ def _own_checkpoints(rank, world, folder):
 
 def test_checkpoints_of_experts_and_of_masters(tmp_path):
     run(2, _own_checkpoints, tmp_path)
+
+
+def _exports_of_adapters(rank, world, folder):
+    import peft
+    import transformers
+
+    as_launched(rank, world)
+
+    def added():
+        (model := llama()).add_adapter(peft.LoraConfig(r=2))
+        return model
+
+    def nested():
+        """A module of the user's may keep the config too, and parallelize only a part."""
+        model = nn.ModuleList([with_lora(llama()).get_base_model().model])
+        model.peft_config = peft.LoraConfig()
+        return model
+
+    fc.parallelize(model := nested(), torch.optim.SGD(model.parameters()))
+    builds = {
+        "merged": lambda: with_lora(llama(), modules_to_save=["norm"]),
+        "pissa": lambda: with_lora(llama(), init_lora_weights="pissa"),
+        "tokens": lambda: with_lora(llama(tied=False), trainable_token_indices=[4, 5]),
+        "added": added,
+    }
+    for name, build in builds.items():
+        with torch.no_grad():
+            for each in (model := build()).parameters():
+                each.add_(torch.randn_like(each), alpha=0.1 * each.requires_grad)
+            expected = model(TOKENS).logits
+        fc.parallelize(model, torch.optim.SGD(model.parameters()), "parameters")
+        if name == "merged":
+            model.get_base_model().model.layers[0].self_attn.q_proj.merge()
+            with pytest.raises(fc.InputError, match="merged into only some layers"):
+                fc.save_safetensors(model, folder / name)
+            model.merge_adapter()
+        fc.save_safetensors(model, folder / name)
+        again = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
+        assert_same({"logits": again(TOKENS).logits}, {"logits": expected}, name)
+
+
+def test_an_export_has_an_adapter_exactly_once(tmp_path):
+    run(2, _exports_of_adapters, tmp_path)
+
+
+def _own_loading(rank, world, folder):
+    from fusedcomm.integrations.transformers import Trainer
+    from tests.integrations import families
+    from tests.integrations.test_families import on_meta
+
+    as_launched(rank, world)
+    kind, config = families.tiny("mixtral")
+
+    class Passing(Trainer):
+        def _load_from_checkpoint(self, checkpoint, model=None):
+            super()._load_from_checkpoint(checkpoint, model)
+
+    class Own(Trainer):
+        def _save(self, output_dir, state_dict=None):
+            super()._save(output_dir, state_dict)
+            if self.args.should_save:
+                torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
+
+        def _load_from_checkpoint(self, checkpoint, model=None):
+            self.model.load_state_dict(torch.load(f"{checkpoint}/own.pt"))
+
+    args = make(folder, None, max_steps=2, save_strategy="steps", save_steps=1).args
+    given = {"args": args, "train_dataset": sentences(), "fusedcomm": KEPT}
+    (first := Own(kind(config), **given)).train()
+    args.save_strategy = "no"
+    for trainer in (Own, Passing):
+        (resumed := trainer(on_meta(kind, config), **given)).train(str(folder / "checkpoint-1"))
+        assert_same(whole(resumed), whole(first), trainer.__name__)
+
+    (plain := Trainer(kind(config), **given))._load_from_checkpoint(str(folder / "checkpoint-2"))
+    assert_same(weights(plain.model), whole(first), "loaded in order to evaluate")
+
+
+def test_the_loading_of_a_subclass_of_our_trainer(tmp_path):
+    run(2, _own_loading, tmp_path)
+
+
+def _sharing(rank, world, folder):
+    as_launched(rank, world)
+    trainer = make(folder, {}, max_steps=2)
+    second = nn.Sequential(trainer.model.model.embed_tokens, nn.Linear(16, 1))
+    second = trainer.accelerator.prepare(second)
+
+    def check(*_):
+        second(TOKENS + rank).sum().backward()
+        dist.broadcast(first := second[1].weight.grad.clone(), 0)
+        assert torch.equal(second[1].weight.grad, first)
+        second.zero_grad()
+
+    trainer.add_callback(after_steps(check))
+    for _ in range(2):
+        trainer.optimizer = None
+        trainer.train()
+        check()
+
+
+def test_a_model_that_shares_a_weight_with_the_trainers_goes_on_averaging(tmp_path):
+    run(2, _sharing, tmp_path)
+
+
+def _scheduled_after_the_end(rank, world, folder):
+    as_launched(rank, world)
+    trainer = make(folder, {}, max_steps=1)
+    ended = trainer.accelerator.prepare(torch.optim.SGD(trainer.model.parameters()))
+    trainer.accelerator.prepare(trainer.model)
+    trainer.accelerator._finish(trainer._trained)  # As `end_training`, but the group stays.
+    torch.optim.lr_scheduler.StepLR(ended, 1)
+    with pytest.raises(fc.FusedCommError, match="no longer averaged"):
+        ended.step()
+
+
+def test_an_optimizer_whose_training_has_ended_takes_a_new_scheduler(tmp_path):
+    run(2, _scheduled_after_the_end, tmp_path)
