@@ -62,6 +62,10 @@ unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 """GradScaler's pass over the gradients. Its second argument is the flag that it raises."""
 
 
+swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
+"""Unlike `torch.utils.swap_tensors`, it allows weak references, which an LSTM keeps."""
+
+
 class Unchanged:
     """Recognizes one tensor, as it is now, without keeping it alive."""
 

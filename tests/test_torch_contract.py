@@ -416,6 +416,12 @@ def test_lookups_show_in_the_graph_and_are_added_into_the_first():
     assert _torch.looked_up(_torch.node_before(table.weight, table.weight.t(), 8)) is None
 
 
+def test_swapped_contents_stay_with_the_object():
+    weight = (lstm := nn.LSTM(1, 1, device="meta")).weight_ih_l0
+    _torch.swap_contents(weight, nn.Parameter(torch.ones(4, 1)))
+    assert lstm.weight_ih_l0 is weight and weight.is_cpu and weight.sum().item() == 4
+
+
 def test_zero_grad_shows_in_the_stack():
     class Asking(nn.Parameter):
         @classmethod

@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ..errors import InputError
+from ..names import plain
+from . import adapters
 
-_INITIALIZED = "_is_hf_initialized"  # On a tensor. The library's initializers then leave it alone.
+_INITIALIZED = "_is_hf_initialized"  # The library's initializers leave alone what has this.
 _OLD_BUFFERS = ("rotary_emb.inv_freq", "position_ids")  # Computed now, but in older files.
 _configured: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -86,6 +89,36 @@ def sparing(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 def initialize(model: Any, module: nn.Module) -> None:
     """Fill one of its modules as its class does."""
     model._init_weights(module)
+    vars(module)[_INITIALIZED] = True
+
+
+def constructed(model: Any, wanted: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By id, the values that its constructor gives these tensors.
+
+    It builds the model again, and gives memory only to modules of their kinds.
+    """
+    ids, named = set(map(id, wanted)), [*model.named_parameters(), *model.named_buffers()]
+    names = {adapters.base_name(plain(name)): id(each) for name, each in named if id(each) in ids}
+    if not names:
+        return {}
+    holders = (m for m in model.modules() if not ids.isdisjoint(map(id, m.parameters(False))))
+    kinds = {type(each) for each in holders}
+    # A parametrization is computed from the weight that its module had before.
+    parametrized = filter(parametrize.is_parametrized, model.modules())
+    kinds |= set(map(parametrize.type_before_parametrizations, parametrized))
+
+    def keep_few(module: nn.Module, _: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or type(module) in kinds:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(keep_few),
+        torch.device("cpu"),
+    ):
+        twin = type(model)(copy.deepcopy(model.config))
+    again = dict([*twin.named_parameters(), *twin.named_buffers()])
+    return {key: again[n] for n, key in names.items() if n in again and not again[n].is_meta}
 
 
 def load_generation_config(model: Any, folder: Path) -> None:

@@ -357,7 +357,9 @@ class TrainingState:
             blank = shared
         elif blank:
             with precision.as_masters(params):
-                materializer.run(filler)
+                materializer.run(
+                    filler, mend=filler.mend if isinstance(filler, Initializer) else None
+                )
         broadcast(queue, [p.parameter for p in blank if p.placement in ("none", "optimizer")])
 
     def _make_tuner(self) -> Tuner:

@@ -61,7 +61,7 @@ def _shrink(config):
             vars(config)[key] = [value[0], value[-1]]
     if getattr(config, "stage_names", None) and (layers or 0) > 2:  # Of a backbone.
         config.stage_names = config.stage_names[:3]
-        config.set_output_features_output_indices(None, None)
+        config._out_features, config._out_indices = config.stage_names[-1:], [2]
 
 
 def inputs(model):

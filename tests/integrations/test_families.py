@@ -18,7 +18,7 @@ from tests.integrations.common import as_launched, assert_same, tie, weights
 from tests.support.examples import pretrained
 from tests.support.ranks import run
 
-SOME = ["bert", "dinov2", "gpt2", "marian", "mixtral", "qwen3_moe", "t5", "vit"]
+SOME = ["bert", "dinov2", "gpt2", "marian", "mixtral", "qwen3_moe", "t5", "vit", "wav2vec2"]
 PARTS = 16
 
 

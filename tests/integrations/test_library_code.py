@@ -68,6 +68,24 @@ def test_lora_on_a_model_that_is_never_whole(tmp_path):
     run(2, _adapters, tmp_path)
 
 
+def _lora_on_experts(rank, world, folder):
+    from tests.integrations import families
+
+    as_launched(rank, world)
+    kind, config = families.tiny("qwen3_moe")
+
+    def build():
+        torch.manual_seed(0)
+        return with_lora(kind(config), target_modules=[], target_parameters=["experts.down_proj"])
+
+    stock = trained(folder, None, build(), max_steps=6)
+    assert_same(whole(trained(folder, KEPT, build(), max_steps=6)), weights(stock.model), "experts")
+
+
+def test_lora_on_experts(tmp_path):
+    run(2, _lora_on_experts, tmp_path)
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(context, hidden, weight):

@@ -72,6 +72,11 @@ class WeightAccess:
         """For such a `serve`: call this once the use is over."""
         self._after_use.callback(callback)
 
+    def is_alias(self, param: Param, value: Any) -> bool:
+        with no_torch_function():
+            weights = self._prefetcher.unsharded.get(param)
+            return weights is not None and value.dtype == weights.dtype and value.is_set_to(weights)
+
     def flush(self, param: Param) -> None:
         self._stepper.deferred.flush(param)
 

@@ -1,7 +1,7 @@
 """Decides what fills each module of a model on the meta device: torch, transformers or PEFT."""
 
 import contextlib
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 
 import torch
 from torch import nn
@@ -20,11 +20,11 @@ class Initializer:
         `stored` has the ids of the tensors that files give. With it, only the rest is filled.
         """
         self._owners: dict[nn.Module, nn.Module] = {}  # The innermost model of transformers.
-        self._copies: dict[nn.Module, list[torch.Tensor]] = {}  # Tied, and filled elsewhere.
+        self._model = model
+        self._copies: set[tuple[nn.Module, str]] = set()  # Tied, and filled under another name.
         for owner in filter(models.is_model, model.modules()):
             self._owners |= dict.fromkeys(owner.modules(), owner)
-            for module, tensor in _tied_copies(owner):
-                self._copies.setdefault(module, []).append(tensor)
+            self._copies.update(_tied_copies(owner))
         self._adapters = adapters.new_lora_weights(model)
         for parts, _ in self._adapters.values():
             for module in (each for part in parts for each in part.modules()):
@@ -44,15 +44,40 @@ class Initializer:
         if module not in self._due:
             return
         owner = self._owners.get(module)
-        stored = (each for each in module.parameters() if id(each) in self._spared)
-        spared = [*stored, *self._copies.get(module, ())]
-        with contextlib.nullcontext() if owner is None else models.sparing(spared):
+        spared = [each for each in module.parameters() if id(each) in self._spared]
+        with contextlib.nullcontext() if owner is None else models.sparing(spared), self._untied():
             if module in self._holding:
                 _reset(module)
             if module in self._adapters:
                 self._adapters[module][1]()
             elif owner is not None:
                 models.initialize(owner, module)
+
+    def mend(self, blank: list[torch.Tensor]) -> Callable[[nn.Module], None]:
+        """An `init` for what a class of transformers leaves to its constructor."""
+        values: dict[int, torch.Tensor] = {}
+        for owner in models.outermost(self._model):
+            values |= models.constructed(owner, blank)
+
+        def fill(module: nn.Module) -> None:
+            for each in _tensors(module, recurse=False):
+                if id(each) in values:
+                    each.copy_(values.pop(id(each)))
+
+        return fill
+
+    @contextlib.contextmanager
+    def _untied(self) -> Iterator[None]:
+        """transformers fills a model before it ties it, so that a copy's values are dropped."""
+        places = [(_torch.own_parameters(module), key) for module, key in self._copies]
+        tied = [own[key] for own, key in places]
+        for (own, key), each in zip(places, tied):
+            own[key] = nn.Parameter(torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        try:
+            yield
+        finally:
+            for (own, key), each in zip(places, tied):
+                own[key] = each
 
 
 def without_files(model: nn.Module) -> set[int]:
@@ -75,12 +100,12 @@ def _tensors(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
-def _tied_copies(owner: nn.Module) -> Iterator[tuple[nn.Module, torch.Tensor]]:
-    """With its module, each parameter that another module of the model holds as its own."""
+def _tied_copies(owner: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The module and key of each parameter that another module holds as its own."""
     copies = models.tied_copies(owner)
     named = dict(owner.named_parameters(remove_duplicate=False))
     holders = {name: owner.get_submodule(name.rpartition(".")[0]) for name in named}
     originals = {id(each): holders[name] for name, each in named.items() if name not in copies}
     for name in named.keys() & copies:
         if originals.get(id(named[name]), holders[name]) is not holders[name]:
-            yield holders[name], named[name]
+            yield holders[name], name.rpartition(".")[2]

@@ -1,5 +1,6 @@
 """Initializes a model that was built on the meta device, one module at a time, into shards."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -33,14 +34,22 @@ class Materializer:
         self._blank = {param for param in params if param.parameter.is_meta}
         self._used: dict[Param, torch.Tensor] = {}
 
-    def run(self, init: Callable[[nn.Module], object], read: Callable[[], set[int]] = set) -> None:
-        """`read` comes last, fills from files, and returns the ids of what it has filled."""
+    def run(
+        self,
+        init: Callable[[nn.Module], object],
+        read: Callable[[], set[int]] = set,
+        mend: Callable[[list[torch.Tensor]], Callable[[nn.Module], object]] | None = None,
+    ) -> None:
+        """`read` comes last, fills from files, and returns the ids of what it has filled.
+
+        `mend` is given the tensors that `init` has left blank, and makes a second one for them.
+        """
         in_place = [param for param in self._params if param.parameter.is_meta]
         for param in in_place:
             unsharded.set_data(param.parameter, _blanked(unsharded.empty(param)))
         buffers = self._allocate_buffers(self._params[0].device)
 
-        def visit(module: nn.Module) -> None:
+        def visit(init: Callable[[nn.Module], object], module: nn.Module) -> None:
             init(module)
             used, self._used = self._used, {}
             broadcast(self._queue, list(used.values()))
@@ -48,16 +57,22 @@ class Materializer:
                 self._shards.fill(param, whole)
                 (self._blank.add if _is_blank(whole) else self._blank.discard)(param)
 
+        def visit_all(init: Callable[[nn.Module], object]) -> None:
+            with torch.no_grad():
+                self._model.apply(functools.partial(visit, init))
+            self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
+
         for param in self._params:
             param.serve_by(self)
-        with torch.no_grad():
-            self._model.apply(visit)
-        self._blank -= {param for param in in_place if not _is_blank(param.parameter)}
+        visit_all(init)
+        now = dict(self._model.named_buffers())
+        left = [p.parameter for p in self._blank] + [now[n] for n in buffers if _is_blank(now[n])]
+        if mend is not None and left:
+            visit_all(mend(left))
         with no_torch_function(), torch.no_grad():
             filled = read()
         blank = (param for param in self._params if param in self._blank)
         missing = [param.name for param in blank if id(param.parameter) not in filled]
-        now = dict(self._model.named_buffers())
         missing += [
             name for name in buffers if id(now[name]) not in filled and _is_blank(now[name])
         ]
@@ -79,6 +94,9 @@ class Materializer:
 
     def used(self, result: object = None) -> None:
         """What a visit has used stays until it ends."""
+
+    def is_alias(self, param: Param, value: object) -> bool:
+        return False
 
     def flush(self, param: Param) -> None:
         """Nothing is deferred before the first step."""

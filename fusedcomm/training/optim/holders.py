@@ -40,7 +40,10 @@ class StateHolders:
 
     def any(self, optimizer: Optimizer) -> bool:
         """Whether the program holds any. Call it with no step deferred."""
-        counts = _references(vars(optimizer), self._loaded)
+        # What it keeps beside its state is constant, as the tables of an 8-bit optimizer are.
+        beside = [v for key, v in vars(optimizer).items() if key not in ("state", "param_groups")]
+        ignored = self._loaded.union(map(id, tensors_in(beside)))
+        counts = _references(vars(optimizer), ignored)
         if any(held > free for held, free in zip(counts, _UNHELD)):
             return True
         if not self._reached:  # Looking for aliases is too slow for every step.
@@ -50,7 +53,7 @@ class StateHolders:
             param = self._params.get(id(key))
             for value in own.values():
                 # A view always has an alias, and some optimizers keep views of their temporaries.
-                if param is not None and _is_plain(value) and id(value) not in self._loaded:
+                if param is not None and _is_plain(value) and id(value) not in ignored:
                     self._reached |= _torch.base(value) is None and param.is_aliased(value)
         held = self._reached
         # The program may take a view of an entry at any time.

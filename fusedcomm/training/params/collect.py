@@ -63,9 +63,9 @@ def collect(
                     each.dtype, each.device, strides, placement, each.requires_grad,
                     gateable=type(each) is nn.Parameter, master_dtype=each.dtype,
                 )  # fmt: skip
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and id(each) in params:
-                if not ((param := params[id(each)]).sparse or param.renormed):
-                    param.table = module
+    for table in tables:  # Of several that share a weight, the one that does more counts.
+        for param in filter(None, map(params.get, map(id, table.parameters(recurse=False)))):
+            param.table = param.table if param.sparse or param.renormed else table
     found = sorted(params.values(), key=lambda param: param.placement == "local")
     for index, param in enumerate(found):
         param.index = index

@@ -70,6 +70,8 @@ class Gated(nn.Parameter):
             return params[0].handler.get_grad(params[0])
         if params and func == _SET_GRAD:
             return params[0].handler.set_grad(params[0], args[1])
+        if params and func == SET_DATA and params[0].handler.is_alias(params[0], args[1]):
+            return None  # As when a module is cast to the dtype that it has.
         aliases: dict[int, torch.Tensor] = {}
         handlers = dict.fromkeys([param.handler for param in params])  # There may be two models.
         for handler in handlers:
@@ -88,6 +90,12 @@ class Gated(nn.Parameter):
         for handler in handlers:
             handler.used(result)
         return result
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """A parametrization sets a parameter to itself, which would count as a write."""
+        if len(args) == 1 and args[0] is self:
+            return self
+        return super().set_(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         if id(self) not in memo:

@@ -60,6 +60,9 @@ class AccessHandler(Protocol):
     def used(self, result: object) -> None:
         """The call that was given such replacements has returned this."""
 
+    def is_alias(self, param: "Param", value: object) -> bool:
+        """Whether this is what a call has been given in place of that sharded parameter."""
+
     def flush(self, param: "Param") -> None:
         """Apply what is deferred for a parameter that is REDUCING."""
 

@@ -247,9 +247,7 @@ def _keep(tensor: torch.Tensor) -> _Kept:
 
 def set_data(parameter: torch.nn.Parameter, data: torch.Tensor) -> None:
     if parameter.is_meta:  # `.data` cannot change a tensor's type of device.
-        real = type(parameter)(data, parameter.requires_grad)
-        vars(real).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, real)
+        _torch.swap_contents(parameter, torch.nn.Parameter(data, parameter.requires_grad))
     else:
         parameter.data = data
 

@@ -1,6 +1,7 @@
 """A model that is compiled whole keeps the overlap, and never reads a stale weight."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
+from fusedcomm.training.comm.reduce import Reduce
 from fusedcomm.training.params.param import ARRIVING, REDUCING
 from tests.support import ranks
 from tests.training.harness import MODES, assert_same, outcome
@@ -57,17 +59,17 @@ def loop(run, backend, deferred=None, breaks=False):
     if deferred is not None:
         assert set(compilations) == {0, 9}, compilations
         needed = [each.needed for each in fc.profile_of(run.model).parameters]
-        assert len(set(needed)) > 2
+        assert len(set(needed)) > 2, (needed, breaks, run.options)
 
 
-def check(rank, world, backend, simulate=False, device="cpu"):
+def check(rank, world, backend, device="cpu"):
     for breaks in (False, True):
         own = functools.partial(loop, backend=backend, breaks=breaks)
         expected = outcome(own, rank, world, None, device=device)[0]
         for mode in ["replicated, overlap", "optimizer, overlap"][: 2 - breaks]:
             deferred = []
             counted = functools.partial(own, deferred=deferred)
-            actual, said = outcome(counted, rank, world, MODES[mode], simulate, 1, device)
+            actual, said = outcome(counted, rank, world, MODES[mode], False, 1, device)
             assert_same(actual, expected)
             assert not said
 
@@ -80,7 +82,8 @@ def test_each_piece_waits_for_its_own_weights(backend):
 def _later_pieces_stay_deferred(rank, world):
     deferred = []
     own = functools.partial(loop, backend="eager", deferred=deferred)
-    outcome(own, rank, world, MODES["replicated, overlap"], simulate=True)
+    with mock.patch.object(Reduce, "complete", False):  # Or all that has arrived is stepped too.
+        outcome(own, rank, world, MODES["replicated, overlap"], seed=0)
     assert max(deferred) >= 2
 
 

@@ -79,7 +79,6 @@ def _eight_bits(rank, world, library):
         for step in range(8):
             net(run.batch(step, 4, 64)).square().mean().backward()
             optimizer.step(), optimizer.zero_grad()
-        print(run.options and training_state(run.model).notices.said, file=open("/tmp/w/said", "a"))
         assert_overlapping(run)
 
     actual, said = outcome(loop, rank, world, MODES["replicated, overlap"])
