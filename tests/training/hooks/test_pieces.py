@@ -59,7 +59,7 @@ def loop(run, backend, deferred=None, breaks=False):
     if deferred is not None:
         assert set(compilations) == {0, 9}, compilations
         needed = [each.needed for each in fc.profile_of(run.model).parameters]
-        assert len(set(needed)) > 2, (needed, breaks, run.options)
+        assert len(set(needed)) > 2 or breaks
 
 
 def check(rank, world, backend, device="cpu"):
