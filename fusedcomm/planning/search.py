@@ -1,5 +1,8 @@
 """Makes a plan from a profile."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from math import inf
 
 from . import rules
@@ -13,6 +16,19 @@ from .solver.choosing import Allowed, Chooser
 from .solver.moves import Order
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A search makes millions of tuples and no cycles, and a collection walks all of torch too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def search(
     profile: Profile,
     *,

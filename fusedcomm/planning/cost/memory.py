@@ -1,6 +1,7 @@
 """A rank's memory over one step, without activations. See docs/development/planner.md."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from ..operation import Operation
@@ -12,6 +13,7 @@ _COMPUTED, _RELEASED, _LAUNCHED, _ARRIVED, _STEPPED = range(5)
 _Change = tuple[tuple[int, ...], float]  # When, and by how many bytes.
 
 
+@lru_cache(maxsize=8)
 def lasting_bytes(machine: Machine) -> float:
     """Weights, optimizer state and all-reduce buffers."""
     world, copies = machine.profile.world, machine.profile.optimizer_copies

@@ -31,6 +31,9 @@ _RECIPES = (*mixed.STARTS, mixed.LEAN)
 _GRAINS = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
 _FEW_CHOICES, _FEW_PARAMETERS = 243, 24  # Up to this many, every choice is sketched.
 _GLANCE = 0.1  # The share of a search's effort that ranks finalists, if there are many.
+_BRIEF = 0.3  # The share of it that refines the best sketch, if there are many layers.
+_SKETCHING = 20_000  # The least work for each stage of sketches.
+_HOPEFUL = 1.05  # A search gains less than this on a sketch.
 _NEAR = 1.15  # Times the budget.
 _PER_BORDER = (
     0.0002  # What a change of placement between neighbours counts, as a share of the step.
@@ -102,13 +105,20 @@ class Chooser:
                 f"no plan fits budget_bytes={budget} ({format_bytes(budget)}). The least budget "
                 f"for this model on {self.profile.world} ranks is {least} ({format_bytes(least)})"
             )
-        found = [each for choice in self.singles for each in self._single(choice, budget)]
-        found = [each for each in found if each.peak_bytes <= budget]
         sketches = sorted([*self._explore(budget), lean], key=_tidy)
         fitting = [each for each in sketches if each.peak_bytes <= budget]
         uniform = [self._machine(choice).placements for choice in self.singles]
-        finalists = _unlike(fitting, 6 if self.few else 2)
-        for placements in uniform:
+        found: list[Candidate] = []
+        for (
+            choice
+        ) in self.singles:  # With many layers, only those that the sketches leave a chance.
+            own = (e.seconds for e in fitting if e.placements == self._machine(choice).placements)
+            if self.few or min(own, default=inf) <= _HOPEFUL * fitting[0].seconds:
+                found += [
+                    each for each in self._single(choice, budget) if each.peak_bytes <= budget
+                ]
+        finalists = _unlike(fitting, 6 if self.few else 1)
+        for placements in uniform if self.few else ():
             finalists += _unlike([each for each in fitting if each.placements == placements], 1)
         if self.few:
             finalists = self._shortlist(finalists, sketches, budget)
@@ -116,7 +126,7 @@ class Chooser:
         for each in dict.fromkeys(finalists):
             bound = least_seconds(Machine(self.profile, each.placements, self.overlap), each.limit)
             if all(bound < other.seconds for other in found):
-                found.append(self._refined(each, budget, 1.0))
+                found.append(self._refined(each, budget, 1.0 if self.few else _BRIEF))
 
         def cost(each: Candidate) -> float:
             seconds = each.seconds * (1 if each.placements in uniform else _WORTH_MIXING)
@@ -168,7 +178,7 @@ class Chooser:
     def _explore(self, budget: float) -> list[Candidate]:
         """Every sketch that was tried."""
         tried: dict[_Sketch, list[Candidate]] = {}
-        effort = 80_000 + 60 * len(self.layer_of)
+        effort = _SKETCHING + 20 * len(self.layer_of)
 
         def value(sketch: _Sketch) -> tuple[float, float]:
             if sketch not in tried:
@@ -182,7 +192,9 @@ class Chooser:
             """Smaller operations, for as long as they help."""
             found: list[_Sketch] = []
             for grain in grains:
-                found.append(min((_Sketch(choice, grain, each) for each in _RECIPES), key=value))
+                fits = found and not self.few and value(found[-1])[0] <= budget
+                recipes = [found[-1].recipe] if fits else _RECIPES
+                found.append(min((_Sketch(choice, grain, each) for each in recipes), key=value))
                 if not self.few and len(found) > 1 and value(found[-2]) < value(found[-1]):
                     break
             return min(found, key=value)
@@ -240,9 +252,10 @@ class Chooser:
         found: list[Candidate] = []
         low, high = limits[0], int(max(limits[0], min(limits[-1], spare)))
         limit, fitted = high, False
-        for attempts_left in reversed(range(6 if self.few else 4)):
+        builder = mixed.Builder(machine, limit if machine.fetches else None, most)
+        for attempts_left in reversed(range(6 if self.few else 3)):
             given = limit if machine.fetches else None
-            order = mixed.Builder(machine, given, most).build(sketch.recipe)
+            order = builder.within(given).build(sketch.recipe)
             found.append(_measured(machine, moves.bounded(machine, order, most), given, most))
             self.work += len(self.layer_of) + 2 * len(found[-1].order)
             excess = found[-1].peak_bytes - budget
@@ -250,7 +263,7 @@ class Chooser:
                 low, fitted = limit, True
             else:
                 high = limit
-            if low == high:
+            if low == high or (fitted and not self.few):
                 break
             if fitted:
                 limit = (low + high) // 2

@@ -5,7 +5,6 @@ events of backward. The search then tunes all their recipes against the real, sh
 """
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -48,7 +47,14 @@ class Builder:
         if machine.fetches:
             assert limit is not None
             self._builders["weights"] = sharded.Builder(machine, limit)
-        self._timed = cache(self._time)
+        self._timed: dict[tuple[str, Any], _Timed] = {}
+
+    def within(self, limit: int | None) -> "Builder":
+        """Go over to another memory limit. What does not depend on that is kept."""
+        if limit is not None and limit != self._builders["weights"].limit:
+            self._builders["weights"] = sharded.Builder(self.machine, limit)
+            self._timed = {key: own for key, own in self._timed.items() if key[0] != "weights"}
+        return self
 
     @property
     def choices(self) -> dict[str, Sequence[float]]:
@@ -62,7 +68,9 @@ class Builder:
     def build(self, recipe: Recipe) -> list[Operation]:
         timed: _Timed = []
         for part in self._builders:
-            own = self._timed(part, getattr(recipe, part))
+            if (key := (part, getattr(recipe, part))) not in self._timed:
+                self._timed[key] = self._time(*key)
+            own = self._timed[key]
             if part == "all_reduce":
                 early = round(len(own) * (1 - recipe.late))
                 own = own[:early] + [(self.machine.turn, one) for _, one in own[early:]]
