@@ -78,7 +78,7 @@ GPU_TEST = -m pytest -m gpu -v -rfEs --tb=short --durations=5 -p no:cacheprovide
 gpu-check: PART = -m fusedcomm check
 gpu-speed: PART = $(GPU_TEST) -s bench/test_pack.py::test_gpu_bandwidth bench/test_gpu_step.py
 gpu-kernels: PART = $(GPU_TEST) tests/gpu/test_kernels.py tests/test_torch_contract.py
-gpu-training: PART = $(GPU_TEST) tests/gpu/test_{training,compile,checkpoints}.py
+gpu-training: PART = $(GPU_TEST) tests/gpu/test_{training,tables,compile,checkpoints}.py
 gpu-collectives: PART = $(GPU_TEST) tests/gpu/test_{collectives,ragged,faults,commands}.py
 gpu-wires: PART = $(GPU_TEST) tests/gpu/test_{wires,owners_and_masters}.py
 gpu-frameworks: PART = $(GPU_TEST) tests/gpu/test_frameworks.py

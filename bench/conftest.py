@@ -3,6 +3,7 @@
 A miss is shown, not failed: a busy machine can slow any run.
 """
 
+import statistics
 from typing import NamedTuple
 
 import pytest
@@ -38,6 +39,19 @@ class Targets:
     def at_most(self, target, needed, measured, unit="x", detail=""):
         met = measured <= needed
         self.record(target, f"<= {needed:g}{unit}", f"{measured:.2f}{unit}", met, detail)
+
+    def over_runs(self, target, needed, ratios, detail="", at_most=False):
+        """The median and the range of several runs. `needed` may be None."""
+        middle = statistics.median(ratios)
+        measured = f"{middle:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        if needed is None:
+            return self.record(target, "", measured, detail=detail)
+        met = middle <= needed if at_most else middle >= needed
+        self.record(target, f"{'<=' if at_most else '>='} {needed:g}x", measured, met, detail)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runs", type=int, default=5, help="how often a race is set up and run")
 
 
 @pytest.fixture

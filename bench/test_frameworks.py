@@ -17,7 +17,7 @@ import torch.distributed as dist
 from bench.ranks import on_ranks, once
 from fusedcomm.measure import network, together
 from fusedcomm.measure.train import Contender, Workload
-from fusedcomm.measure.turns import Timing, speedup
+from fusedcomm.measure.turns import Timing
 from fusedcomm.measure.wire import fit_link
 
 CPU = torch.device("cpu")
@@ -105,7 +105,6 @@ class Case(NamedTuple):
     ours: dict
     needed: float | None = None
     caps_mb: tuple = (1, 4)
-    rounds: int = 3
     steps: int = 5
 
 
@@ -114,12 +113,12 @@ CASES = {
     "trainer_int8": Case(with_trainer, llama, 4, INT8, 2.5, (1,), steps=4),
     "lightning_exact": Case(with_lightning, llama, 1.3, EXACT),
     "lightning_int8": Case(with_lightning, llama, 4, INT8, None, (1,), steps=4),
-    "distilgpt2_exact": Case(with_trainer, distilgpt2, 1.3, EXACT, None, (4,), 2, 3),
-    "distilgpt2_int8": Case(with_trainer, distilgpt2, 4, INT8, None, (4,), 2, 2),
+    "distilgpt2_exact": Case(with_trainer, distilgpt2, 1.3, EXACT, 1.05, (4,), 3),
+    "distilgpt2_int8": Case(with_trainer, distilgpt2, 4, INT8, None, (4,), 2),
 }
 
 
-def race(name):
+def race(name, runs):
     import transformers
 
     case = CASES[name]
@@ -131,7 +130,10 @@ def race(name):
     del alone
 
     def turn(way):
-        ends, first = [], 6 if way is case.ours else 2  # To have a plan, or rebuilt buckets.
+        ends, first = (
+            [],
+            14 if way is case.ours else 2,
+        )  # To have the final plan, or rebuilt buckets.
 
         def note():
             ends.append(time.perf_counter())
@@ -141,26 +143,23 @@ def race(name):
 
     ways = {"ours": case.ours} | {f"DDP {cap} MB": cap for cap in case.caps_mb}
     samples = {name: [] for name in ways}
-    for number in range(case.rounds):
+    for number in range(runs):
         for name in reversed(ways) if number % 2 else ways:
             samples[name].append(turn(ways[name]))
     times = together.slowest({name: Timing(tuple(each)) for name, each in samples.items()})
     steps = "; ".join(f"{name} {timing.median * 1e3:.0f}" for name, timing in times.items())
     ours = times.pop("ours")
     tuned = min(times.values(), key=lambda timing: timing.median)
-    return speedup(
-        ours, tuned
-    ), f"{rate * 1e-9:.2f} Gbit/s; ms: compute {compute * 1e3:.0f}; {steps}"
+    ratios = [theirs / own for theirs, own in zip(tuned.samples, ours.samples)]
+    return ratios, f"{rate * 1e-9:.2f} Gbit/s; ms: compute {compute * 1e3:.0f}; {steps}"
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_framework(benchmark, targets, name):
+def test_framework(benchmark, targets, request, name):
     if obstacle := network.obstacle():
         pytest.skip(obstacle)
     case, gbit = CASES[name], network.OPEN_BITS_PER_SECOND * 1e-9
-    _, [(ratio, detail), _] = once(benchmark, on_ranks, 2, race, gbit, name=name)
+    runs = request.config.getoption("runs")
+    _, [(ratios, detail), _] = once(benchmark, on_ranks, 2, race, gbit, name=name, runs=runs)
     target = f"{name}, wire {case.wire:g}x compute, against tuned DDP"
-    if case.needed is None:
-        targets.record(target, "", f"{ratio:.2f}x", detail=detail)
-    else:
-        targets.at_least(target, case.needed, ratio, detail=detail)
+    targets.over_runs(target, case.needed, ratios, detail)

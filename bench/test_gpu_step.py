@@ -1,4 +1,4 @@
-"""On one GPU: the int8 encoder beside a bare copy, and a training step beside the plain loop."""
+"""On one GPU: the encoders beside a bare copy, and a training step beside the plain loop."""
 
 import copy
 
@@ -8,7 +8,7 @@ import torch
 import fusedcomm as fc
 from bench.test_pack import needs_gpu
 from fusedcomm.buffers import layout
-from fusedcomm.codecs.int8.codec import INT8
+from fusedcomm.codecs.integers.codec import INT4, INT8
 from fusedcomm.measure.train import make_workload
 from fusedcomm.measure.turns import in_turns, speedup
 from tests.support.gpus import run_placed
@@ -16,14 +16,14 @@ from tests.support.gpus import run_placed
 MODES = {"default": {}, "overlap": {"overlap_forward": True}}
 
 
-def encoder_beside_a_copy(megabytes, rounds=20):
+def encoder_beside_a_copy(codec, megabytes, rounds=20):
     """Bytes read and written per second, over those of a copy of the same values."""
     device = torch.device("cuda", torch.cuda.current_device())
     tensors = list(torch.randn(64, megabytes * 10**6 // 64 // 4096, 1024, device=device))
     shapes = tuple(each.shape for each in tensors)
     spans = tuple(layout.whole(each.numel() for each in tensors))
-    image = INT8.lay_out(spans, [False] * len(shapes), 8)
-    coder = INT8.encoder(image, shapes, torch.float32, device)
+    image = codec.lay_out(spans, [False] * len(shapes), 8)
+    coder = codec.encoder(image, shapes, torch.float32, device)
     codes, flat = image.empty(device), torch.cat(tensors)
     target = torch.empty_like(flat)
     contenders = {"ours": lambda: coder.encode(tensors, codes), "copy": lambda: target.copy_(flat)}
@@ -33,9 +33,10 @@ def encoder_beside_a_copy(megabytes, rounds=20):
 
 @needs_gpu
 @pytest.mark.parametrize("megabytes", [64, 1024])
-def test_encoder(targets, megabytes):
-    name = f"GPU int8 encoder, {megabytes} MB: bandwidth vs copy"
-    targets.at_least(name, 0.8, encoder_beside_a_copy(megabytes))
+@pytest.mark.parametrize("codec", [INT8, INT4], ids=["int8", "int4"])
+def test_encoder(targets, codec, megabytes):
+    name = f"GPU {codec.spec.name} encoder, {megabytes} MB: bandwidth vs copy"
+    targets.at_least(name, 0.8, encoder_beside_a_copy(codec, megabytes))
 
 
 def steps_over_plain(rank, world, device, name, scale, rounds=15):
@@ -55,7 +56,7 @@ def steps_over_plain(rank, world, device, name, scale, rounds=15):
         return step
 
     contenders = {mode: stepper(options) for mode, options in {"plain": None, **MODES}.items()}
-    results = in_turns(contenders, device, rounds=rounds, calls=4, warmup=6)
+    results = in_turns(contenders, device, rounds=rounds, calls=4, warmup=14)
     return {mode: speedup(results["plain"].wall, results[mode].wall) for mode in MODES}
 
 

@@ -2,14 +2,17 @@
 
 import statistics
 import time
+from collections import defaultdict
+from unittest import mock
 
 import torch
 from torch import nn
 
 import fusedcomm as fc
 from bench.ranks import on_ranks, once
-from fusedcomm.measure.train import Contender, make_workload
+from fusedcomm.measure.train import Contender, Workload, make_workload
 from fusedcomm.training.api import training_state
+from fusedcomm.training.autotune.tuner import Tuner
 
 LAYERS = 150
 OURS = {
@@ -42,6 +45,7 @@ def stepper(name):
     return step
 
 
+@mock.patch.object(Tuner, "_find_rival", lambda *_: None)  # Or it would drop overlap.
 def thread_times(rounds=25, steps=4):
     """Seconds on the processor per step. Waiting for the link does not count."""
     contenders = {name: stepper(name) for name in ("plain", "DDP", *OURS)}
@@ -67,6 +71,41 @@ def test_time_per_tensor(benchmark, targets):
             targets.record(label, "", f"{ratio:.2f}x", detail=detail)
         else:
             targets.at_most(label, most, ratio, detail=detail)
+
+
+def llama_thread_times(rounds=15, steps=4):
+    """As `thread_times`, for a tied Llama with the 146 tensors of Llama-1B, made tiny. It clips."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=64, num_hidden_layers=16, tie_word_embeddings=True, use_cache=False, **sizes
+    )
+    model, ids = transformers.LlamaForCausalLM(config), torch.randint(64, (1, 8))
+    workload = Workload(model, lambda m: m(ids, labels=ids).loss, None, True, True)
+    names = "compute", "DDP 25 MB", "fc none", "fc none overlap"
+    contenders, samples = (
+        [Contender(name, workload, clip=True) for name in names],
+        defaultdict(list),
+    )
+    with mock.patch.object(Tuner, "_find_rival", return_value=None):  # Or it would drop overlap.
+        for each in contenders:
+            each.warm_up()
+    for each in contenders * rounds:
+        each.step()
+        began = time.thread_time()
+        for _ in range(steps):
+            each.step()
+        samples[each.name].append((time.thread_time() - began) / steps)
+    return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def test_host_time_of_a_llama(benchmark, targets):
+    _, [times, _] = once(benchmark, on_ranks, 2, llama_thread_times)
+    for name, seconds in times.items():
+        targets.record(
+            f"host time of a step with 146 tensors: {name}", "", f"{seconds * 1e3:.1f} ms"
+        )
 
 
 def fingerprint_share(steps=16):

@@ -12,6 +12,9 @@ PAIRS = {
     "fc none overlap int8": "DDP 25 MB",
     "fc optimizer overlap int8": "DDP 25 MB",
     "DDP 25 MB int8": "DDP 25 MB",
+    "fc none overlap int4": "DDP 25 MB",
+    "fc optimizer overlap int4": "DDP 25 MB",
+    "DDP 25 MB int4": "DDP 25 MB",
     "fc parameters int8": "fc parameters",
 }
 
@@ -20,7 +23,8 @@ def sent():
     workload, found = make_workload("small-transformer", 0.1, torch.device("cpu")), {}
     for name in dict.fromkeys([*PAIRS.values(), *PAIRS]):
         contender, marks = Contender(name, workload, clip=True), []
-        for steps in (6, 3):
+        contender.warm_up()
+        for steps in (0, 3):
             for _ in range(steps):
                 contender.step()
             contender.finish()
@@ -40,4 +44,5 @@ def test_bytes(benchmark, targets):
         if "parameters" in name:  # Its weights have no lasting copy, and so travel as they are.
             targets.record(target, "", f"{ratio:.3f}x", detail=detail)
         else:
-            targets.record(target, "< 0.3x", f"{ratio:.3f}x", ratio < 0.3, detail)
+            most = 0.15 if "int4" in name else 0.3
+            targets.record(target, f"< {most}x", f"{ratio:.3f}x", ratio < most, detail)

@@ -28,7 +28,7 @@ doomed = rank == 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 1)).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
-model, optimizer = fc.parallelize(model, optimizer, overlap_forward=True)
+model, optimizer = fc.parallelize(model, optimizer, overlap_forward=True, undoable=True)
 
 step = 0
 if (options.folder / "checkpoint.json").exists():

@@ -1,5 +1,6 @@
 """Names of weights without what wrappers add to them, so that files fit a model in any wrapping."""
 
+import re
 from collections.abc import Collection
 
 import torch
@@ -10,6 +11,7 @@ from . import _torch
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 """What transformers calls a model's only file, and the index of several."""
 _DATA_PARALLEL = "module."
+_ADDED = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
 
 
 def plain(name: str) -> str:
@@ -38,3 +40,8 @@ def translate(stored: Collection[str], own: Collection[str]) -> dict[str, str]:
         return {name: name for name in stored}
     found = max(attempt("", ""), attempt(_DATA_PARALLEL, ""), attempt("", _DATA_PARALLEL), key=len)
     return {name: found.get(name, name) for name in stored}
+
+
+def base_name(name: str) -> str:
+    """What a tensor was called before PEFT wrapped or copied its module."""
+    return _ADDED.sub("", name)

@@ -1,4 +1,4 @@
-"""Launches the kernels of the int8 wire, on the current stream."""
+"""Launches the kernels of the int8 and int4 wires, on the current stream."""
 
 import struct
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .launch import OPTIONS, Tables
 from .table import Geometry, Segment
 
 # Nothing is specialised on a value, so Triton's search for the variant can be skipped.
-_recoders: dict[torch.device, Any] = {}
+_recoders: dict[tuple[torch.device, int], Any] = {}
 # Left to choose, the assembler of Triton 3.6 spills in the encoder. AMD's has no such option.
 _ENCODER_OPTIONS = {**OPTIONS, "maxnreg": 80}
 
@@ -30,7 +30,7 @@ class CodeLauncher:
     ) -> None:
         entries, self._programs = build_table(segments, tensors, row, rows)
         self._tables, self._device = Tables(entries, device), device
-        self._word = DTYPES.index(tensors[0].dtype)
+        self._word, self._bits = DTYPES.index(tensors[0].dtype), row.bits
         self._compiled: dict[tuple[bool, bool], Any] = {}
 
     def run(
@@ -54,7 +54,7 @@ class CodeLauncher:
             (scale_bits,) = struct.unpack("i", struct.pack("f", scale))
             arguments = (
                 resident.table, uploaded, buffer, len(addresses) + 1, scale_bits,
-                self._word, encode, add,
+                self._word, encode, add, self._bits,
             )  # fmt: skip
             grid = (self._programs, 1, 1)
             if (compiled := self._compiled.get((encode, add))) is not None:
@@ -72,13 +72,14 @@ def recode(row: Row, received: torch.Tensor, *outputs: torch.Tensor | None) -> N
     device = received.device
     addresses = [0 if each is None else each.data_ptr() for each in (received, *outputs)]
     assert not any(address % 16 for address in addresses)
-    arguments = *addresses, len(received), row.blocks, 4 * row.exact // LINE
+    sizes = len(received), row.blocks, 4 * row.exact // LINE
+    arguments = *addresses, *sizes, row.bits, row.step_bytes
     grid = (-(-row.blocks // TILE) + -(-row.exact // (TILE * BLOCK)), 1, 1)
     previous = gpu.select(device)
     try:
-        if (compiled := _recoders.get(device)) is not None:
+        if (compiled := _recoders.get((device, row.bits))) is not None:
             compiled[grid](*arguments, stream=gpu.stream_id(device))
         else:
-            _recoders[device] = quantize.recode[grid](*arguments, **OPTIONS)
+            _recoders[device, row.bits] = quantize.recode[grid](*arguments, **OPTIONS)
     finally:
         gpu.restore(previous)

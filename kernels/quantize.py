@@ -1,50 +1,21 @@
-"""The kernels of the int8 wire. `codes.py` has the format, and `launch_codes.py` calls them.
+"""The kernels of the int8 and int4 wires. `formats.py` codes a block; `launch_codes.py` calls.
 
 Every operation rounds once, to nearest, so `reference.py` gives the same bits. Note [Hints] of
 `move.py` holds here too.
 """
 
-import struct
-
 import triton
 import triton.language as tl
 
 from . import codes as layout
+from .formats import load_blocks, lost, spanned, store_blocks
 from .move import strided_offsets, typed_pointer, word_bytes
 
 _BLOCK = tl.constexpr(layout.BLOCK)
 _TILE = tl.constexpr(layout.TILE)
 _ENTRY = tl.constexpr(layout.ENTRY)
 _LINE = tl.constexpr(layout.LINE)
-_LARGEST_CODE = tl.constexpr(layout.LARGEST_CODE)
-_FLOOR_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", layout.FLOOR))[0])
-_CEILING_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", layout.CEILING))[0])
-_INFINITY_BITS = tl.constexpr(0x7F800000)
-# Adding it rounds to an integer, which then stands in the low bits. A cast would truncate.
-_ROUNDER = tl.constexpr(1.5 * 2**23)
 _NARROW = tl.constexpr(2)  # Blocks at a time off the wide path: its 64-bit indices take registers.
-
-
-@triton.jit
-def _quantize(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The codes and steps of blocks, one to a row. See Note [Not finite]."""
-    bits = values.to(tl.int32, bitcast=True)
-    sizes = bits & 0x7FFFFFFF  # A maximum of floats would drop a NaN.
-    top = tl.maximum(tl.max(sizes, 1), _FLOOR_BITS)
-    top = tl.where(top < _INFINITY_BITS, tl.minimum(top, _CEILING_BITS), _INFINITY_BITS)
-    largest = top.to(tl.float32, bitcast=True)
-    most = tl.full(largest.shape, _LARGEST_CODE, tl.float32)
-    rounded = (values * tl.div_rn(most, largest)[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
-    signs = tl.where(sizes == _INFINITY_BITS, (bits >> 31) | 1, 0)
-    codes = tl.where((top < _INFINITY_BITS)[:, None], rounded, signs).to(tl.int8)
-    return codes, tl.div_rn(largest, most)
-
-
-@triton.jit
-def _lost(values: tl.tensor, codes: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """What the codes leave out; nothing, of a block that is not finite."""
-    finite = steps.to(tl.int32, bitcast=True) < _INFINITY_BITS
-    return tl.where(finite[:, None], values - codes.to(tl.float32) * steps[:, None], 0.0)
 
 
 @triton.jit
@@ -57,29 +28,28 @@ def _is_set(address: tl.tensor) -> tl.tensor:
 def _code_blocks(
     in_tensor: tl.tensor,
     in_residual: tl.tensor,
-    in_codes: tl.tensor,
-    in_steps: tl.tensor,
-    elements: tl.tensor,
+    to_codes: tl.tensor,
+    to_steps: tl.tensor,
     blocks: tl.tensor,
+    elements: tl.tensor,
+    real: tl.tensor,
     present: tl.tensor,
     kept: tl.tensor,
     scale: tl.tensor,
     ENCODE: tl.constexpr,
     ADD: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
-    """`elements` and `blocks` are masks. The tensor may not be `present`, nor a residual `kept`."""
+    """`elements` and `real` are masks. The tensor may not be `present`, nor a residual `kept`."""
     if ENCODE:
         values = tl.load(in_tensor, mask=elements & present, other=0.0).to(tl.float32)
         if ADD:
             values += tl.load(in_residual, mask=elements & kept, other=0.0)
-        codes, steps = _quantize(values)
-        tl.store(in_codes, codes, mask=blocks[:, None])
-        tl.store(in_steps, steps * scale, mask=blocks)
+        rounded = store_blocks(values, to_codes, to_steps, blocks, real, scale, BITS)
         if ADD:
-            tl.store(in_residual, _lost(values, codes, steps), mask=elements & kept)
+            tl.store(in_residual, lost(values, rounded), mask=elements & kept)
     else:
-        steps = tl.load(in_steps, mask=blocks)
-        values = tl.load(in_codes, mask=blocks[:, None]).to(tl.float32) * steps[:, None]
+        values = load_blocks(to_codes, to_steps, blocks, real, BITS)
         if ADD:
             values += tl.load(in_tensor, mask=elements).to(tl.float32)
         tl.store(in_tensor, values.to(in_tensor.dtype.element_ty), mask=elements)
@@ -98,6 +68,7 @@ def code(
     WORD: tl.constexpr,
     ENCODE: tl.constexpr,  # Or decode.
     ADD: tl.constexpr,  # The residuals, when it encodes. When it decodes, blocks to the tensors.
+    BITS: tl.constexpr,
 ) -> None:
     entry = table + _ENTRY * tl.program_id(0).to(tl.int64)
     slot, position, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -129,7 +100,7 @@ def code(
                 tl.store(exact, floats.to(TO_WORD.element_ty), mask=words < count)
             done += _NARROW * _BLOCK
     else:
-        in_steps = (buffer.to(tl.int64) + steps_at).to(TO_FLOAT)
+        to_steps = (buffer.to(tl.int64) + steps_at).to(TO_CODE)
         first = tl.where(present, address + start * word_bytes(TO_WORD), 0)
         first_kept = tl.where(kept, residual + start * 4, 0)
         aligned = (position < 0) & ((first | first_kept | place) % 16 == 0)
@@ -137,24 +108,23 @@ def code(
         done = wide
         while done < wanted:  # Before the wide part, so that the two share registers.
             few = done // _BLOCK + tl.arange(0, _NARROW)
-            lanes = few[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+            lanes = spanned(few, _BLOCK)
             _code_blocks(
                 address.to(TO_WORD) + strided_offsets(start + lanes, strides, ndim),
                 residual.to(TO_FLOAT) + start + lanes,
-                place.to(TO_CODE) + lanes,
-                in_steps + few, lanes < count, few * _BLOCK < count, present, kept, scale,
-                ENCODE, ADD,
+                place.to(TO_CODE), to_steps, few, lanes < count, few * _BLOCK < count,
+                present, kept, scale, ENCODE, ADD, BITS,
             )  # fmt: skip
             done += _NARROW * _BLOCK
         if aligned:
             tile = tl.arange(0, _TILE)
-            span = tile[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+            span = spanned(tile, _BLOCK)
             whole = tile * _BLOCK < wide
             _code_blocks(
                 tl.multiple_of(first.to(TO_WORD), 16) + span,
                 tl.multiple_of(first_kept.to(TO_FLOAT), 16) + span,
-                tl.multiple_of(place.to(TO_CODE), 16) + span,
-                in_steps + tile, whole[:, None], whole, present, kept, scale, ENCODE, ADD,
+                tl.multiple_of(place.to(TO_CODE), 16), to_steps, tile, whole[:, None], whole,
+                present, kept, scale, ENCODE, ADD, BITS,
             )  # fmt: skip
 
 
@@ -167,6 +137,8 @@ def recode(
     rows: tl.int64,
     blocks: tl.int64,
     lines: tl.int64,  # Of exact values. Counted so, the compiler can tell that rows are aligned.
+    BITS: tl.constexpr,
+    STEP_BYTES: tl.constexpr,  # Of one block.
 ) -> None:
     """Add up the rows. The first four are aligned addresses, and an output's may be zero."""
     TO_FLOAT: tl.constexpr = tl.pointer_type(tl.float32)
@@ -174,43 +146,47 @@ def recode(
     received, own = received.to(tl.int64), own.to(tl.int64)
     sums, errors = sums.to(tl.int64), errors.to(tl.int64)
     coded, exact = blocks.to(tl.int64) * _BLOCK, lines.to(tl.int64) * (_LINE // 4)
-    steps_at = coded + 4 * exact
-    nbytes = steps_at + (4 * blocks + _LINE - 1) // _LINE * _LINE
+    exact_at = blocks.to(tl.int64) * (_BLOCK * BITS // 8)
+    steps_at = exact_at + 4 * exact
+    nbytes = steps_at + (STEP_BYTES * blocks + _LINE - 1) // _LINE * _LINE
     tiles = (blocks + _TILE - 1) // _TILE
     program = tl.program_id(0).to(tl.int64)
     row = 1
     if program < tiles:
         tile = tl.arange(0, _TILE)
-        span = tile[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+        span = spanned(tile, _BLOCK)
         real = tile < (blocks - program * _TILE).to(tl.int32)
-        first, first_step = program * (_TILE * _BLOCK), steps_at + program * (4 * _TILE)
-        total = _decoded(received + first, received + first_step, tile, span, real)
+        first = program * (_TILE * _BLOCK)
+        first_code = program * (_TILE * _BLOCK * BITS // 8)
+        first_step = steps_at + program * (_TILE * STEP_BYTES)
+        total = _decoded(received + first_code, received + first_step, tile, real, BITS)
         while row < rows:
             source = received + row * nbytes
-            total += _decoded(source + first, source + first_step, tile, span, real)
+            total += _decoded(source + first_code, source + first_step, tile, real, BITS)
             row += 1
         if own != 0:
-            codes, steps = _quantize(total)
-            in_codes = tl.multiple_of((own + first).to(TO_CODE), 16) + span
-            tl.store(in_codes, codes, mask=real[:, None])
-            tl.store((own + first_step).to(TO_FLOAT) + tile, steps, mask=real)
+            to_codes = tl.multiple_of((own + first_code).to(TO_CODE), 16)
+            to_steps, one = (own + first_step).to(TO_CODE), tl.full((), 1.0, tl.float32)
+            rounded = store_blocks(total, to_codes, to_steps, tile, real, one, BITS)
             if errors != 0:
                 in_errors = tl.multiple_of((errors + 4 * first).to(TO_FLOAT), 16) + span
-                tl.store(in_errors, _lost(total, codes, steps), mask=real[:, None])
-            total = codes.to(tl.float32) * steps[:, None]
+                tl.store(in_errors, lost(total, rounded), mask=real[:, None])
+            total = rounded
         if sums != 0:
             in_sums = tl.multiple_of((sums + 4 * first).to(TO_FLOAT), 16) + span
             tl.store(in_sums, total, mask=real[:, None])
     else:
         words = (program - tiles) * (_TILE * _BLOCK) + tl.arange(0, _TILE * _BLOCK)
         inside = words < exact
-        floats = tl.load(tl.multiple_of((received + coded).to(TO_FLOAT), 16) + words, mask=inside)
+        floats = tl.load(
+            tl.multiple_of((received + exact_at).to(TO_FLOAT), 16) + words, mask=inside
+        )
         while row < rows:
-            more = tl.multiple_of((received + row * nbytes + coded).to(TO_FLOAT), 16) + words
+            more = tl.multiple_of((received + row * nbytes + exact_at).to(TO_FLOAT), 16) + words
             floats += tl.load(more, mask=inside)
             row += 1
         if own != 0:
-            tl.store(tl.multiple_of((own + coded).to(TO_FLOAT), 16) + words, floats, mask=inside)
+            tl.store(tl.multiple_of((own + exact_at).to(TO_FLOAT), 16) + words, floats, mask=inside)
         if sums != 0:
             in_exact = tl.multiple_of((sums + 4 * coded).to(TO_FLOAT), 16) + words
             tl.store(in_exact, floats, mask=inside)
@@ -218,8 +194,7 @@ def recode(
 
 @triton.jit
 def _decoded(
-    codes: tl.tensor, steps: tl.tensor, tile: tl.tensor, span: tl.tensor, real: tl.tensor
+    codes: tl.tensor, steps: tl.tensor, tile: tl.tensor, real: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    in_codes = tl.multiple_of(codes.to(tl.pointer_type(tl.int8)), 16) + span
-    sizes = tl.load(steps.to(tl.pointer_type(tl.float32)) + tile, mask=real)
-    return tl.load(in_codes, mask=real[:, None]).to(tl.float32) * sizes[:, None]
+    TO_CODE: tl.constexpr = tl.pointer_type(tl.int8)
+    return load_blocks(tl.multiple_of(codes.to(TO_CODE), 16), steps.to(TO_CODE), tile, real, BITS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .codes import BLOCK, CEILING, FLOOR, LARGEST_CODE, Row
+from .codes import CEILING, FLOOR, LARGEST_CODE, ZERO, Row
 from .table import PADDING, Segment
 
 
@@ -54,24 +54,26 @@ def encode(row: Row, image: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     buffer = torch.zeros(len(image), row.nbytes, dtype=torch.uint8, device=image.device)
     for own, values in zip(buffer, image):
         codes, steps, exact = row.parts(own)
-        blocks = values[: row.coded].view(-1, BLOCK)
-        largest = blocks.abs().amax(1, keepdim=True)
-        largest = torch.where(largest.isfinite(), largest.clamp(FLOOR, CEILING), math.inf)
-        most = torch.full_like(largest, LARGEST_CODE)
-        signs = torch.where(blocks.isinf(), blocks.sign(), 0.0)
-        codes.copy_(torch.where(largest.isinf(), signs, (blocks * (most / largest)).round()))
-        steps.copy_(largest / most * scale)
+        quantize = _as_int8 if row.bits == 8 else _as_int4
+        found = quantize(values[: row.coded].view(-1, row.group), scale)
+        codes.copy_(found[0].view(codes.shape))
+        steps.copy_(found[1].view(steps.shape))
         exact.copy_(values[row.coded :] * scale)
     return buffer
 
 
 def decode(row: Row, buffer: torch.Tensor) -> torch.Tensor:
-    parts = map(row.parts, buffer)
-    return torch.stack([torch.cat([(c * steps).view(-1), exact]) for c, steps, exact in parts])
+    images = []
+    for codes, steps, exact in map(row.parts, buffer):
+        if row.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4 & 15], 2) - ZERO
+        values = codes.view(-1, row.group) * steps.view(-1, 1).float()
+        images.append(torch.cat([values.view(-1), exact]))
+    return torch.stack(images)
 
 
 def lost(row: Row, image: torch.Tensor) -> torch.Tensor:
-    """What the codes of an image leave out of it."""
+    """What the codes of an image leave out of it, if their scale is a power of two."""
     return (image - decode(row, encode(row, image))).nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -80,3 +82,29 @@ def recode(row: Row, received: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     first, *others = decode(row, received)
     total = sum(others, first)[None]
     return total, encode(row, total)
+
+
+def _as_int8(groups: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    largest = _largest(groups)
+    most = torch.full_like(largest, LARGEST_CODE)
+    codes = torch.where(largest.isinf(), _signs(groups), (groups * (most / largest)).round())
+    return codes, largest / most * scale
+
+
+def _as_int4(groups: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    largest = _largest(groups)
+    above = largest.isfinite() & (groups.amax(1, True) > (-groups).amax(1, True).clamp_min(FLOOR))
+    steps = torch.where(above, -largest, largest) * (scale / ZERO)
+    steps = (steps.view(torch.int32) >> 16 << 16).view(torch.float32)
+    nearest = (groups * (torch.full_like(steps, scale) / steps)).round().clamp_max(ZERO - 1)
+    stored = (torch.where(largest.isinf(), _signs(groups), nearest) + ZERO).to(torch.uint8)
+    return (stored[:, ::2] + 16 * stored[:, 1::2]).view(torch.int8), steps
+
+
+def _largest(groups: torch.Tensor) -> torch.Tensor:
+    largest = groups.abs().amax(1, keepdim=True)
+    return torch.where(largest.isfinite(), largest.clamp(FLOOR, CEILING), math.inf)
+
+
+def _signs(groups: torch.Tensor) -> torch.Tensor:
+    return torch.where(groups.isinf(), groups.sign(), 0.0)

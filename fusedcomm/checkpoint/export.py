@@ -17,7 +17,7 @@ from torch import nn
 from .. import _torch
 from ..errors import InputError
 from ..hf import adapters, conversion, models
-from ..names import SINGLE, named_tensors
+from ..names import SINGLE, base_name, named_tensors
 from ..runtime.slow_io import here, on_first
 from ..training.api import training_state_around
 from ..training.state import TrainingState, freed
@@ -134,7 +134,7 @@ def _base_tensors(model: nn.Module, copies: bool) -> _Tensors:
     added = adapters.added_ids(model)
     own = [item for item in named_tensors(model).items() if id(item[1]) not in added]
     own.sort(key=lambda item: adapters.is_copy(item[0]) == copies)  # The last of a name counts.
-    return {adapters.base_name(name): each for name, each in own}
+    return {base_name(name): each for name, each in own}
 
 
 def _dtype(tensor: torch.Tensor) -> torch.dtype:

@@ -10,6 +10,7 @@ See Note [Images] for the layout of a row, and Note [Deltas] for the gathers.
 """
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol
@@ -61,7 +62,7 @@ class QuantizingCodec(Codec, Generic[RowT]):
     """Routes, split all-reduces, error feedback and deltas, for any format of blocks."""
 
     block: int
-    """The values that share a scale."""
+    """The values that are coded together. No two tensors share a block."""
     resolution: float
     """The distance between two codes, as a share of their block's largest value."""
 
@@ -121,7 +122,7 @@ class QuantizingCodec(Codec, Generic[RowT]):
         return None
 
     def rehearsal(self, route: Route, rows: Tensor) -> Collective:
-        width = rows.shape[1] * (self.spec.itemsize or 1)
+        width = math.ceil(rows.shape[1] * (self.spec.width or 1))
         codes = torch.zeros(len(rows), width, dtype=torch.uint8, device=rows.device)
         share = route.share(codes)
         across = route.exchange(share, torch.empty_like(share), lambda: route.all_gather(codes))

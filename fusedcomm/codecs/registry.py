@@ -10,7 +10,7 @@ from ..transport.routes import Route
 from . import specs
 from .base import Codec, Gatherer, Ranges, Reducer
 from .cast import EXACT, CastCodec
-from .int8.codec import INT8
+from .integers.codec import INT4, INT8
 from .quantizing import QuantizingCodec
 
 _PIPELINES_KEPT = 256
@@ -23,7 +23,8 @@ def register(codec: Codec) -> None:
     specs.SPECS[codec.spec.name] = codec.spec
 
 
-for _each in (EXACT, INT8, *(CastCodec(spec, getattr(torch, spec.name)) for spec in specs.CASTS)):
+_casts = (CastCodec(spec, getattr(torch, spec.name)) for spec in specs.CASTS)
+for _each in (EXACT, INT8, INT4, *_casts):
     register(_each)
 
 
@@ -31,7 +32,7 @@ def named(name: str) -> Codec:
     return _codecs[name]
 
 
-def find(wire_dtype: object, casts: bool = False) -> Codec:
+def find(wire_dtype: object, casts: bool = False, what: str = "wire_dtype") -> Codec:
     """The codec for a user's `wire_dtype`. Only training takes `casts` to other floats."""
     if wire_dtype is None:
         return EXACT
@@ -43,7 +44,7 @@ def find(wire_dtype: object, casts: bool = False) -> Codec:
         *others, last = (codec.spec.name for codec in offered if codec is not EXACT)
     else:
         *others, last = *(str(codec.wire_dtype) for codec in offered), "None"
-    raise InputError(f"wire_dtype: expected {', '.join(others)} or {last}, got {wire_dtype!r}")
+    raise InputError(f"{what}: expected {', '.join(others)} or {last}, got {wire_dtype!r}")
 
 
 def quantizing(preferred: Codec) -> QuantizingCodec[Any]:

@@ -79,7 +79,7 @@ def all_reduce(
     Extra memory is a few buckets of `bucket_bytes`. With `check`, the ranks first compare their
     arguments, and all raise if they differ. By default they do so in every call, but on NCCL only
     in one that is new. `wire_dtype=torch.int8` sends a sum or an average of floats in a byte for
-    each element, which is about 1% off.
+    each element, which is about 1% off, and `torch.int4` in half a byte, 12% off.
     """
     peers = Peers.of(group)
     with detector_of(peers).call("fc.all_reduce"):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from ..names import named_tensors
 from .models import is_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_ADDED = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
 _WRAPPED = "base_model.model."  # Before each key of `WEIGHTS`, whether or not a PeftModel wrote it.
 # The ways to initialize LoRA that take its product out of the base weights.
 _TAKEN_FROM_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
@@ -34,13 +32,8 @@ def tuners(model: nn.Module) -> Iterator[Any]:
         yield from (each for each in model.modules() if isinstance(each, library.BaseTuner))
 
 
-def base_name(name: str) -> str:
-    """What a tensor was called before PEFT wrapped or copied its module."""
-    return _ADDED.sub("", name)
-
-
 def is_copy(name: str) -> bool:
-    """Whether PEFT trains and runs this tensor in place of the one with its `base_name`."""
+    """Whether PEFT trains and runs this tensor in place of the one that it was copied from."""
     return "modules_to_save" in name.split(".")
 
 
@@ -57,7 +50,8 @@ def new_lora_weights(
         names = getattr(layer, "lora_alpha", ())
         ways = {name: getattr(configs.get(name), "init_lora_weights", None) for name in names}
         if ways and all(way in (True, False, "gaussian") for way in ways.values()):
-            parts = [layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B]
+            kinds = "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"
+            parts = [layer.get_submodule(kind) for kind in kinds]
             found[layer] = parts, functools.partial(_reset_lora, layer, ways)
     return found
 

@@ -14,8 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..errors import InputError
-from ..names import plain
-from . import adapters
+from ..names import base_name, plain
 
 _INITIALIZED = "_is_hf_initialized"  # The library's initializers leave alone what has this.
 _OLD_BUFFERS = ("rotary_emb.inv_freq", "position_ids")  # Computed now, but in older files.
@@ -98,7 +97,7 @@ def constructed(model: Any, wanted: Iterable[torch.Tensor]) -> dict[int, torch.T
     It builds the model again, and gives memory only to modules of their kinds.
     """
     ids, named = set(map(id, wanted)), [*model.named_parameters(), *model.named_buffers()]
-    names = {adapters.base_name(plain(name)): id(each) for name, each in named if id(each) in ids}
+    names = {base_name(plain(name)): id(each) for name, each in named if id(each) in ids}
     if not names:
         return {}
     holders = (m for m in model.modules() if not ids.isdisjoint(map(id, m.parameters(False))))
@@ -112,10 +111,8 @@ def constructed(model: Any, wanted: Iterable[torch.Tensor]) -> dict[int, torch.T
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with (
-        nn.modules.module.register_module_parameter_registration_hook(keep_few),
-        torch.device("cpu"),
-    ):
+    hooked: Any = nn.modules.module.register_module_parameter_registration_hook
+    with hooked(keep_few), torch.device("cpu"):
         twin = type(model)(copy.deepcopy(model.config))
     again = dict([*twin.named_parameters(), *twin.named_buffers()])
     return {key: again[n] for n, key in names.items() if n in again and not again[n].is_meta}

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..planning.cost.rows import Vocabulary
 from ..planning.profile import Link, Parameter, Profile
 from ..training import api
 from .train import Contender, Workload
@@ -87,6 +88,16 @@ def estimate_profile(model: nn.Module, compute_seconds: float) -> Profile:
             Parameter(name, p.numel(), dtype, p.itemsize, *times, trainable=p.requires_grad)
         )
     return Profile(tuple(parameters), forward, 2 * forward, 0.0, 1, {"all_reduce": Link(0.0, 1.0)})
+
+
+def vocabulary(model: nn.Module) -> Vocabulary | None:
+    """Its largest embedding table, if it has any."""
+    tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
+    if (table := max(tables, key=torch.numel, default=None)) is None:
+        return None
+    name = next(name for name, p in model.named_parameters() if p is table)
+    tied = any(isinstance(each, nn.Linear) and each.weight is table for each in model.modules())
+    return Vocabulary(name, len(table), tied)
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:

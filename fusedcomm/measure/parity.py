@@ -7,13 +7,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..codecs.integers.codec import INT4
 from ..training.api import parallelize, release
 from ..transport.peers import Peers
 from .checks import TIMEOUT, Check
 
 _STEPS = 7  # The first four are observed, and the rest follow a plan.
 _WIDTH = 48
-_EXACT, _ROUNDED = 1e-3, 0.05  # How far off DDP's a weight may end, as a share of the way it moved.
+# For each wire, how far off DDP's a weight may end, as a share of the way it moved.
+_ALLOWED = {None: 1e-3, torch.int8: 0.05, INT4.wire_dtype: 0.3}
 _MODES: dict[str, dict[str, Any]] = {
     "replicated": {},
     "replicated, with overlap": {"overlap_forward": True},
@@ -24,6 +26,7 @@ _MODES: dict[str, dict[str, Any]] = {
 _MORE_MODES: dict[str, dict[str, Any]] = {
     'shard="auto"': {"shard": "auto", "overlap_forward": True},
     "on the int8 wire": {"wire_dtype": torch.int8, "overlap_forward": True},
+    "on the int4 wire": {"wire_dtype": INT4.wire_dtype, "shard": "optimizer"},
 }
 
 
@@ -36,7 +39,7 @@ def training_checks(device: torch.device, quick: bool) -> dict[str, Check]:
     expected = functools.cache(lambda: _train(device, None))
 
     def check(options: dict[str, Any]) -> str | None:
-        allowed = _ROUNDED if "wire_dtype" in options else _EXACT
+        allowed = _ALLOWED[options.get("wire_dtype")]
         triples = zip(_model(device).named_parameters(), expected(), _train(device, options))
         for (name, start), theirs, ours in triples:
             off = float((ours - theirs).norm() / (theirs - start.detach()).norm())

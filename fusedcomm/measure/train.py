@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
+from ..codecs.integers.codec import INT4
 from ..errors import InputError
 from ..training import api
 from ..training.ddp_hook import register_ddp_hook
@@ -25,6 +26,8 @@ class Workload(NamedTuple):
     model: nn.Module
     loss: Callable[[nn.Module], torch.Tensor]
     blocks: Callable[[nn.Module], Iterable[nn.Module]]  # FSDP2's units, and what is compiled.
+    fused: bool | None = None  # As AdamW takes it.
+    constant_buffers: bool = False  # Tuned DDP then does not broadcast them.
 
 
 def _transformer(scale: float, device: torch.device) -> Workload:
@@ -119,9 +122,10 @@ def _power_sgd(model: DistributedDataParallel) -> None:
 HOOKS: dict[str, Callable[[DistributedDataParallel], None]] = {
     "bf16": lambda model: model.register_comm_hook(None, _in_bf16),
     "int8": register_ddp_hook,
+    "int4": lambda model: register_ddp_hook(model, wire_dtype=INT4.wire_dtype),
     "PowerSGD": _power_sgd,
 }
-_WIRES = {"bf16": torch.bfloat16, "int8": torch.int8}
+_WIRES = {"bf16": torch.bfloat16, "int8": torch.int8, "int4": INT4.wire_dtype}
 
 
 class Contender:
@@ -129,7 +133,7 @@ class Contender:
 
     "compute" (no communication), "DDP", "DDP <n> MB" (with gradient_as_bucket_view, and with a
     hook if one of `HOOKS` follows), "ZeRO" (DDP with ZeroRedundancyOptimizer), "FSDP2", or
-    "fc <shard>" followed by any of "overlap", "bf16", "int8", "feedback" and "flat".
+    "fc <shard>" followed by any of "overlap", "bf16", "int8", "int4", "feedback" and "flat".
     A step has `accumulate` passes. `compiled` is "blocks" or "whole".
     """
 
@@ -163,11 +167,16 @@ class Contender:
             self.model = DistributedDataParallel(self.model)
         elif words[0] == "DDP":
             self.model = DistributedDataParallel(
-                self.model, bucket_cap_mb=int(words[1]), gradient_as_bucket_view=True
+                self.model,
+                bucket_cap_mb=int(words[1]),
+                gradient_as_bucket_view=True,
             )
+            self.model.broadcast_buffers = not workload.constant_buffers
             for word in words[3:]:
                 HOOKS[word](self.model)
-        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+            self.model.parameters(), 1e-4, fused=workload.fused
+        )
         if name == "ZeRO":
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -197,6 +206,15 @@ class Contender:
         if self._clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
+
+    def warm_up(self) -> None:
+        """Step until DDP has rebuilt its buckets, or until our plan is final."""
+        for _ in range(2):
+            self.step()
+        while self.ours and not api.training_state(self.model).tuner.settled:
+            self.step()
+        self.step()
+        self.finish()
 
     def finish(self) -> None:
         if self.ours:
@@ -230,9 +248,7 @@ def step_times(
         return time.perf_counter()
 
     for each in contenders:
-        for _ in range(5 if each.ours else 2):  # To have a plan, or DDP's rebuilt buckets.
-            each.step()
-        each.finish()
+        each.warm_up()
     for number in range(rounds):
         for each in reversed(contenders) if number % 2 else contenders:
             dist.barrier()

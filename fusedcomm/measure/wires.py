@@ -1,4 +1,4 @@
-"""What the int8 wire and two levels gain on this link."""
+"""What the narrow wires and two levels gain on this link."""
 
 import functools
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from ..codecs import registry
 from ..codecs.cast import EXACT
-from ..codecs.int8.codec import INT8
 from ..collectives.blocking import all_reduce
 from ..planning.profile import Parameter
 from ..runtime.program_order import ProgramOrderQueue
@@ -18,23 +18,24 @@ from .together import slowest
 from .turns import in_turns, speedup
 
 
-def int8(
-    parameters: Sequence[Parameter], device: torch.device, rounds: int
+def gain_of(
+    wire: str, parameters: Sequence[Parameter], device: torch.device, rounds: int
 ) -> dict[str, float] | None:
     """An average of normal values in those sizes, beside the exact one. None if it serves none."""
+    codec = registry.named(wire)
     generator = torch.Generator().manual_seed(dist.get_rank())
     # A profile has no shapes. Each is taken for a matrix, so only small tensors travel exactly.
     tensors = [
         torch.randn(1, p.numel, generator=generator).to(device, getattr(torch, p.dtype))
         for p in parameters
-        if not INT8.refusal("avg", getattr(torch, p.dtype))
+        if not codec.refusal("avg", getattr(torch, p.dtype))
     ]
     if not tensors:
         return None
     exact = [tensor.clone() for tensor in tensors]
     calls = {
         "exact": functools.partial(all_reduce, exact, "avg"),
-        "int8": functools.partial(all_reduce, tensors, "avg", wire_dtype=torch.int8),
+        wire: functools.partial(all_reduce, tensors, "avg", wire_dtype=codec.wire_dtype),
     }
     for call in calls.values():
         call()
@@ -42,8 +43,8 @@ def int8(
     error = float(off / torch.stack([each.float().norm() for each in exact]).norm())
     results = in_turns(calls, device, rounds=rounds, warmup=0, before=dist.barrier)
     timings = slowest({name: result.wall for name, result in results.items()})
-    gain = speedup(timings["int8"], timings["exact"])
-    return {"seconds": timings["int8"].median, "gain": gain, "error": error}
+    gain = speedup(timings[wire], timings["exact"])
+    return {"seconds": timings[wire].median, "gain": gain, "error": error}
 
 
 def levels(

@@ -11,6 +11,7 @@ from math import log2, prod
 from typing import NamedTuple
 
 from . import architectures
+from .cost.rows import Vocabulary
 from .fields import amount, one_of, whole
 from .profile import Link, Parameter, Profile
 
@@ -19,6 +20,7 @@ DEFAULT_LATENCY = 25e-6
 DEFAULT_LAUNCH = 50e-6
 # A norm or a lookup is bound by memory: count it as this many multiply-adds per output.
 _PER_OUTPUT = 32
+_TABLES = "_embeddings", "embed_tokens", ".wte", ".wpe"
 
 
 def _resnet_positions(layer: str) -> int:
@@ -111,6 +113,16 @@ def builtin_profile(
     )
 
 
+def vocabulary(model: str) -> Vocabulary | None:
+    """The largest table of a built-in model, if it has any."""
+    shapes = MODELS[model].shapes()
+    tables = [name for name in shapes if name.removesuffix(".weight").endswith(_TABLES)]
+    name = max(tables, key=shapes.__getitem__, default=None)
+    return (
+        None if name is None else Vocabulary(name, shapes[name][0], bool(MODELS[model].tied_head))
+    )
+
+
 def _in_forward_order(
     shapes: architectures.Parameters, model: _Model
 ) -> list[tuple[str, list[str]]]:
@@ -124,5 +136,5 @@ def _in_forward_order(
 
 
 def _work(layer: str, weight: architectures.Shape) -> int:
-    lookup = layer.endswith(("_embeddings", "embed_tokens", ".wte", ".wpe"))
+    lookup = layer.endswith(_TABLES)
     return _PER_OUTPUT * weight[-1] if lookup or len(weight) == 1 else prod(weight)

@@ -14,33 +14,41 @@ Placements = tuple[str, ...]
 
 
 def resolve(shard: Mapping[str, str], names: Sequence[Sequence[str]]) -> list[str]:
-    """The placement of each parameter, which is given by all its names.
-
-    Keys name modules or parameters, and the longest dotted prefix of a name wins. "" is the
-    default, or else "none". A tied parameter follows those of its names that have a key.
-    """
+    """The placement of each parameter, which is given by all its names. See `by_longest_key`."""
     if not isinstance(shard, Mapping):
         raise wrong("shard", "a mapping from names to placements", shard)
-    known = {prefix for tied in names for name in tied for prefix in _prefixes(name)}
     for key, mode in shard.items():
-        if not isinstance(key, str):
-            raise wrong("shard", "the name of a module or a parameter as a key", key)
-        if key and key not in known:
-            raise PlanError(f"shard: no module or parameter is named {key!r}{nearest(key, known)}")
         checked(mode, f"shard[{key!r}]")
-    placements = []
+    return by_longest_key({"": "none", **shard}, names, "shard", "places")
+
+
+def by_longest_key(
+    rules: Mapping[str, str], names: Sequence[Sequence[str]], what: str, verb: str
+) -> list[str]:
+    """The rule for each parameter, which is given by all its names.
+
+    Keys name modules or parameters, and the longest dotted prefix of a name wins. "" is the
+    default. A tied parameter follows those of its names that have a key.
+    """
+    known = {prefix for tied in names for name in tied for prefix in _prefixes(name)}
+    for key in rules:
+        if not isinstance(key, str):
+            raise wrong(what, "the name of a module or a parameter as a key", key)
+        if key and key not in known:
+            raise PlanError(f"{what}: no module or parameter is named {key!r}{nearest(key, known)}")
+    chosen = []
     for tied in names:
-        found = (next((key for key in _prefixes(name) if key in shard), "") for name in tied)
+        found = (next((key for key in _prefixes(name) if key in rules), "") for name in tied)
         keys = [(key, name) for key, name in zip(found, tied) if key]
         for key, name in keys[1:]:
             first, first_name = keys[0]
-            if shard[key] != shard[first]:
+            if rules[key] != rules[first]:
                 raise PlanError(
-                    f"shard: {first_name!r} and {name!r} are one parameter, but {first!r} places "
-                    f"it as {shard[first]!r} and {key!r} as {shard[key]!r}"
+                    f"{what}: {first_name!r} and {name!r} are one parameter, but {first!r} {verb} "
+                    f"it as {rules[first]!r} and {key!r} as {rules[key]!r}"
                 )
-        placements.append(shard[keys[0][0]] if keys else shard.get("", "none"))
-    return placements
+        chosen.append(rules[keys[0][0] if keys else ""])
+    return chosen
 
 
 def spread(shard: object, parameters: Sequence[Parameter]) -> Placements:

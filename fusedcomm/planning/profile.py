@@ -1,6 +1,7 @@
 """What a training step costs: the parameters, when compute touches them, and the link."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -12,6 +13,8 @@ from .fields import PlanError, amount, items, one_of, record, whole, wrong
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 MAX_PARAMETERS = 100_000
+MOST_ROWS = 0.6  # A plan takes a table by rows up to this share of them.
+_HEAPS = 0.7  # Distinct ids grow as about this power of all ids, in text as under Zipf's law.
 
 
 def _assign(frozen: object, **values: object) -> None:
@@ -29,6 +32,7 @@ class Parameter:
 
     `rows` is for an embedding table: the share of its rows that the ranks look up in a step. Only
     those travel. If the table is `tied` to a head, the head's part travels too, early and in full.
+    `wire` names the codec of its gradient, where that is not the one of the whole profile.
     """
 
     name: str
@@ -42,6 +46,7 @@ class Parameter:
     released: float | None = None
     rows: float | None = None
     tied: bool = False
+    wire: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -54,6 +59,8 @@ class Parameter:
                     raise wrong(name, "true or false", getattr(self, name))
             if self.rows is not None and amount(self.rows, "rows") > 1:
                 raise wrong("rows", "a share of at most 1", self.rows)
+            if self.wire is not None:
+                one_of(self.wire, "wire", specs.SPECS)
             _assign(
                 self,
                 numel=whole(self.numel, "numel"),
@@ -72,7 +79,7 @@ class Parameter:
 
     def to_json(self) -> dict[str, Any]:
         """Without the fields of version 3 that it does not need."""
-        unused = [key for key in _OF_TABLES if getattr(self, key) is getattr(Parameter, key)]
+        unused = [key for key in _SINCE_3 if getattr(self, key) is getattr(Parameter, key)]
         return {key: value for key, value in vars(self).items() if key not in unused}
 
 
@@ -100,8 +107,9 @@ class Profile:
     """`parameters` are in forward order, and `optimizer_seconds` is an unsharded step.
 
     `links` hold at `world` ranks. `launch_seconds` is what each operation costs the training
-    thread. Floats wider than `wire_itemsize` are reduced at that width. `optimizer_copies` is the
-    size of the optimizer's state in copies of the weights, and only affects predicted memory.
+    thread. Floats wider than `wire_itemsize` are reduced at that width: 1 is int8 and 0.5 int4.
+    `optimizer_copies` is the size of the optimizer's state in copies of the weights, and only
+    affects predicted memory.
 
     `master_itemsize` is for `param_dtype`: the width at which narrower floats that are placed as
     "parameters" keep their shards and state. Narrower floats are reduced at any `wire_itemsize`.
@@ -119,7 +127,7 @@ class Profile:
     world: int
     links: dict[str, Link]
     launch_seconds: float = 0.0
-    wire_itemsize: int | None = None
+    wire_itemsize: float | None = None
     optimizer_copies: float = 2.0
     master_itemsize: int | None = None
     clips: bool = False
@@ -146,9 +154,10 @@ class Profile:
         )
         if not isinstance(self.clips, bool):
             raise wrong("clips", "true or false", self.clips)
-        for name in ("wire_itemsize", "master_itemsize"):
-            if getattr(self, name) is not None:
-                _assign(self, **{name: whole(getattr(self, name), name, 1)})
+        if self.wire_itemsize not in (None, specs.INT4.itemsize):
+            _assign(self, wire_itemsize=whole(self.wire_itemsize, "wire_itemsize", 1))
+        if self.master_itemsize is not None:
+            _assign(self, master_itemsize=whole(self.master_itemsize, "master_itemsize", 1))
 
     @property
     def compute_seconds(self) -> float:
@@ -163,21 +172,26 @@ class Profile:
         factor = (1 + (collective == "all_reduce")) / (1 + (name == "all_reduce"))
         return _scaled(self.links[name], factor, factor)
 
-    def reduced_itemsize(self, parameter: Parameter) -> int:
+    def reduced_itemsize(self, parameter: Parameter) -> float:
         """The width at which its gradient travels."""
-        if self.wire_itemsize is None or "float" not in parameter.dtype:
+        codec = self.codec_of(parameter)
+        if codec.width is None or "float" not in parameter.dtype:
             return parameter.itemsize
-        if self.codec.quantizes and not self.is_quantized(parameter):
+        if codec.quantizes and not self.is_quantized(parameter):
             return parameter.itemsize
-        return min(self.kept_itemsize(parameter), self.wire_itemsize)
+        return min(self.kept_itemsize(parameter), codec.width)
 
     @property
     def codec(self) -> specs.CodecSpec:
         return specs.of_itemsize(self.wire_itemsize)
 
+    def codec_of(self, parameter: Parameter) -> specs.CodecSpec:
+        return specs.SPECS[parameter.wire] if parameter.wire else self.codec
+
     def is_quantized(self, parameter: Parameter) -> bool:
         """Whether its gradient is. The few bytes of exact tensors are not told apart."""
-        return self.codec.quantizes and parameter.dtype in self.codec.dtypes
+        codec = self.codec_of(parameter)
+        return codec.quantizes and parameter.dtype in codec.dtypes
 
     def kept_itemsize(self, parameter: Parameter) -> int:
         """The width of its shard, if it is placed as "parameters"."""
@@ -196,7 +210,15 @@ class Profile:
         sent = (1 - 1 / world) / (1 - 1 / self.world)
         links = {name: _scaled(link, rounds, sent) for name, link in self.links.items()}
         per_byte = self.seconds_per_sent_byte * sent
-        return replace(self, world=world, links=links, seconds_per_sent_byte=per_byte)
+        return replace(self.with_ranks(world), links=links, seconds_per_sent_byte=per_byte)
+
+    def with_ranks(self, world: int) -> "Profile":
+        """With the same links, and with the rows that so many ranks would look up."""
+        growth = (world / self.world) ** _HEAPS
+        parameters = (
+            replace(p, rows=min(p.rows * growth, 1.0)) if p.rows else p for p in self.parameters
+        )
+        return replace(self, world=world, parameters=tuple(parameters))
 
     def at_speed(self, seconds: float) -> "Profile":
         """With forward and backward scaled alike to take `seconds` together."""
@@ -217,7 +239,8 @@ class Profile:
     def to_json(self) -> dict[str, Any]:
         """In the oldest version that can hold it."""
         plain = all(getattr(self, name) == getattr(Profile, name) for name in _SINCE_2)
-        version = 3 if need_version_3(self.parameters) else 1 if plain else 2
+        newest = need_version_3(self.parameters) or self.codec == specs.INT4
+        version = 3 if newest else 1 if plain else 2
         document = files.header("profile", version) | vars(self)
         for name in _SINCE_2 if plain else [each for each in _COSTS if not getattr(self, each)]:
             del document[name]
@@ -258,6 +281,8 @@ class Profile:
             lines.append(f"  {name:<14}  {link.latency * 1e6:.0f} us + {rate}/s")
         if self.wire_itemsize is not None:
             lines.append(f"  gradients travel as {wire_name(self.wire_itemsize)}")
+        for wire, count in Counter(p.wire for p in self.parameters if p.wire).items():
+            lines.append(f"  those of {count} parameter(s) travel as {wire}")
         if tables := [p for p in self.parameters if p.rows is not None]:
             share = sum((p.rows or 0) * p.nbytes for p in tables) / sum(p.nbytes for p in tables)
             lines.append(f"  {share:.1%} of the rows of {len(tables)} embedding table(s) travel")
@@ -276,7 +301,13 @@ def without_costs(profile: Profile) -> Profile:
 def as_for_peers(profile: Profile) -> Profile:
     """As DDP and FSDP2 would run it: every gradient travels in full, and as it is."""
     dense = (p if p.rows is None else replace(p, rows=None, tied=False) for p in profile.parameters)
-    return replace(profile, parameters=tuple(dense), wire_itemsize=None)
+    return on_wire(replace(profile, parameters=tuple(dense)), None)
+
+
+def on_wire(profile: Profile, itemsize: float | None) -> Profile:
+    """With one wire for all parameters."""
+    parameters = (replace(p, wire=None) if p.wire else p for p in profile.parameters)
+    return replace(profile, parameters=tuple(parameters), wire_itemsize=itemsize)
 
 
 def by_rows(parameters: Sequence[Parameter], placements: Sequence[str]) -> list[int]:
@@ -291,10 +322,10 @@ def by_rows(parameters: Sequence[Parameter], placements: Sequence[str]) -> list[
 
 
 def need_version_3(parameters: Sequence[Parameter]) -> bool:
-    return any(p.rows is not None or p.tied for p in parameters)
+    return any(p.rows is not None or p.tied or p.wire for p in parameters)
 
 
-def wire_name(itemsize: int) -> str:
+def wire_name(itemsize: float) -> str:
     codec = specs.of_itemsize(itemsize)
     return codec.name if codec.quantizes else f"{8 * itemsize}-bit floats"
 
@@ -305,7 +336,7 @@ _COSTS = (
     "seconds_per_coded_byte",
     "seconds_per_sent_byte",
 )
-_OF_TABLES = ("rows", "tied")
+_SINCE_3 = ("rows", "tied", "wire")
 _SINCE_2 = ("master_itemsize", "clips", "passes", *_COSTS)
 _AMOUNTS = (
     "forward_seconds",

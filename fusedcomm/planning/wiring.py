@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..codecs.specs import EXACT, SPECS
 from .fields import PlanError, items, one_of, record, whole, wrong
-from .operation import REDUCTIONS, Operation
+from .operation import REDUCTIONS, Operation, Part
 from .profile import MAX_PARAMETERS, Parameter
 
 
@@ -76,6 +76,17 @@ def by_parameter(
             if (earlier := found[index].setdefault(field, one_of(name, what, SPECS))) != name:
                 raise wrong(what, f"{earlier!r}, like the rest of {parameters[index].name!r}", name)
     return tuple(Codecs(**each) for each in found)
+
+
+def split_by_codec(operations: Sequence[Operation], codecs: Sequence[Codecs]) -> list[Operation]:
+    """In place of each operation, one for each of its codecs."""
+    split: list[Operation] = []
+    for kind, parts in operations:
+        groups: dict[str, list[Part]] = {}
+        for part in parts:
+            groups.setdefault(codecs[part.parameter].of(kind), []).append(part)
+        split += (Operation(kind, tuple(group)) for group in groups.values())
+    return split
 
 
 def contradiction(name: str, planned: str, asked: str) -> str:

@@ -123,7 +123,7 @@ class Scheduler:
             weights: Cut into one partition per weight, rather than by `partition_bytes`.
             immediate: Go whole as soon as every rank has submitted, past the queue and the credit.
             callback: See `Handle.add_done_callback`.
-            wire_dtype: torch.int8 sends a sum or an average in a byte for each element.
+            wire_dtype: torch.int8 or torch.int4 sends a sum or an average in that many bits.
         """
         options = name, priority, weights, immediate, callback
         return self._submit("all_reduce", tensors, None, op, None, *options, wire_dtype)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..codecs import registry
 from ..errors import InputError
 from ..optimizers import Optimizer
 from ..planning.placement import PLACEMENTS, mode_of, nearest
@@ -28,7 +27,7 @@ from ..units import parse_bytes, parse_timeout
 from . import checks, libraries, scopes
 from .autotune.profiling import Goal
 from .clipping import clip
-from .comm.wires import Wires
+from .comm.wires import WireDtype, Wires
 from .hooks import precision
 from .init.pretrained import Pretrained
 from .optim import rules
@@ -52,7 +51,7 @@ def parallelize(
     shard: str | Mapping[str, str] = "none",
     *,
     overlap_forward: bool = False,
-    wire_dtype: torch.dtype | None = None,
+    wire_dtype: WireDtype = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     timeout: float | str | timedelta | None = None,
     group: Group = None,
@@ -83,7 +82,8 @@ def parallelize(
             those by the name of a module or parameter, of which the longest wins; or "auto".
         overlap_forward: Let late transfers run on into the next forward pass.
         wire_dtype: Send gradients of wider floats as this, such as torch.bfloat16. torch.int8
-            sends a byte for each element, and leaves the average about 1% off.
+            sends a byte for each element, and leaves the average about 1% off; torch.int4 half a
+            byte, and 12%. A dict of these, or of None, is keyed as `shard` is.
         plan: A plan or its file, to replay instead of searching. One from `fc.plan_of` brings its
             `wire_dtype`, route and `shard_ranks` along.
         timeout: Seconds that any wait for other ranks may take. By default, the group's.
@@ -101,7 +101,7 @@ def parallelize(
         param_dtype: What weights that are placed as "parameters" travel and compute in. Their
             shards and optimizer state keep their dtype. Gradients travel in it or in `wire_dtype`.
         cast_forward_inputs: With `param_dtype`, cast each module's inputs to its weights' dtype.
-        error_feedback: With torch.int8, add what is rounded off to the next gradient.
+        error_feedback: With int8 or int4, add what is rounded off to the next gradient.
         ranks_per_node: How many consecutive ranks share a fast link. By default, as launched.
         shard_ranks: Shard within groups of this many ranks, and replicate across the groups.
         undoable: With overlap on gloo, copy what each step overwrites, so that a survivor can save.
@@ -115,11 +115,6 @@ def parallelize(
             given, ranks_per_node, shard_ranks, peers.world
         )
         shards = shard_ranks or peers.world
-        wires = Wires(registry.find(wire_dtype, casts=True), given, shards, shards < peers.world)
-        if error_feedback and not wires.main.spec.quantizes:
-            raise InputError(
-                f"error_feedback: expected wire_dtype=torch.int8 with it, got {wire_dtype!r}"
-            )
         if param_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise InputError(
                 f"param_dtype: expected bfloat16, float16 or float32, got {param_dtype!r}"
@@ -143,6 +138,12 @@ def parallelize(
         if isinstance(source, Pretrained):
             source.adapt(optimizers)
         params, is_local = collect(model, placements, stored or (auto and not given))
+        wires = Wires(wire_dtype, model, params, given, shards, shards < peers.world)
+        if error_feedback and wires.coarsest is None:
+            raise InputError(
+                "error_feedback: expected wire_dtype=torch.int8 or torch.int4 with it, "
+                f"got {wire_dtype!r}"
+            )
         allowed = checks.place_leanly(model, params, optimizers) if auto and not given else {}
         if param_dtype is not None:
             precision.narrow(params, param_dtype)

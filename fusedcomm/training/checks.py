@@ -167,7 +167,7 @@ def check_budget(
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
         in_rounds = partial_step.why_undivided(optimizer, optimizer.step) is None
         reserved += owners.extra_bytes(owned, world, in_rounds)
-    least = profiling.least_budget_unobserved(params, optimizers, world, goal, options.wires.main)
+    least = profiling.least_budget_unobserved(params, optimizers, world, goal, options.wires)
     least += reserved
     if goal.budget_bytes < least:
         raise InputError(
@@ -184,7 +184,7 @@ def describe_options(options: Options, shard: str) -> list[tuple[str, str]]:
         "shard": shard,
         "overlap_forward": goal.overlap_forward,
         "plan": goal.plan and goal.plan.fingerprint,
-        "wire_dtype": options.wires.main.wire_dtype,
+        "wire_dtype": options.wires,
         "memory_limit_bytes": goal.memory_limit_bytes,
         "budget_bytes": goal.budget_bytes,
         "broadcast_buffers": options.buffers.at_start,

@@ -15,7 +15,6 @@ from torch import nn
 
 from .._torch import no_torch_function
 from ..buffers.layout import storage_order
-from ..codecs import registry
 from ..codecs.feedback import Residuals
 from ..errors import InputError
 from ..optimizers import Optimizer, tensors_of
@@ -81,8 +80,8 @@ class TrainingState:
         join = JoinLog(queue, params)
         consistency = ConsistencyCheck(queue, join, self._settings, options.drift)
         residuals = None
-        if options.error_feedback:
-            residuals = Residuals(registry.quantizing(wires.main).resolution)
+        if options.error_feedback and wires.coarsest is not None:
+            residuals = Residuals(wires.coarsest.resolution)
         limit = MemoryLimit(goal.memory_limit_bytes, frugal=goal.budget_bytes is not None)
         self.schedule = StepSchedule(
             queue, params, wires, shards.deltas, residuals, limit, join, consistency
@@ -122,7 +121,7 @@ class TrainingState:
             self.casts = precision.Casts(self.model, params, cast_to)
             self.hooks.attach(self.is_local)
             self.hooks.check_scripted()
-        if self.options.wires.main.spec.quantizes:
+        if self.options.wires.coarsest is not None:
             self._unwrap += watch_loads(self.model, params, self._loaded)
         if self.options.goal.overlap_forward:
             self._unwrap.append(watch_state_dicts(self.model, params))

@@ -1,5 +1,6 @@
 import argparse
 import json
+import random
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -48,6 +49,26 @@ def test_the_example_says_what_it_predicts_and_assumes_without_importing_torch()
         assert words in printed
     assert "predictions, not measurements" in printed
     assert "10 Gbit/s (1.25 GB/s)" in printed
+
+
+def test_rows_and_int4_are_predicted_saved_and_scaled_with_the_ranks(run, tmp_path):
+    bert, path = (
+        "--model bert-base --ranks 8 --link 1gbit --compute-ms 100 --shard none",
+        tmp_path / "p",
+    )
+    dense = steps(run(f"{bert} --json"))
+    found = run(f"{bert} --tokens 512 --json --save-profile {path}")
+    assert steps(found)["DDP, default"] == dense["DDP, default"]
+    assert steps(found)["fusedcomm"] / dense["fusedcomm"] == pytest.approx(0.8, abs=0.02)
+    wires = {each["wire"]: each for each in json.loads(found)["wires"]}
+    assert wires["int4"]["step_seconds"] / wires["int8"]["step_seconds"] < 0.62
+    assert wires["int4"]["error"] == 0.12
+    profile = Profile.load(path)
+    drawn = random.Random(0).choices(range(30522), [1 / (1 + n) for n in range(30522)], k=8 * 512)
+    assert profile.parameters[0].rows == pytest.approx(len(set(drawn)) / 30522, rel=0.05)
+    assert 3 < profile.at_world(64).parameters[0].rows / profile.parameters[0].rows < 8
+    assert "wire_dtype=torch.int4" in run(f"--profile {path} --shard none --wire-dtype int4")
+    assert "has no embedding table" in run(f"{VGG} --tokens 512", 2)
 
 
 def test_it_says_when_we_would_not_help(run):

@@ -8,8 +8,8 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
-from tests.codecs.test_int8_collectives import INT8, error
-from tests.codecs.test_int8_training import FEEDBACK, Constant, _average, _gradient
+from tests.codecs.test_quantized_collectives import INT8, error
+from tests.codecs.test_quantized_training import FEEDBACK, Constant, _average, _gradient
 from tests.support import ranks
 from tests.training.harness import MODES, WHOLE, quick_plans
 

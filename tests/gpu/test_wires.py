@@ -1,10 +1,11 @@
-"""The int8 wire and the levels, on real GPUs."""
+"""The narrow wires and the levels, on real GPUs."""
 
 import pytest
 import torch
 
-from tests.codecs.test_int8_collectives import every_call, hook_beside_plain_ddp
-from tests.codecs.test_int8_training import FEEDBACK
+from tests.codecs.test_mixed_wires import each_on_its_wire
+from tests.codecs.test_quantized_collectives import INT4, INT8, every_call, hook_beside_plain_ddp
+from tests.codecs.test_quantized_training import FEEDBACK, INT4_FEEDBACK
 from tests.support.gpus import full_except, on_gpus, run_placed
 from tests.training import wires
 from tests.training.autotune.test_levels import CLIPPED, GROUPS, NODES
@@ -14,7 +15,8 @@ MODES = ["replicated, overlap", "optimizer, overlap", "parameters"]
 
 
 def _calls(rank, world, device):
-    every_call(rank, world, device=device)
+    for wire in (INT8, INT4):
+        every_call(rank, world, wire, device=device)
     hook_beside_plain_ddp(rank, world, device)
 
 
@@ -33,6 +35,15 @@ def test_training(loop):
     on_gpus("nccl", _training, loop, FEEDBACK, MODES)
 
 
+def _narrower(rank, world, device):
+    _training(rank, world, device, CLIPPED, INT4_FEEDBACK, MODES[1:2])
+    each_on_its_wire(rank, world, MODES[:1], device)
+
+
+def test_int4_and_a_wire_for_each_parameter():
+    on_gpus("nccl", _narrower)
+
+
 @pytest.mark.full
 def test_training_over_gloo():
     on_gpus("gloo on one GPU", _training, CLIPPED, FEEDBACK, MODES)
@@ -46,6 +57,7 @@ def _on_four(rank, world, device, cases):
 LEVELS = {
     "some": [({**NODES, **FEEDBACK}, MODES[:1]), (GROUPS, MODES[1:2])],
     "nodes": [(NODES, MODES), ({**NODES, **FEEDBACK}, MODES[1:])],
+    "int4": [({**NODES, **INT4_FEEDBACK}, MODES[:2]), ({**GROUPS, **INT4}, MODES[2:])],
     "groups": [(GROUPS, MODES[2:]), ({**GROUPS, **FEEDBACK}, MODES[1:])],
 }
 

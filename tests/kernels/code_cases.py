@@ -1,4 +1,4 @@
-"""The cases that every path of the int8 wire must pass, bit for bit. See `cases.py`."""
+"""The cases that every path of the int8 and int4 wires must pass, bit for bit. See `cases.py`."""
 
 import math
 
@@ -7,8 +7,8 @@ import torch
 
 from fusedcomm.buffers import layout
 from fusedcomm.codecs.images import QuantizedLayout
-from fusedcomm.codecs.int8.codec import INT8
-from fusedcomm.codecs.int8.quantizer import Quantizer
+from fusedcomm.codecs.integers.codec import INT4, INT8
+from fusedcomm.codecs.integers.quantizer import Quantizer
 from fusedcomm.kernels import reference
 from fusedcomm.kernels.codes import BLOCK, DTYPES, Row
 from tests.kernels.cases import F32, KINDS, Arena, assert_same, short, snapshot
@@ -25,11 +25,11 @@ def image_of(image, tensors):
 def assert_same_codes(row, actual, expected):
     for got, wanted in zip(actual.cpu(), expected):
         for parts in zip(row.parts(got), row.parts(wanted)):
-            assert_same(*parts, any_nan=parts[0].dtype == F32)
-        assert not got[row.steps_at + 4 * row.blocks :].any()
+            assert_same(*parts, any_nan=parts[0].is_floating_point())
+        assert not got[row.zeros_at :].any()
 
 
-def drawn(arena, shapes):
+def drawn(arena, shapes, codec):
     """An all-reduce's image or a reduce-scatter's, of whole tensors or of parts."""
     pick, rows = arena.random, arena.random.choice([1, 2, 3])
     shards = pick.choice([1, rows])
@@ -38,7 +38,7 @@ def drawn(arena, shapes):
         size = layout.shard_numel(math.prod(shape), shards)
         cuts = sorted(pick.sample(range(size + 1), 2))
         spans.append((index, *(cuts if pick.random() < 0.3 else (0, size))))
-    part = INT8.lay_out(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
+    part = codec.lay_out(spans, [pick.random() < 0.3 for _ in shapes], rows // shards)
     whole = layout.rank_major(part.layout, list(map(math.prod, shapes)), shards)
     return QuantizedLayout(whole, part.row, rows)
 
@@ -47,14 +47,15 @@ def buffer_for(arena, image):
     return arena.tensor((image.rows, image.row.nbytes), torch.uint8)
 
 
+@pytest.mark.parametrize("codec", [INT8, INT4], ids=["int8", "int4"])
 class CodeCases:
     @pytest.mark.parametrize("dtype", DTYPES, ids=short)
-    def test_random_layouts(self, device, seeds, dtype):
+    def test_random_layouts(self, codec, device, seeds, dtype):
         for seed in range(seeds):
             arena = Arena(device, seed)
             pick = arena.random
             shapes = [torch.Size(shape) for shape in pick.sample(SHAPES, 4)]
-            image, scale = drawn(arena, shapes), pick.choice([1.0, 1 / 3])
+            image, scale = drawn(arena, shapes, codec), pick.choice([1.0, 1 / 3])
             coder, buffer = Quantizer(image, shapes, dtype, device), buffer_for(arena, image)
             sources, targets = (
                 [
@@ -80,11 +81,11 @@ class CodeCases:
                     assert_same(got, right, any_nan=True)
             arena.assert_guards_intact()
 
-    def test_residuals_are_added_and_take_what_is_lost(self, device, seeds):
+    def test_residuals_are_added_and_take_what_is_lost(self, codec, device, seeds):
         for seed in range(seeds):
             arena = Arena(device, seed)
             shapes = [torch.Size(shape) for shape in SHAPES[:4]]
-            image = drawn(arena, shapes)
+            image = drawn(arena, shapes, codec)
             kinds = arena.random.choices(("contiguous", "contiguous", "transposed"), k=4)
             tensors = [arena.tensor(s, F32, k, ordinary=True) for s, k in zip(shapes, kinds)]
             kept = [arena.tensor((shape.numel(),), F32, ordinary=True) for shape in shapes]
@@ -105,24 +106,24 @@ class CodeCases:
             arena.assert_guards_intact()
 
     @pytest.mark.parametrize(("rows", "row"), [(2, Row(19, 64)), (3, Row(0, 4128)), (5, Row(1, 0))])
-    def test_rows_are_added_and_coded_again(self, device, rows, row):
-        arena = Arena(device)
+    def test_rows_are_added_and_coded_again(self, codec, device, rows, row):
+        arena, row = Arena(device), row._replace(bits=codec.bits)
         image = torch.randn(rows, row.numel, generator=arena.generator)
         if row.blocks > 3:
             image[0, 5], image[1, BLOCK], image[:, 2 * BLOCK : 3 * BLOCK] = math.nan, -math.inf, 0
         received = reference.encode(row, image)
         total, expected = reference.recode(row, received)
         sums, errors = arena.tensor((row.numel,), F32), arena.tensor((row.coded,), F32)
-        INT8.recode(row, received.to(device), sums=sums)
+        codec.recode(row, received.to(device), sums=sums)
         assert_same(sums, total[0], any_nan=True)
         own = torch.zeros(row.nbytes, dtype=torch.uint8, device=device)
-        INT8.recode(row, received.to(device), own, sums, errors)
+        codec.recode(row, received.to(device), own, sums, errors)
         assert_same_codes(row, own[None], expected)
         assert_same(sums, reference.decode(row, expected)[0], any_nan=True)
         assert_same(errors, reference.lost(row, total)[0, : row.coded])
         arena.assert_guards_intact()
 
-    def test_special_values_spoil_only_their_block(self, device):
+    def test_special_values_spoil_only_their_group(self, codec, device):
         largest = torch.finfo(F32).max
         values = torch.randn(8, BLOCK, generator=torch.Generator().manual_seed(0))
         values[0, 3], values[1, 4], values[1, 5] = math.nan, math.inf, -math.inf
@@ -132,13 +133,14 @@ class CodeCases:
         values[6, :2] = torch.tensor([largest, -largest])
         values[7] *= 1e-29
         tensor = values.to(device, copy=True)
-        image = INT8.lay_out([(0, 0, values.numel())], [False], 1)
+        image = codec.lay_out([(0, 0, values.numel())], [False], 1)
         coder, buffer = Quantizer(image, [values.shape], F32, device), image.empty(device)
         coder.encode([tensor], buffer)
         coder.decode([tensor], buffer)
         back = tensor.cpu()
-        assert back[0].isnan().all()
+        group = image.row.group
+        assert back[0, :group].isnan().all() and back[:2, group:].isfinite().all()
         assert back[1, 4:6].tolist() == [math.inf, -math.inf]
         assert not back[2:][values[2:] == 0].any()
         error = (back[2:].double() - values[2:]).abs().amax(1)
-        assert (error <= values[2:].abs().amax(1) / 253).all()
+        assert (error <= values[2:].abs().amax(1) / {8: 253, 4: 7.5}[codec.bits]).all()

@@ -82,7 +82,7 @@ def interpreted():
 
 @contextlib.contextmanager
 def codes_interpreted():
-    """The same for the int8 wire. Yields its two kernels."""
+    """The same for the int8 and int4 wires. Yields their two kernels."""
     kernels = {name: Interpreted(getattr(quantize, name)) for name in ("code", "recode")}
     with interpreted(), mock.patch.multiple(quantize, **kernels):
         yield SimpleNamespace(**kernels)

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from fusedcomm.buffers import copier, flatten, path
-from fusedcomm.codecs.int8 import codec
+from fusedcomm.codecs.integers import codec
 from fusedcomm.kernels import gpu, launch, launch_codes, quantize
 
 TARGETS = {

@@ -27,7 +27,7 @@ from tests.support.delays import delayed
 from tests.training.harness import assert_same, outcome
 from tests.training.loops import Lamb, Lion
 
-WIDTH, STEPS = 6, 9
+WIDTH, STEPS, ROWS = 6, 9, 6000
 PLACEMENTS = ("none", "optimizer", "parameters")
 OPTIMIZERS = {
     "sgd": lambda ps: optim.SGD(ps, 0.05),
@@ -101,6 +101,7 @@ class Case(NamedTuple):
     saving: str | None = None  # "checkpoint", "background", "state dict", "weights", or a moment.
     saved_at: int = 0
     rolled_back_at: int = 0
+    table: str | None = None  # An embedding: "plain", "tied" to a head, "indexed" or "sparse".
 
 
 def draw(seed):
@@ -135,6 +136,12 @@ def draw(seed):
         at = dice.randrange(STEPS - 2)
         back = dice.randrange(at + 1, STEPS)
         case = case._replace(saving=saving, saved_at=at, rolled_back_at=back)
+    if (dice := random.Random(f"tables {seed}")).random() < 0.3 and not narrow:
+        # Torch neither clips a sparse gradient, nor steps one with most optimizers.
+        sparse = case.optimizers == ["sgd"] and not case.clip
+        case = case._replace(
+            table=dice.choice(["plain", "tied", "indexed", *["sparse"] * sparse * 3])
+        )
     return case
 
 
@@ -195,9 +202,18 @@ class Model(nn.Module):
         self.wide = WIDE() if "error_feedback" in case.options else None
         if case.tied:
             self.head.weight = self.first.weight
+        if case.table:
+            self.table = nn.Embedding(ROWS, WIDTH, padding_idx=0, sparse=case.table == "sparse")
+        if case.table == "tied":
+            self.scores = nn.Linear(WIDTH, ROWS, bias=False)
+            self.scores.weight = self.table.weight
 
     def forward(self, x, step, with_head=True):
-        x = self.first(x)
+        ids, x = (x[:, 0] * 20).long().clamp(0, ROWS - 1), self.first(x)
+        if self.case.table:
+            x = x + self.table(ids).tanh()
+        if self.case.table == "indexed" and step in (2, 7):
+            x = x + self.table.weight[-1 - self.rank].tanh()
         if self.wide is not None:
             x = x + self.wide(x)
         for expert in [*self.experts.values()][: (step + self.rank) % 3]:
@@ -210,6 +226,8 @@ class Model(nn.Module):
                     x = x + self.blocks[at](x).tanh()
             elif way == "plain" or step % 3 == 2:
                 x = x + self.blocks[at](x).tanh()
+        if self.case.table == "tied":
+            x = x + self.scores(x.tanh()).tanh()[:, :60].unflatten(1, (WIDTH, -1)).mean(2)
         return self.head(x) if with_head else x
 
 

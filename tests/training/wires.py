@@ -1,4 +1,4 @@
-"""Loops for the int8 wire and for levels, which the CPU and a GPU share."""
+"""Loops for the narrow wires and for levels, which the CPU and a GPU share."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fusedcomm.training.autotune import nodes
-from tests.codecs.test_int8_collectives import assert_same_on_all
+from tests.codecs.test_quantized_collectives import assert_same_on_all
 from tests.training.harness import MODES, assert_same, outcome
 
 STEPS = 8
@@ -90,7 +90,8 @@ def in_two_levels():
 
 
 def compare(rank, world, loop, options, modes=MODES, simulate=False, seed=None, device="cpu"):
-    """DDP's result; on the int8 wire, to 2% of each weight's way and the same on all ranks."""
+    """DDP's result, the same on all ranks; to 2% of each weight's way on int8, and 20% on int4."""
+    most = 0.2 if options.get("wire_dtype") == torch.int4 else 0.02
     expected, _ = outcome(LOOPS[loop], rank, world, None, device=device)
     torch.manual_seed(0)
     start = Wide().state_dict()
@@ -103,9 +104,9 @@ def compare(rank, world, loop, options, modes=MODES, simulate=False, seed=None, 
         if "wire_dtype" not in options:
             assert_same(actual, expected)
             continue
-        torch.testing.assert_close(actual["seen"], expected["seen"], rtol=0.01, atol=0)
+        torch.testing.assert_close(actual["seen"], expected["seen"], rtol=most / 2, atol=0)
         for name, weight in expected["weights"].items():
             weight = weight.cpu()
             off, way = (actual["weights"][name] - weight).norm(), (weight - start[name]).norm()
-            assert off <= 0.02 * way, (mode, name, off / way)
-            assert off > 1e-4 * way or name != "middle.weight", "the wire was not int8"
+            assert off <= most * way, (mode, name, off / way)
+            assert off > most / 200 * way or name != "middle.weight", "the wire was exact"

@@ -190,7 +190,7 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
     report = Report("bench fusion", {"model": label, "tensors": len(gradients)}, rows)
     report.settings |= {"rounds": rounds, "quick": options.quick}
     report.summary = {"fit": None, "advice": {}, "ddp_step": None, "plan_command": None}
-    report.summary |= {"int8": None, "levels": None}
+    report.summary |= dict.fromkeys([*fusion_view.WIRES, "levels"])
     report.faults = [_fault(each) for each in link + model if each.wrong]
     if total < (whole := sum(p.nbytes for p in profile.parameters if p.trainable)):
         part = f"{format_bytes(total)} of the model's {format_bytes(whole)}"
@@ -203,7 +203,8 @@ def measure(options: Options, device: "torch.device", progress: Progress) -> Rep
         report.notes.append(f"{cause}, so there is no fit and no recommendation.")
     else:
         progress.stage("trying wires and levels")(0)
-        report.summary["int8"] = wires.int8(gradients, device, rounds)
+        for wire in fusion_view.WIRES:
+            report.summary[wire] = wires.gain_of(wire, gradients, device, rounds)
         report.summary["levels"] = wires.levels(device, options.node_ranks, report.notes)
         enough = rounds >= advice.LEAST_ROUNDS
         report.notes += [] if enough else [f"A recommendation needs {advice.LEAST_ROUNDS} rounds."]

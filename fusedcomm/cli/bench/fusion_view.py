@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = ["size\nB", "count\nelements", "type\n", "time\nus", "spread\n", "algbw\nGB/s"]
 _COLUMNS += ["busbw\nGB/s", "wrong\n"]
+WIRES = ("int8", "int4")
 _CALLS = {
     "bucket_bytes": ("fc.all_reduce", "bucket_bytes"),
     "fusion_bytes": ("fc.Scheduler", "fusion_bytes"),
@@ -60,12 +61,13 @@ def show(report: Report, screen: Screen) -> None:
         own = "" if step and step["compute"] != "assumed" else ", with your own --compute-ms"
         screen.line(f"To predict training steps on this link{own}:")
         screen.line(f"  {command}")
-    if summary["int8"] or summary["levels"]:
+    narrow = {wire: summary[wire] for wire in WIRES if summary[wire]}
+    if narrow or summary["levels"]:
         screen.heading("Fewer bytes")
-    if int8 := summary["int8"]:
+    for wire, found in narrow.items():
         screen.line(
-            f"With wire_dtype=torch.int8, fc.all_reduce is {int8['gain']:.2f}x as fast, and "
-            f"{int8['error']:.1%} off."
+            f"With wire_dtype=torch.{wire}, fc.all_reduce is {found['gain']:.2f}x as fast, and "
+            f"{found['error']:.1%} off."
         )
     if rates := summary["levels"]:
         screen.line(

@@ -26,7 +26,7 @@ _MODES = {
     "optimizer": ("ZeRO", "fc optimizer", "fc optimizer overlap"),
     "parameters": ("FSDP2", "fc parameters"),
 }
-_WIRES = {"bfloat16": "bf16", "int8": "int8"}
+_WIRES = {"bfloat16": "bf16", "int8": "int8", "int4": "int4"}
 _LABELS = {
     "compute": "no communication",
     "DDP 25 MB": "DDP, gradient_as_bucket_view",

@@ -17,12 +17,14 @@ from ...planning.builtin import (
     MODELS,
     builtin_profile,
     network,
+    vocabulary,
 )
+from ...planning.cost.rows import Vocabulary, with_lookups
 from ...planning.cost.wires import Nodes, routed
 from ...planning.fields import printable
 from ...planning.placement import Shard, checked, resolve, spread
 from ...planning.plan import Plan
-from ...planning.profile import Profile, without_costs
+from ...planning.profile import Profile, on_wire, without_costs
 from ...planning.search import search
 from .. import arguments, charts
 from . import choices, forecast, forecast_view, lanes, verdict
@@ -59,6 +61,8 @@ def register(commands: arguments.Commands) -> None:
         text = f"{what}; default: {default * 1e6:g}us"
         add(flag, type=arguments.duration, metavar="TIME", help=text)
     add("--dtype", choices=ITEMSIZES, help="of a built-in model; default: float32")
+    text = "that each rank looks up in a step; only the embedding's rows for those travel"
+    add("--tokens", type=arguments.positive, metavar="N", help=text)
     add("--clip", action="store_true", help="the loop clips its gradients by their norm")
     add("--accumulate", type=arguments.positive, metavar="N", help="passes in a step; default: 1")
 
@@ -85,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
     passes = options.accumulate or profile.passes
     profile = replace(profile, clips=options.clip or profile.clips, passes=passes)
     if options.wire_dtype:
-        profile = replace(profile, wire_itemsize=_WIRES[options.wire_dtype])
+        profile = on_wire(profile, _WIRES[options.wire_dtype])
     nodes = _nodes(options, profile.world, assumptions)
     plain, profile = profile, _best_route(profile, nodes, assumptions)
     given = None if options.plan is None else Plan.load(options.plan)
@@ -141,8 +145,11 @@ def _keywords(options: argparse.Namespace, profile: Profile) -> dict[str, str]:
     """Those of fc.parallelize that hold in any mode, as source text."""
     wires = {size: name for name, size in reversed(_WIRES.items())}
     wire = options.wire_dtype or wires.get(profile.wire_itemsize or 0)
+    rules = {"": wire} | {p.name: p.wire for p in profile.parameters if p.wire}
+    dtypes = {key: f"torch.{own}" if own in _WIRES else None for key, own in rules.items()}
+    keyed = ", ".join(f"{key!r}: {dtype}" for key, dtype in dtypes.items())
     values = {
-        "wire_dtype": wire and f"torch.{wire}",
+        "wire_dtype": dtypes[""] if len(dtypes) == 1 else f"{{{keyed}}}",
         "memory_limit_bytes": options.memory_limit,
         "budget_bytes": options.budget,
         "ranks_per_node": options.node_ranks,
@@ -244,7 +251,9 @@ def _of_a_model(options: argparse.Namespace) -> tuple[Profile, list[str]]:
         dtype=options.dtype or "float32",
     )
     shared = "Compute is shared among layers by multiply-adds; backward takes twice forward's time."
-    return profile, [_describe_link(options), shared]
+    return _looked_up(
+        profile, [_describe_link(options), shared], vocabulary(options.model), options
+    )
 
 
 def _run_here(options: argparse.Namespace) -> tuple[Profile, list[str]]:
@@ -268,12 +277,29 @@ def _run_here(options: argparse.Namespace) -> tuple[Profile, list[str]]:
     if options.compute_ms is not None:  # For another machine, whose costs are not known.
         profile = replace(without_costs(profile), optimizer_seconds=0.0)
     profile, assumptions = _overridden(replace(profile, launch_seconds=DEFAULT_LAUNCH), options)
-    return profile, [how, *assumptions]
+    return _looked_up(profile, [how, *assumptions], models.vocabulary(model), options)
+
+
+def _looked_up(
+    profile: Profile, assumptions: list[str], table: Vocabulary | None, options: argparse.Namespace
+) -> tuple[Profile, list[str]]:
+    if table is None:
+        if options.tokens:
+            raise InputError(f"--tokens: {options.model} has no embedding table")
+        return profile, assumptions
+    if options.tokens is None:
+        return profile, [*assumptions, "The embedding travels whole. --tokens counts its rows."]
+    profile = with_lookups(profile, table, options.tokens)
+    share = next(p.rows for p in profile.parameters if p.name == table.name)
+    sent = "it travels whole" if share is None else f"{share:.1%} of its rows travel"
+    return profile, [*assumptions, f"The embedding's ids follow Zipf's law, so {sent}."]
 
 
 def _recorded(options: argparse.Namespace) -> tuple[Profile, list[str]]:
     if options.dtype:
         raise InputError("--dtype applies to --model: a profile has its parameters' dtypes")
+    if options.tokens:
+        raise InputError("--tokens applies to --model: a profile has the rows that were looked up")
     return _overridden(Profile.load(options.profile), options)
 
 
@@ -282,7 +308,7 @@ def _overridden(profile: Profile, options: argparse.Namespace) -> tuple[Profile,
     assumptions = [f"The link is the profile's, at {profile.world} ranks."]
     if options.link is not None:
         links = network(world, options.link, _latency(options))
-        profile = replace(profile, world=world, links=links)
+        profile = replace(profile.with_ranks(world), links=links)
         assumptions = [_describe_link(options)]
     elif options.latency is not None:
         raise InputError("--latency needs --link")

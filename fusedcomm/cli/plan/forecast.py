@@ -133,5 +133,5 @@ def _assumptions(profile: Profile) -> list[str]:
         lines.append(f"A step has {profile.passes} passes, and only the last sends gradients.")
     if profile.wire_itemsize is not None:
         bits = 8 * profile.wire_itemsize
-        lines.append(f"fusedcomm sends gradients in at most {bits} bits; DDP does not cast them.")
+        lines.append(f"fusedcomm sends gradients in at most {bits:g} bits; DDP does not cast them.")
     return lines

@@ -44,7 +44,7 @@ def show(forecast: Forecast, verdict: Verdict, plan: Plan | None, written: Seque
         console.print("\nOn each wire, against the best DDP:", style="bold")
         best = forecast.ddp[-1].prediction.step_seconds
         console.print(*describe(forecast.choices, best), sep="\n", soft_wrap=True)
-        console.print("  A narrower wire changes the numbers.")
+        console.print("  A narrower wire changes the numbers: compare the loss with an exact run.")
     if forecast.chosen or forecast.shard == "mixed":
         console.print(
             f"\n{'Chosen placements' if forecast.chosen else 'Placements'}, in forward order:",

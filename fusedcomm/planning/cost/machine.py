@@ -66,6 +66,7 @@ class Machine:
         self.unsent = (profile.passes - 1) * (profile.forward_seconds + profile.backward_seconds)
         self.links = {kind: profile.link(name) for kind, name in COLLECTIVE.items()}
         self.reduced = [profile.reduced_itemsize(p) for p in parameters]
+        self._mixed = any(p.wire for p in parameters)
         self.shares: dict[int, float] = {}
         """For a table that travels by rows, what its reduction sends, in dense ones."""
         for index in by_rows(parameters, self.placements):
@@ -174,6 +175,8 @@ class Machine:
                 numel = round(sum([(stop - at) * self.shares.get(i, 1) for i, at, stop in parts]))
             width = self.reduced[index] if kind in REDUCTIONS else self.width(kind, index)
             nbytes = round(numel * width)
+            if self._mixed:
+                nbytes = round(sum([(stop - at) * self.width(kind, i) for i, at, stop in parts]))
             launches.order.append(number)
             launches.at.append(first)
             launches.due.append(last)
@@ -192,7 +195,7 @@ class Machine:
         profile, parameter = self.profile, self.parameters[index]
         if not self._costly:
             return self._free
-        coded = nbytes == numel and profile.is_quantized(parameter)
+        coded = nbytes < numel * parameter.itemsize and profile.is_quantized(parameter)
         per_byte = profile.seconds_per_coded_byte / 2 if coded else profile.seconds_per_copied_byte
         copy = numel * parameter.itemsize * per_byte
         sending = nbytes * profile.seconds_per_sent_byte

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ...codecs.base import Codec
 from ...optimizers import state_of
 from ...planning.plan import Plan
 from ...planning.profile import Link, Parameter, Profile
 from ...planning.search import least_budget, search
 from ...runtime.probe import Speed
 from ...transport.collective import Kind
+from ..comm.wires import Wires
 from ..optim.record import record_of
 from ..params.param import Param
 from ..schedule.access_log import Usage
@@ -115,11 +115,11 @@ def make_profile(
     params: list[Param],
     optimizers: list[torch.optim.Optimizer],
     world: int,
-    codec: Codec,
+    wires: Wires,
 ) -> Profile:
     trained = [param for param in params if param.trainable]
     stepped = sum(param.nbytes / (1 if param.shard is None else world) for param in trained)
-    return Profile(
+    profile = Profile(
         times.parameters,
         times.forward,
         times.backward,
@@ -127,11 +127,11 @@ def make_profile(
         world,
         {kind: Link(speed.latency, speed.bytes_per_second) for kind, speed in speeds.items()},
         launch_seconds=max(speed.host_seconds for speed in speeds.values()),
-        wire_itemsize=codec.spec.itemsize,
         optimizer_copies=max((_state_copies(each, params) for each in optimizers), default=2.0),
         other_seconds=times.other,
         master_itemsize=max((p.master_dtype.itemsize for p in params if p.narrowed), default=None),
     )
+    return wires.described(profile)
 
 
 def least_budget_unobserved(
@@ -139,7 +139,7 @@ def least_budget_unobserved(
     optimizers: list[torch.optim.Optimizer],
     world: int,
     goal: Goal,
-    codec: Codec,
+    wires: Wires,
 ) -> int:
     """Before any step: each module is taken to be a layer, and to be used in its turn."""
     last = params[-1].module + 1.0
@@ -151,7 +151,7 @@ def least_budget_unobserved(
         for p in params
     )  # fmt: skip
     times, speeds = Times(parameters, last, last, 0.0), {"all_reduce": Speed(0.0, 1e9, 0.0)}
-    profile = make_profile(times, speeds, params, optimizers, world, codec)
+    profile = make_profile(times, speeds, params, optimizers, world, wires)
     return least_budget(profile, goal.allowed, overlap_forward=goal.overlap_forward)
 
 

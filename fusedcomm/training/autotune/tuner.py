@@ -91,6 +91,11 @@ class Tuner:
         """Whether the plan that is followed was made for overlap, if that is permitted."""
         return self._rival is None
 
+    @property
+    def settled(self) -> bool:
+        """Whether there is a plan, and no other is being tried."""
+        return self.plan is not None and self._contest is None
+
     def contest(self) -> bool:
         """Call it after each backward under a plan. Returns whether to `follow` another."""
         if (contest := self._contest) is None:
@@ -195,7 +200,7 @@ class Tuner:
             seen, tables | {p.name: (0.0, False) for p in params if p.sparse}
         )
         shards = session.routes.sharded.shards
-        profile = profiling.make_profile(seen, speeds, params, self._optimizers, shards, wires.main)
+        profile = profiling.make_profile(seen, speeds, params, self._optimizers, shards, wires)
         profile = replace(profile, clips=clips, passes=self._usage.passes)
         # Steps under a plan have the costs in their times already.
         if timed and device.type == "cpu" and not self._under_plan:

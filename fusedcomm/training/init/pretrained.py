@@ -19,7 +19,7 @@ from ... import _torch
 from ...errors import InputError
 from ...hf import adapters, conversion, models
 from ...hf.conversion import Recipe
-from ...names import named_tensors, plain
+from ...names import base_name, named_tensors, plain
 from ...optimizers import Optimizer
 from .files import Stored, listed, read_headers
 from .initializers import without_files
@@ -62,7 +62,7 @@ class Pretrained:
         self._own = own = named_tensors(self._model)
         self._names = {name: [name] for name in own}  # With PEFT, a file's name may be of several.
         for name in own:
-            if (before := adapters.base_name(name)) != name:
+            if (before := base_name(name)) != name:
                 self._names.setdefault(before, []).append(name)
         self._match = match = max(self._matches(), key=self._count_found)
         self.sources: dict[str, Source] = {}
@@ -103,13 +103,13 @@ class Pretrained:
         if not models.is_model(module):
             return
         models.load_generation_config(module, self.path if self.path.is_dir() else self.path.parent)
-        inside = {adapters.base_name(name).removeprefix(prefix): name for name in self.sources}
+        inside = {base_name(name).removeprefix(prefix): name for name in self.sources}
         for name in models.kept_in_float32(module, inside):
             if (tensor := self._own[inside[name]]).is_floating_point():
                 tensor.data = tensor.data.float()
         for name in self._apart:
             _untie(self._model, name, optimizers)
-            models.forget_tie(module, adapters.base_name(name).removeprefix(prefix))
+            models.forget_tie(module, base_name(name).removeprefix(prefix))
         self._apart = {}
 
     def _matches(self) -> list[_Match]:
@@ -185,7 +185,7 @@ class Pretrained:
         copies = {prefix + name for name in models.tied_copies(module)}
         first: dict[int, str] = {}
         apart = {}
-        for name in sorted(self.sources, key=lambda each: adapters.base_name(each) in copies):
+        for name in sorted(self.sources, key=lambda each: base_name(each) in copies):
             kept = first.setdefault(id(tensor := self._own[name]), name)
             if not _are_equal(self.sources[kept], self.sources[name], tensor.numel()):
                 apart[name] = kept

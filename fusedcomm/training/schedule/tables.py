@@ -22,14 +22,13 @@ import torch
 
 from ... import _torch
 from ...planning.plan import Plan
-from ...planning.profile import by_rows
+from ...planning.profile import MOST_ROWS, by_rows
 from ..comm.tables import RowReduce, TiedReduce, Union
 from ..params.param import Param
 from .launcher import Launcher
 
 Tensor = torch.Tensor
 _SMALLEST_BYTES, _SMALLEST_ROW_BYTES = 128 << 10, 16  # Below, a union costs more than it saves.
-_MOST_ROWS = 0.6  # A plan takes a table by rows up to this share of them.
 _MISSES = 8  # After so many dense steps in a row, the plan is outdated.
 
 
@@ -163,7 +162,7 @@ class Tables:
             seen = sum(map(Counter, kinds), Counter[str]())
             share = union.rows[table.param].number / table.param.shape[0]
             rare = max(each.get("dense", 0) for each in kinds) <= 1 and seen.total() > seen["dense"]
-            if rare and share <= _MOST_ROWS and (self._splits_heads or not seen["tied"]):
+            if rare and share <= MOST_ROWS and (self._splits_heads or not seen["tied"]):
                 found[table.param.name] = share, bool(seen["tied"])
             table.end_observing()
         return found

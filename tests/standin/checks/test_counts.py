@@ -5,7 +5,7 @@ import standin
 import torch
 
 import fusedcomm as fc
-from tests.codecs.test_int8_training import FEEDBACK
+from tests.codecs.test_quantized_training import FEEDBACK
 from tests.support import ranks
 from tests.support.gpus import on_gpus
 from tests.support.stress import stress

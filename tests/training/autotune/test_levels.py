@@ -12,8 +12,8 @@ import fusedcomm as fc
 from fusedcomm.runtime import probe
 from fusedcomm.training.api import training_state
 from fusedcomm.transport.routes import TwoLevels
-from tests.codecs import test_int8_training
-from tests.codecs.test_int8_training import FEEDBACK
+from tests.codecs import test_quantized_training
+from tests.codecs.test_quantized_training import FEEDBACK
 from tests.support import ranks
 from tests.training import wires
 from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
@@ -41,9 +41,9 @@ def test_same_result_as_ddp(world, loop, options, modes, simulate, seed):
 
 
 def _feedback_and_join(rank, world, options):
-    test_int8_training.feedback_beside_none(rank, world, **options)
-    test_int8_training.joined(rank, world, **options)
-    test_int8_training.skip_while_joined(rank, world, **options)
+    test_quantized_training.feedback_beside_none(rank, world, **options)
+    test_quantized_training.joined(rank, world, **options)
+    test_quantized_training.skip_while_joined(rank, world, **options)
 
 
 @pytest.mark.parametrize("options", [NODES, GROUPS], ids=str)
@@ -125,13 +125,13 @@ def _finding(rank, world):
         with mock.patch.dict(os.environ), mock.patch("socket.gethostname", lambda: str(rank % 2)):
             os.environ.pop("LOCAL_RANK", None)
             assert _route().inner.ranks == ((0, 2), (1, 3))[rank % 2]
-            test_int8_training.joined(rank, world)
+            test_quantized_training.joined(rank, world)
     with speeds(1.02e6):
         assert _route(**NODES).inner is None
 
     logger = logging.getLogger("fusedcomm")
     with mock.patch.object(probe, "_MOST_CPU_BYTES", 0), mock.patch.object(logger, "info") as said:
-        _route(**NODES, **test_int8_training.INT8)
+        _route(**NODES, **test_quantized_training.INT8)
     assert any("within a node" in call.args[0] for call in said.call_args_list)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import fusedcomm as fc
-from tests.codecs.test_int8_collectives import assert_same_on_all
+from tests.codecs.test_quantized_collectives import assert_same_on_all
 from tests.support import ranks
 from tests.training.harness import MODES, Run, quick_plans
 

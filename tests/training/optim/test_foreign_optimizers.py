@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import fusedcomm as fc
-from tests.codecs.test_int8_collectives import assert_same_on_all
+from tests.codecs.test_quantized_collectives import assert_same_on_all
 from tests.support import ranks
 from tests.training.harness import MODES, Run, assert_same, outcome, quick_plans
 

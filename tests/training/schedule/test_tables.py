@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
 from tests.support import ranks
-from tests.training.harness import MODES, assert_same, outcome
+from tests.support.gpus import full_except
+from tests.training.harness import MODES, WHOLE, assert_same, outcome
 
 ROWS, WIDTH, STEPS, ODD = 3001, 24, 10, (6, 8)
 
@@ -120,10 +121,9 @@ def check(rank, world, tied, modes, simulate=False, device="cpu", variants=VARIA
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_weights_are_those_of_ddp(tied):
-    ranks.run(
-        2, check, tied, ["replicated", "replicated, overlap", "optimizer, overlap"][: 3 - tied]
-    )
+@pytest.mark.parametrize("mode", full_except(["replicated, overlap"], WHOLE))
+def test_the_weights_are_those_of_ddp(tied, mode):
+    ranks.run(2, check, tied, [mode])
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -132,17 +132,19 @@ def test_on_three_ranks_and_simulated_streams(tied):
 
 
 def _wires_plans_and_join(rank, world):
+    widths = {torch.bfloat16: 2, torch.int8: 1, torch.int4: 0.6}
     for tied in (False, True):
         clipped = functools.partial(loop, tied=tied, clip=True)
         expected = outcome(clipped, rank, world, None)[0]
         for more in (
             {"wire_dtype": torch.bfloat16},
             {"wire_dtype": torch.int8, "error_feedback": not tied},
+            {"wire_dtype": torch.int4},
         ):
             sent, options = [], {"overlap_forward": True, **more}
             result = outcome(functools.partial(clipped, sent=sent), rank, world, options)[0]
-            assert_same(result, expected, 2e-2)
-            assert sent[-1] < (tied + 0.3) * ROWS * WIDTH * more["wire_dtype"].itemsize
+            assert_same(result, expected, 5e-2 if more["wire_dtype"] == torch.int4 else 2e-2)
+            assert sent[-1] < (tied + 0.3) * ROWS * WIDTH * widths[more["wire_dtype"]]
 
         plans = []
 
@@ -217,12 +219,12 @@ def sparse_loop(run, kind):
             each.step(), each.zero_grad()
 
 
-def check_sparse(rank, world, modes=MODES, simulate=False):
+def check_sparse(rank, world, modes=MODES, simulate=False, device="cpu"):
     for kind in (torch.optim.SparseAdam, torch.optim.Adagrad, torch.optim.SGD):
         own = functools.partial(sparse_loop, kind=kind)
-        expected = outcome(own, rank, world, None)[0]
+        expected = outcome(own, rank, world, None, device=device)[0]
         for mode in modes:
-            actual, said = outcome(own, rank, world, MODES[mode], simulate)
+            actual, said = outcome(own, rank, world, MODES[mode], simulate, device=device)
             assert_same(actual, expected, 1e-4)
             assert not said, (mode, said)
 

@@ -1,22 +1,21 @@
-"""The int8 wire in torch's own operators, with the bits of the kernels.
+"""The int8 and int4 wires in torch's own operators, with the bits of the kernels.
 
 It works in pieces, which on the CPU stay in the cache through all their passes.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from ...buffers import layout
 from ...buffers.copier import Copier
-from ...kernels.codes import BLOCK, CEILING, FLOOR, LARGEST_CODE, Row
+from ...kernels.codes import BLOCK, Row
 from ..images import QuantizedLayout
+from .formats import dequantize, lose, quantize
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor | None]
 _CPU_BLOCKS, _GPU_BLOCKS = 512, 16384  # To a piece, roughly.
-_ROUNDER = 1.5 * 2**23  # Unlike `round`, it leaves no negative zero.
 
 
 class AtenQuantizer:
@@ -41,7 +40,7 @@ class AtenQuantizer:
 
     def encode(self, tensors: Tensors, buffer: Tensor, scale: float, kept: Tensors | None) -> None:
         row = self._row
-        buffer[:, row.steps_at + 4 * row.blocks :].zero_()
+        buffer[:, row.zeros_at :].zero_()
         for own, coded, exact in zip(buffer, self._coded, self._exact):
             codes, steps, floats = row.parts(own)
             exact.read(tensors, floats, scale)
@@ -52,11 +51,11 @@ class AtenQuantizer:
                 if kept:
                     piece.residuals.pack(piece.of(kept), spare.view(-1))
                     values += spare
-                _quantize(values if source is None else source, codes[cut], steps[cut], spare)
+                source = values if source is None else source
+                quantize(source, codes[cut], steps[cut], spare, scale, spare if kept else None)
                 if kept:
-                    _lose(values, spare.mul_(steps[cut]), values)
+                    lose(values, spare, values)
                     piece.residuals.unpack(piece.of(kept), values.view(-1))
-            steps *= scale
 
     def decode(self, tensors: Tensors, buffer: Tensor, add: bool) -> None:
         row = self._row
@@ -66,9 +65,9 @@ class AtenQuantizer:
             for (cut, values, spare), piece in zip(_pieces(row, buffer.device), coded):
                 target = piece.in_place(tensors)
                 if target is not None and not add:
-                    target.copy_(codes[cut]).mul_(steps[cut])
+                    dequantize(codes[cut], steps[cut], target)
                     continue
-                values.copy_(codes[cut]).mul_(steps[cut])
+                dequantize(codes[cut], steps[cut], values)
                 if target is not None:
                     target += values
                     continue
@@ -129,16 +128,15 @@ def recode(
         within = slice(cut.start * BLOCK, cut.stop * BLOCK)
         wanted = None if sums is None else sums[within].view(-1, BLOCK)
         total = wanted if out is None and wanted is not None else total
-        total.copy_(codes[cut]).mul_(steps[cut])
+        dequantize(codes[cut], steps[cut], total)
         for more, sizes, _ in others:
-            total += spare.copy_(more[cut]).mul_(sizes[cut])
+            total += dequantize(more[cut], sizes[cut], spare)
         if out is None:
             continue
-        _quantize(total, out[0][cut], out[1][cut], spare)
-        if wanted is not None or errors is not None:
-            decoded = torch.mul(spare, out[1][cut], out=spare if wanted is None else wanted)
-            if errors is not None:
-                _lose(total, decoded, errors[within].view(-1, BLOCK))
+        rounded = spare if wanted is None and errors is not None else wanted
+        quantize(total, out[0][cut], out[1][cut], spare, rounded=rounded)
+        if errors is not None and rounded is not None:
+            lose(total, rounded, errors[within].view(-1, BLOCK))
     exact = sum((each[2] for each in others), floats)
     if out is not None:
         out[2].copy_(exact)
@@ -161,23 +159,3 @@ def _pieces(row: Row, device: torch.device) -> Iterator[tuple[slice, Tensor, Ten
     for cut in cuts:
         count = cut.stop - cut.start
         yield (cut, first, second) if count == len(first) else (cut, first[:count], second[:count])
-
-
-def _quantize(values: Tensor, codes: Tensor, steps: Tensor, spare: Tensor) -> None:
-    """`spare` is left with the codes as floats. See Note [Not finite]."""
-    largest = torch.abs(values, out=spare).amax(1, keepdim=True).clamp_min_(FLOOR)
-    ordinary = values.is_cpu and float(largest.max()) <= CEILING  # A GPU is not waited for.
-    if not ordinary:
-        largest = largest.clamp_max(CEILING).where(largest.isfinite(), math.inf)
-    # A number on either side of a division would become a product with a reciprocal.
-    most = torch.full_like(largest, LARGEST_CODE)
-    torch.mul(values, most / largest, out=spare).add_(_ROUNDER).sub_(_ROUNDER)
-    if not ordinary:
-        torch.where(largest.isinf(), values.sign().where(values.isinf(), 0.0), spare, out=spare)
-    torch.div(largest, most, out=steps)
-    codes.copy_(spare)
-
-
-def _lose(values: Tensor, decoded: Tensor, out: Tensor) -> None:
-    """A block that is not finite has NaN in every difference, and leaves nothing."""
-    torch.sub(values, decoded, out=out).nan_to_num_(0.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""fc.parallelize on the int8 wire."""
+"""fc.parallelize on the int8 and int4 wires."""
 
 import pytest
 import torch
@@ -6,19 +6,32 @@ from torch import nn
 
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
-from tests.codecs.test_int8_collectives import INT8, assert_same_on_all, error
+from tests.codecs.test_quantized_collectives import (
+    INT4,
+    INT8,
+    assert_same_on_all,
+    both_wires,
+    error,
+)
 from tests.support import ranks
 from tests.training import wires
 from tests.training.harness import MODES, quick_plans
 
 FEEDBACK = {**INT8, "error_feedback": True}
+INT4_FEEDBACK = {**INT4, "error_feedback": True}
 
 
 @pytest.mark.parametrize("loop", wires.LOOPS)
 @pytest.mark.parametrize(
     ("world", "options", "simulate", "seed"),
-    [(2, INT8, False, None), (3, FEEDBACK, False, 1), (2, FEEDBACK, True, 6)],
-    ids=["searched", "feedback", "streams"],
+    [
+        (2, INT8, False, None),
+        (3, FEEDBACK, False, 1),
+        (2, FEEDBACK, True, 6),
+        (2, INT4, False, None),
+        (3, INT4_FEEDBACK, True, 5),
+    ],
+    ids=["searched", "feedback", "streams", "int4", "int4 with feedback"],
 )
 def test_close_to_ddp_in_every_mode(loop, world, options, simulate, seed):
     ranks.run(world, wires.compare, loop, options, simulate=simulate, seed=seed)
@@ -56,10 +69,10 @@ def _average(world):
     return sum(map(_gradient, range(world))) / world
 
 
-def feedback_beside_none(rank, world, **more):
+def feedback_beside_none(rank, world, plain=INT8, **more):
     for mode, options in MODES.items():
         errors = []
-        for wire in (INT8, FEEDBACK):
+        for wire in (plain, {**plain, "error_feedback": True}):
             with quick_plans(3), wires.in_two_levels():
                 model, optimizer = _constant(**options, **wire, **more)
                 errors.append(error(_train(model, optimizer, rank, 24), -24 * _average(world)))
@@ -67,8 +80,9 @@ def feedback_beside_none(rank, world, **more):
         assert errors[0] > 0.004 and errors[1] < errors[0] / 8, (mode, errors)
 
 
-def test_feedback_makes_up_for_both_roundings():
-    ranks.run(3, feedback_beside_none)
+@both_wires
+def test_feedback_makes_up_for_both_roundings(wire):
+    ranks.run(3, feedback_beside_none, wire)
 
 
 def _only_weights_rounded(rank, world):

@@ -1,24 +1,30 @@
-"""The int8 codec: blocks of 256 values, each with a byte for a value and one fp32 scale."""
+"""The int8 and int4 codecs. They differ only in their row: see Note [Images]."""
 
 import torch
 
 from ...buffers import path
 from ...buffers.copier import precompile, unrecorded
 from ...kernels import gpu
-from ...kernels.codes import BLOCK, LARGEST_CODE, Row
+from ...kernels.codes import BLOCK, LARGEST_CODE, ZERO, Row
 from .. import specs
 from ..quantizing import QuantizingCodec
 from . import aten
 from .quantizer import Quantizer
 
 Tensor = torch.Tensor
-_compiled: set[tuple[torch.dtype, torch.device, bool]] = set()
+_compiled: set[tuple[torch.dtype, torch.device, bool, int]] = set()
 
 
-class Int8Codec(QuantizingCodec[Row]):
-    block, resolution = BLOCK, 1 / LARGEST_CODE
-    row = staticmethod(Row)
+class IntegerCodec(QuantizingCodec[Row]):
+    block = BLOCK
     encoder = staticmethod(Quantizer)
+
+    def __init__(self, spec: specs.CodecSpec, bits: int) -> None:
+        super().__init__(spec, getattr(torch, spec.name))
+        self.bits, self.resolution = bits, 1 / (LARGEST_CODE if bits == 8 else ZERO)
+
+    def row(self, blocks: int, exact: int) -> Row:
+        return Row(blocks, exact, self.bits)
 
     def recode(
         self,
@@ -36,7 +42,7 @@ class Int8Codec(QuantizingCodec[Row]):
             aten.recode(row, received, own, sums, errors)
 
     def precompile(self, dtype: torch.dtype, device: torch.device, add: bool = False) -> None:
-        key = dtype, device, add
+        key = dtype, device, add, self.bits
         if key in _compiled or not path.uses_triton(device) or gpu.capturing():
             return
         precompile([dtype], torch.float32, device)
@@ -50,4 +56,5 @@ class Int8Codec(QuantizingCodec[Row]):
         _compiled.add(key)
 
 
-INT8 = Int8Codec(specs.INT8, torch.int8)
+INT8 = IntegerCodec(specs.INT8, 8)
+INT4 = IntegerCodec(specs.INT4, 4)

@@ -1,4 +1,4 @@
-"""Encodes tensors as int8 and decodes them, by Triton or by torch's operators."""
+"""Encodes tensors as int8 or int4 and decodes them, by Triton or by torch's operators."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 
 
 class Quantizer(Counted["CodeLauncher"]):
-    """The int8 codec's `Encoder`."""
+    """The `Encoder` of both codecs. The image's row says which."""
 
     def __init__(
         self,

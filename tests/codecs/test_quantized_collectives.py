@@ -1,4 +1,4 @@
-"""The int8 wire in the blocking calls, the scheduler and DDP's hook, on real processes."""
+"""The narrow wires in the blocking calls, the scheduler and DDP's hook, on real processes."""
 
 import functools
 import gc
@@ -10,16 +10,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributions import Laplace, LogNormal, StudentT
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from fusedcomm.codecs.int8 import codec
-from fusedcomm.codecs.int8.quantizer import Quantizer
+from fusedcomm.codecs.integers import codec
+from fusedcomm.codecs.integers.quantizer import Quantizer
 from tests.support import ranks
 from tests.support.streams import maybe_simulated
 
 INT8 = {"wire_dtype": torch.int8}
-MOST_ERROR = 0.013
+INT4 = {"wire_dtype": torch.int4}
+ERRORS = {torch.int8: (1e-3, 0.013), torch.int4: (0.05, 0.14)}  # The least and the most.
+both_wires = pytest.mark.parametrize("wire", [INT8, INT4], ids=["int8", "int4"])
 
 
 def error(actual, expected):
@@ -50,82 +53,109 @@ def drawn(rank, device):
     return [tensor.to(device) for tensor in tensors]
 
 
-def check_average(tensors, world, factor=1):
+def check_average(tensors, world, wire, factor=1):
+    least, most = ERRORS[wire["wire_dtype"]]
     everyone = zip(*(drawn(rank, "cpu") for rank in range(world)))
     expected = [sum(each.double() for each in own) / world * factor for own in everyone]
     errors = [error(got.cpu(), wanted) for got, wanted in zip(tensors, expected, strict=True)]
-    assert all(1e-3 < each < MOST_ERROR for each in errors[:-2]), errors
+    assert all(least < each < most for each in errors[:-2]), errors
     assert max(errors[-2:]) < 1e-6
     assert_same_on_all(tensors)
 
 
-def every_call(rank, world, simulate=False, device="cpu"):
+def every_call(rank, world, wire, simulate=False, device="cpu"):
+    least, most = ERRORS[wire["wire_dtype"]]
     with maybe_simulated(simulate, rank):
         for op, factor, size in ("avg", 1, None), ("sum", world, "20KiB"):
-            fc.all_reduce(tensors := drawn(rank, device), op, bucket_bytes=size, **INT8)
-            check_average(tensors, world, factor)
+            fc.all_reduce(tensors := drawn(rank, device), op, bucket_bytes=size, **wire)
+            check_average(tensors, world, wire, factor)
 
         owners = [nn.Parameter(torch.zeros_like(each)) for each in drawn(rank, device)]
         for owner, gradient in zip(owners, drawn(rank, device)):
             owner.grad = gradient
         rare, unused = (nn.Parameter(torch.ones(40, 40, device=device)) for _ in range(2))
         rare.grad = None if rank else torch.full_like(rare, world)
-        fc.average_gradients([*owners, rare, unused], **INT8)
-        check_average([owner.grad for owner in owners], world)
+        fc.average_gradients([*owners, rare, unused], **wire)
+        check_average([owner.grad for owner in owners], world, wire)
         torch.testing.assert_close(rare.grad, rare.detach())
         assert unused.grad is None
 
         for pattern in ("all_reduce", "parameter_server"):
             with fc.Scheduler(partition_bytes="64KiB", pattern=pattern) as scheduler:
                 tensors, plain = drawn(rank, device), drawn(rank, device)[0]
-                handles = [scheduler.all_reduce(each, "avg", **INT8) for each in tensors]
+                handles = [scheduler.all_reduce(each, "avg", **wire) for each in tensors]
                 handles.append(scheduler.all_reduce(plain, "avg"))
                 wholes = [each.repeat(world) for each in drawn(rank, device)[3::3]]
                 shards = [whole.new_empty(len(whole) // world) for whole in wholes]
-                handles.append(scheduler.reduce_scatter(shards, wholes, "avg", **INT8))
+                handles.append(scheduler.reduce_scatter(shards, wholes, "avg", **wire))
                 for handle in handles:
                     handle.wait()
-            check_average(tensors, world)
-            assert 1e-3 < error(tensors[0], plain) < MOST_ERROR
-            assert 1e-3 < error(shards[0], tensors[3]) < MOST_ERROR
+            check_average(tensors, world, wire)
+            assert least < error(tensors[0], plain) < most
+            assert least < error(shards[0], tensors[3]) < most
             torch.testing.assert_close(shards[1], tensors[6])
 
 
-@pytest.mark.parametrize(("world", "simulate"), [(2, True), (3, False), (9, False)])
-def test_every_call_is_close_and_alike_on_all_ranks(world, simulate):
-    ranks.run(world, every_call, simulate)
+@pytest.mark.parametrize(
+    ("world", "wire", "simulate"),
+    [(2, INT8, True), (3, INT8, False), (9, INT8, False), (2, INT4, True), (3, INT4, False)],
+)
+def test_every_call_is_close_and_alike_on_all_ranks(world, wire, simulate):
+    ranks.run(world, every_call, wire, simulate)
 
 
-@pytest.mark.parametrize("world", [2, 8, 64])
-def test_the_error_does_not_grow_with_the_ranks(world):
-    gradients = torch.randn(world, 128, 256, generator=torch.Generator().manual_seed(0))
-    image, cpu = codec.INT8.lay_out([(0, 0, 128 * 256)], [False], world), torch.device("cpu")
+def _error_of_an_average(wire, gradients):
+    world, cpu = len(gradients), torch.device("cpu")
+    image = wire.lay_out([(0, 0, 128 * 256)], [False], world)
     coder = Quantizer(image, [gradients.shape[1:]], torch.float32, cpu)
     sent = torch.stack([image.empty(cpu)] * world)
     for gradient, rows in zip(gradients, sent):
         coder.encode([gradient], rows, 1 / world)
     gathered, average = image.empty(cpu), torch.empty(128, 256)
     for rank in range(world):
-        codec.INT8.recode(image.row, sent[:, rank].contiguous(), gathered[rank])
+        wire.recode(image.row, sent[:, rank].contiguous(), gathered[rank])
     coder.decode([average], gathered)
-    assert error(average, gradients.double().mean(0)) < MOST_ERROR
+    return error(average, gradients.double().mean(0))
 
 
-def _special_values(rank, world):
+@pytest.mark.parametrize("world", [2, 7, 64])
+@pytest.mark.parametrize("wire", [codec.INT8, codec.INT4], ids=["int8", "int4"])
+def test_the_error_is_as_advised_and_does_not_grow_with_the_ranks(wire, world):
+    gradients = torch.randn(world, 128, 256, generator=torch.Generator().manual_seed(0))
+    assert _error_of_an_average(wire, gradients) == pytest.approx(wire.spec.error, rel=0.1)
+
+
+@pytest.mark.parametrize("world", [2, 7, 64])
+@pytest.mark.parametrize(
+    "tails", [Laplace(0.0, 1.0), StudentT(3.0), StudentT(2.0), LogNormal(0.0, 1.0)], ids=str
+)
+def test_int4_is_within_a_fifth_on_heavy_tails(tails, world):
+    torch.manual_seed(0)
+    gradients = tails.sample((world, 128, 256)) * torch.randn(world, 128, 256).sign()
+    assert _error_of_an_average(codec.INT4, gradients) < 0.2
+
+
+def test_int4_takes_under_15_percent_of_the_bytes():
+    image = codec.INT4.lay_out([(0, 0, 300 * 333)], [False], 3)
+    assert image.empty(torch.device("cpu")).nbytes < 0.15 * 4 * 300 * 333
+
+
+def _special_values(rank, world, wire):
     tensor = torch.randn(6, 256)
     tensor[3], tensor[4, ::2] = 0, 0
     if rank == 1:
         tensor[0, 9], tensor[1, 9] = math.nan, -math.inf
     largest = torch.full((4, 256), torch.finfo(torch.float16).max, dtype=torch.float16)
-    fc.all_reduce([tensor, largest], "avg", **INT8)
+    fc.all_reduce([tensor, largest], "avg", **wire)
     assert tensor[0, 9].isnan() and tensor[1, 9] == -math.inf
     assert tensor[2:].isfinite().all()
     assert not tensor[3].any() and not tensor[4, ::2].any()
-    assert (largest == torch.finfo(torch.float16).max).all()
+    assert (largest >= (65504 if wire == INT8 else 0.99 * 65504)).all() and largest.isfinite().all()
 
 
-def test_special_values_survive_and_spoil_only_their_block():
-    ranks.run(3, _special_values)
+@both_wires
+def test_special_values_survive_and_spoil_only_their_block(wire):
+    ranks.run(3, _special_values, wire)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +164,7 @@ def test_special_values_survive_and_spoil_only_their_block():
         (torch.float32, "max", torch.int8, 'tensor 1?0?: expected op "sum" or "avg"'),
         (torch.int32, "sum", torch.int8, "tensor 1: expected float32, .* got torch.int32"),
         (torch.float64, "sum", torch.int8, "got torch.float64"),
-        (torch.float32, "sum", torch.uint8, "wire_dtype: expected torch.int8 or None"),
+        (torch.float32, "sum", torch.uint8, "wire_dtype: expected torch.int8, torch.int4 or None"),
     ],
 )
 def test_what_it_cannot_serve_is_refused(dtype, op, wire_dtype, words):
@@ -165,18 +195,21 @@ def _ddp(device="cpu", **options):
 
 
 def hook_beside_plain_ddp(rank, world, device="cpu"):
-    for as_view in (False, True):
+    mixed = {"": torch.int4, "2": torch.int8, "4.weight": None}
+    for as_view, wire in ((False, torch.int8), (True, torch.int8), (True, mixed)):
         plain, hooked = _ddp(device), _ddp(device, gradient_as_bucket_view=as_view)
-        fc.register_ddp_hook(hooked, wire_dtype=torch.int8)
+        fc.register_ddp_hook(hooked, wire_dtype=wire)
         for step in range(3):  # DDP rebuilds its buckets after the first.
             generator = torch.Generator().manual_seed(10 * step + rank)
             batch = torch.randn(32, 8, 4, 4, generator=generator).to(device)
             for model in (plain, hooked):
                 model.zero_grad()
                 model(batch).square().mean().backward()
-            for ours, theirs in zip(hooked.parameters(), plain.parameters()):
-                off = error(ours.grad, theirs.grad)
-                assert off < 1e-6 if ours.dim() == 1 else 1e-3 < off < 0.02
+            spans = [(0.05, 0.2), (1e-3, 0.02), (-1, 1e-6)] if wire is mixed else [(1e-3, 0.02)] * 3
+            for at, (least, most) in zip((0, 2, 4), spans):
+                ours, theirs = hooked.module[at], plain.module[at]
+                assert least < error(ours.weight.grad, theirs.weight.grad) < most
+                assert error(ours.bias.grad, theirs.bias.grad) < 1e-6
             assert_same_on_all(each.grad for each in hooked.parameters())
     with pytest.raises(fc.InputError, match="no hook yet"):
         fc.register_ddp_hook(hooked)

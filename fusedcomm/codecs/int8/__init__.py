@@ -1,1 +1,0 @@
-"""The int8 codec: blocks of one byte for each element, with one scale for each block."""
