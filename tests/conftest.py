@@ -45,11 +45,20 @@ FULL = (
     "tests/training/params/test_memory.py::test_memory_falls_with_the_world_size[4]",
     "tests/training/optim/test_owners.py::test_groups_edits_state_dicts_and_release[3]",
     "tests/training/test_real_models.py::test_resnet50",
+    "tests/training/autotune/test_levels.py::test_same_result_as_ddp[4-clipped_and_accumulated-options5",
+    "tests/training/autotune/test_levels.py::test_same_result_as_ddp[6-scaled",
+    "tests/training/test_api.py::test_twenty_random_plans_train_to_the_same_weights[parameters",
+    "tests/training/schedule/test_tables.py::test_on_three_ranks_and_simulated_streams[False",
+    "tests/checkpoint/test_saving.py::test_a_rank_is_killed_at_every_stage[0-True",
+    "tests/integrations/test_recipes.py::test_a_fine_tune_of_distilgpt2",
+    "tests/codecs/test_quantized_training.py::test_close_to_ddp_in_every_mode[int4-plain",
+    "tests/codecs/test_quantized_training.py::test_close_to_ddp_in_every_mode[int4 with",
+    "tests/codecs/test_quantized_training.py::test_feedback_makes_up_for_both_roundings[int8",
     # The value cases are shared with the CPU. These compile a kernel per dtype.
     "tests/gpu/test_kernels.py::TestAten::",
     "tests/gpu/test_kernels.py::TestTriton::test_random_layouts",
     "tests/gpu/test_kernels.py::TestTriton::test_casts_and_scales",
-    "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16]",
+    "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16",
     "tests/gpu/test_kernels.py::TestTriton::test_plain_copies",
 )
 # These compare values, and take a third less time on one core. Tests of threads, deadlines and

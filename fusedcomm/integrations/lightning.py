@@ -144,6 +144,7 @@ class FusedCommStrategy(DDPStrategy):
         """As under DDP, it begins from rank 0's buffers, however it calls the model."""
         if self._trained is None:
             return super().validation_step(*args, **kwargs)
+        self._trained.training.before_validation()
         with self.precision_plugin.val_step_context():
             return self._call_as_forward(self._module.validation_step, *args, **kwargs)
 

@@ -205,7 +205,10 @@ def describe(
         return describe_tensor(tensor.shape, tensor.dtype, tensor.device.type) + frozen
 
     shared = [param for param in params if param.placement != "local"]
-    terms = [(f"parameter {param.name!r}", traits(param.parameter)) for param in shared]
+    terms = [
+        (f"parameter {p.name!r}", traits(p.parameter) + ", with sparse gradients" * p.sparse)
+        for p in shared
+    ]
     if len({param.placement for param in shared}) > 1:
         terms += [(f"the placement of {param.name!r}", param.placement) for param in shared]
     for name, buffer in model.named_buffers() if buffers else ():

@@ -152,6 +152,11 @@ class TrainingState:
 
     # The loop.
 
+    def before_validation(self) -> None:
+        """All ranks call it. Their evaluation then starts from rank 0's buffers in any case."""
+        with torch.inference_mode(False), torch.no_grad():
+            self.buffers.before_validation()
+
     def synchronize(self) -> None:
         """Finish what is deferred, for the current stream. It launches nothing."""
         self.hooks.autograd.forget_failed()

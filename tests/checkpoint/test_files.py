@@ -44,7 +44,7 @@ def _export(model, folder, value, size):
 
 def _value_in(folder):
     sources = Pretrained(folder, layers()).sources.values()
-    [value] = {each for (stored,) in sources for each in stored.read(0, 16).tolist()}
+    [value] = {each for source in sources for each in source.read(0, 16).tolist()}
     return value
 
 
@@ -90,19 +90,15 @@ def test_an_export_over_the_same_names_without_hard_links(model, tmp_path):
         assert _value_in(tmp_path) == value and len(os.listdir(tmp_path)) == 3
 
 
-class Configured(nn.Linear):
-    """As a model of transformers."""
-
-    class Config:
-        def save_pretrained(self, folder):
-            (folder / "config.json").write_text('{"model_type": "linear"}')
-
-    config_class, config = Config, Config()
+def configured():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_embd": 4, "n_layer": 1, "n_head": 1, "n_positions": 4, "vocab_size": 4}
+    return transformers.GPT2Model(transformers.GPT2Config(**sizes))
 
 
 @pytest.mark.parametrize("name", [SINGLE, INDEX, "model-00001-of-00002.safetensors", "config.json"])
 def test_an_unrelated_file_in_the_way_of_an_export_is_an_error(name, tmp_path):
-    model = parallel(Configured(4, 4))
+    model = parallel(configured() if name == "config.json" else nn.Linear(4, 4))
     (tmp_path / name).write_text(mine := '{"epochs": 3, "notes": "mine"}')
     assert f"{name} is in the way" in refusal(fc.save_safetensors, model, tmp_path, file_bytes=1)
     assert os.listdir(tmp_path) == [name] and (tmp_path / name).read_text() == mine

@@ -38,7 +38,9 @@ class Loop:
     def __init__(self, rank, mode, clips=False, optimizer=reference.adamw, device="cpu", **options):
         self.rank, self.clips, self.done, self.device = rank, clips, 0, device
         self.model, self.optimizer = reference.build(optimizer, device)
-        options = {"declare": {Counting: "per-parameter"}} if optimizer is Counting else options
+        options = options | (
+            {"declare": {Counting: "per-parameter"}} if optimizer is Counting else {}
+        )
         with quick_plans(None if clips else 1):
             fc.parallelize(self.model, self.optimizer, **{"timeout": 60, **MODES[mode], **options})
             self.train(STEPS)
@@ -65,10 +67,9 @@ class Loop:
             assert session.changed.wait_for(lambda: session.failure, 60)
 
 
-def _die_at(rank, world, folder, culprit, point, *settings):
+def _doom(loop, rank, culprit, point):
     """The culprit launches `point` transfers of the next step, and lets those arrive."""
-    loop = Loop(rank, *settings)
-    engine, undo = loop.parallel.session.engine, loop.parallel.deferred.undo
+    engine = loop.parallel.session.engine
     if rank == culprit:
         launch, count = engine.launch, itertools.count()
 
@@ -79,6 +80,12 @@ def _die_at(rank, world, folder, culprit, point, *settings):
             launch(transfer)
 
         engine.launch = launch_or_die
+
+
+def _die_at(rank, world, folder, culprit, point, *settings):
+    loop = Loop(rank, *settings, undoable=True)
+    _doom(loop, rank, culprit, point)
+    undo = loop.parallel.deferred.undo
     put_back, ahead = undo.put_back, []
     undo.put_back = lambda torn: (ahead.append(len(undo._states)), put_back(torn))
     with pytest.raises(fc.FusedCommError, match=f"rank {culprit} has died"):
@@ -113,6 +120,37 @@ def test_a_peer_dies_at_each_transfer_of_a_step(mode, clips, optimizer, tmp_path
     _, dropped, stepped_ahead, halved = map(any, zip(*seen))
     assert dropped == stepped_ahead == ("overlap" in mode), seen
     assert halved == (clips and "overlap" in mode)
+
+
+def _die_without_copies(rank, world, folder, point):
+    loop = Loop(rank, "replicated, overlap")
+    loop.save(folder)
+    _doom(loop, rank, 1, point)
+    with pytest.raises(fc.FusedCommError, match="rank 1 has died"):
+        loop.train(3)
+    loop.done -= fc.dropped_steps(loop.model)
+    try:
+        loop.save(folder)
+    except fc.FusedCommError as error:
+        assert "undoable=True" in str(error)
+        with pytest.raises(fc.FusedCommError):
+            fc.release(loop.model)
+        return STEPS, True
+    return loop.done, False
+
+
+def test_by_default_half_a_step_is_refused_and_the_last_save_stays(tmp_path):
+    expected, refusals = reference.states(2, STEPS + 2, False), []
+    for point in itertools.count(0, 2):
+        folder = tmp_path / str(point)
+        (wanted, refused), _ = ranks.run(2, _die_without_copies, folder, point, lost=[1])
+        step, state = reference.loaded(folder)
+        assert step == wanted
+        reference.assert_state(state, expected[step])
+        refusals.append(refused)
+        if refused or step > STEPS:
+            break
+    assert refusals[-1] and not refusals[0]
 
 
 def test_several_survivors_leave_one_save(tmp_path):

@@ -68,7 +68,7 @@ def test_rows_and_int4_are_predicted_saved_and_scaled_with_the_ranks(run, tmp_pa
     assert profile.parameters[0].rows == pytest.approx(len(set(drawn)) / 30522, rel=0.05)
     assert 3 < profile.at_world(64).parameters[0].rows / profile.parameters[0].rows < 8
     assert "wire_dtype=torch.int4" in run(f"--profile {path} --shard none --wire-dtype int4")
-    assert "has no embedding table" in run(f"{VGG} --tokens 512", 2)
+    assert "has no embedding table" in run(f"{VGG} --tokens 512", status=1)
 
 
 def test_it_says_when_we_would_not_help(run):

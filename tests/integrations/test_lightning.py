@@ -285,7 +285,13 @@ def _hooks_and_callbacks(rank, world):
             assert_same(
                 parameters, {name: expected[0][name] for name in parameters}, (number, mode)
             )
-            assert losses == pytest.approx(expected[1], rel=1e-3) and seen == expected[2]
+            assert losses == pytest.approx(expected[1], rel=1e-3), (
+                number,
+                mode,
+                losses,
+                expected[1],
+            )
+            assert seen == expected[2], (number, mode, seen, expected[2])
 
 
 def test_hooks_averaged_weights_and_optimizers_that_are_set_up_again():

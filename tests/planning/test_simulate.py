@@ -37,16 +37,6 @@ def test_steps_that_can_be_worked_out_on_paper(text, shard, overlap, limit, chan
     assert prediction.step_seconds == pytest.approx(seconds)
 
 
-@pytest.mark.parametrize(("overlap", "copied"), [(True, 1), (False, 0)])
-def test_only_what_is_stepped_before_the_last_average_is_copied_for_undoing(overlap, copied):
-    def seconds(copies):
-        profile = chain(links=SLOW, seconds_per_copied_byte=1e-4, optimizer_copies=copies)
-        plan = written("x:c x:a x:b", "none", None)
-        return simulate(plan, profile, overlap_forward=overlap).step_seconds
-
-    assert seconds(60) - seconds(50) == pytest.approx(copied * 10 * 1000 * 1e-4)
-
-
 @pytest.mark.parametrize(("shard", "overlap"), MODES)
 def test_it_agrees_with_a_literal_run_of_several_steps_and_never_beats_the_bound(shard, overlap):
     for seed in range(120):

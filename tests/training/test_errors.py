@@ -39,7 +39,6 @@ class Normalized(Lion):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: nn.Embedding(3, 2, sparse=True), {}, "'weight': sparse gradients"),
         (lambda: nn.LazyLinear(2), {}, "'weight': .* lazy module"),
         (lambda: nn.Linear(2, 2, device="meta"), {}, "'weight': .* meta device"),
         (lambda: Net().requires_grad_(False), {}, "requires a gradient, got none"),
@@ -82,7 +81,7 @@ def _differ(rank, world):
         fc.parallelize(model, None)
     with pytest.raises(fc.MismatchError, match="overlap_forward is False on rank 0; True on"):
         fc.parallelize(Net(), None, overlap_forward=rank == 1)
-    with pytest.raises(fc.FusedCommError, match="sparse gradients"):
+    with pytest.raises(fc.MismatchError, match="sparse gradients on rank 1"):
         fc.parallelize(nn.Embedding(3, 2, sparse=rank == 1), None)
     blank = nn.Linear(2, 2, device="meta")
     with (

@@ -59,6 +59,8 @@ class Undo:
     @property
     def in_doubt(self) -> str | None:
         """After the ranks have stopped: why the weights may not be those of a whole step."""
+        if self._abandoned and self._uncopied:
+            return "a part of a step was taken before its averages failed, without undoable=True"
         if self.stepping or self.cut_short:
             return "an optimizer's step was cut short"
         if self._ahead_of is not None and not self._ahead_of.complete:

@@ -117,6 +117,11 @@ class BufferSync:
         for part in self._parts:
             part.share(source)
 
+    def before_validation(self) -> None:
+        """All ranks are about to evaluate, so they can broadcast just where DDP would."""
+        for part in self._parts:
+            part.before_validation()
+
     def restart(self) -> None:
         """The ranks have not all made the same passes."""
         for part in self._parts:
@@ -142,9 +147,10 @@ class _Buffers:
         self._edited = False  # Since the snapshot, as far as was seen when it was taken.
         # None until a pass without gradients. Then whether that began from rank 0's buffers.
         self._evaluated: bool | None = None
-        # These two change only in training, so they are the same on every rank.
+        # These three change only on all ranks at once, and so are the same on each.
         self._due = True
         self._covered = False
+        self._unvalidated = False  # Whether a pass has synced since the last `before_validation`.
 
     def start(self, broadcasts: bool) -> None:
         self._holders = _holders(self._model.named_modules(prefix=self._name))
@@ -182,6 +188,7 @@ class _Buffers:
         else:
             self._share_unless_evaluated()
         self._due, self._covered, self._evaluated = syncing, False, None
+        self._unvalidated = syncing and bool(self._traits)
         self._edited, self.never_synced = True, False  # The pass may write them.
 
     def before_evaluation(self) -> None:
@@ -190,6 +197,12 @@ class _Buffers:
         if grad or self._evaluated is None:
             self.take_snapshot()
             self._evaluated = None if grad else not (self._edited or self._changed())
+
+    def before_validation(self) -> None:
+        """The snapshot misses a pass with no backward, and what a callback has swapped in since."""
+        if self._unvalidated:
+            self.share(0)
+            self._unvalidated, self._evaluated = False, True
 
     def send_snapshot(self) -> None:
         if not (buffers := self._agreed_buffers()):
@@ -216,6 +229,7 @@ class _Buffers:
 
     def restart(self) -> None:
         self._due, self._covered, self._evaluated = True, False, None
+        self._unvalidated = False
 
     def _untouched(self) -> bool:
         """Whether the snapshot is all that any rank needs."""

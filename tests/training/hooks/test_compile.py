@@ -103,7 +103,10 @@ def _order_of_events(rank, world):
             _steps(model, optimizer, 1)
             assert events[events.index("reduction") :].count("backward") >= 2, (mode, events)
             needed = {each.needed for each in fc.profile_of(model).parameters}
-            assert len(needed) == 1, (mode, needed)
+            assert (len(needed) == 1) == (mode == "parameters"), (
+                mode,
+                needed,
+            )  # A time for each piece.
             fc.release(model)
 
 

@@ -302,9 +302,9 @@ class Headless(Net):
 def _chunked_loss(run):
     net, optimizer = run.build(Headless, lambda ps: optim.SGD(ps, 0.02))
     model = run.model
-    for step in range(STEPS):
+    for step in range(STEPS + 2):
         optimizer.zero_grad()
-        if step == 7 and run.options is not None:
+        if step == 9 and run.options is not None:
             meetings = training_state(model).queue._barriers
         if run.options is None:
             loss = net(run.batch(step), 2)
