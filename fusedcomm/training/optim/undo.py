@@ -40,7 +40,7 @@ class Undo:
         self._states: list[tuple[dict[Any, Any], Tensor, dict[str, Any] | None]] = []
         self._groups: list[tuple[_Group, _Group]] = []
         self._ahead_of: Work | None = None
-        self._uncopied = self._torn = self._abandoned = False
+        self._uncopied = self._lacked_copies = self._torn = self._abandoned = False
         self._stepped: dict[int, int] = {}  # By an optimizer's id, `Session.step` at its last step.
         self._begun = False  # Whether the `step` that is under way may have changed anything.
         self._unfinished = False  # Whether one has raised after that.
@@ -59,7 +59,7 @@ class Undo:
     @property
     def in_doubt(self) -> str | None:
         """After the ranks have stopped: why the weights may not be those of a whole step."""
-        if self._abandoned and self._uncopied:
+        if self._lacked_copies:
             return "a part of a step was taken before its averages failed, without undoable=True"
         if self.stepping or self.cut_short:
             return "an optimizer's step was cut short"
@@ -96,7 +96,7 @@ class Undo:
     def clear(self) -> None:
         """Drop all doubt: a load has replaced the state, or the program has been told."""
         self.stepping = self._torn = self._unfinished = self._halfway = self.dropped = False
-        self._ahead_of = None
+        self._ahead_of, self._lacked_copies = None, False
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[None]:
@@ -144,6 +144,7 @@ class Undo:
     def put_back(self, torn: bool) -> None:
         """The averages will never come. `torn` is whether an exception came in mid-step."""
         self._abandoned, self._torn = True, self._torn or torn or self._uncopied
+        self._lacked_copies |= self._uncopied
         if self._torn:
             return self.forget()
         self.dropped = self.dropped or bool(self._groups)
