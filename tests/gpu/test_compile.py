@@ -15,6 +15,7 @@ from tests.support.gpus import full_except, on_gpus
 from tests.training import compiling
 from tests.training.compiling import Way, same_as_ddp
 from tests.training.harness import assert_same, outcome
+from tests.training.hooks import test_pieces
 
 pytestmark = pytest.mark.gpu
 MODES = ["parameters", "replicated, overlap", "optimizer, overlap", "mixed"]
@@ -34,6 +35,14 @@ def _compare(rank, world, device, name):
 @pytest.mark.parametrize("name", full_except(["blocks", "model"], WAYS))
 def test_same_result_as_ddp(name):
     on_gpus("nccl", _compare, name)
+
+
+def _pieces(rank, world, device):
+    test_pieces.check(rank, world, "aot_eager", device)
+
+
+def test_each_piece_waits_for_its_own_weights():
+    on_gpus("nccl", _pieces)
 
 
 def _with_graphs(run, how, zero_first):

@@ -6,6 +6,7 @@ from tests.codecs.test_residuals import spikes
 from tests.support.gpus import on_gpus
 from tests.training.grads.test_local import ALIKE, BY_ID, as_one_process
 from tests.training.harness import MODES, assert_same, outcome
+from tests.training.optim import test_kept_state
 from tests.training.optim.test_foreign_optimizers import schedule_free
 
 pytestmark = pytest.mark.gpu
@@ -19,6 +20,14 @@ def _gradients(rank, world, device):
 
 def test_residuals_and_local_gradients():
     on_gpus("nccl", _gradients)
+
+
+def _kept_state(rank, world, device):
+    test_kept_state.check(rank, world, device=device)
+
+
+def test_kept_state_dicts():
+    on_gpus("nccl", _kept_state)
 
 
 def _schedule_free(rank, world, device):

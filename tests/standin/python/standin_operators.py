@@ -57,6 +57,20 @@ def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, c
     return (centred * _spread(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
+def by_way_of_the_host(name):
+    """For an operator on sparse tensors. The host waits, as it does for most of the real ones."""
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+    def run(first, *args, **kwargs):
+        moved = (each.cpu() if torch.is_tensor(each) else each for each in (first, *args))
+        result = operator(*moved, **kwargs).to(first.device)
+        return first.copy_(result) if packet.endswith("_") else result
+
+    return run
+
+
+SPARSE = "_coalesce", "add.Tensor", "add_.Tensor", "sparse_mask"
 OPERATORS = (
     native_dropout,
     batch_norm_stats,

@@ -222,7 +222,7 @@ def sparse_loop(run, kind):
 def check_sparse(rank, world, modes=MODES, simulate=False, device="cpu"):
     for kind in (torch.optim.SparseAdam, torch.optim.Adagrad, torch.optim.SGD):
         own = functools.partial(sparse_loop, kind=kind)
-        expected = outcome(own, rank, world, None, device=device)[0]
+        expected = outcome(own, rank, world, None)[0]  # On NCCL, DDP takes none.
         for mode in modes:
             actual, said = outcome(own, rank, world, MODES[mode], simulate, device=device)
             assert_same(actual, expected, 1e-4)
