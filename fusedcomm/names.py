@@ -1,7 +1,8 @@
 """Names of weights without what wrappers add to them, so that files fit a model in any wrapping."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,12 +11,19 @@ from . import _torch
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 """What transformers calls a model's only file, and the index of several."""
+_Rule = TypeVar("_Rule")
 _DATA_PARALLEL = "module."
 _ADDED = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
 
 
 def plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _torch.WRAPPED_AS)
+
+
+def plain_keys(rules: Mapping[Any, _Rule]) -> dict[Any, _Rule]:
+    """Rules by name, which then hold however the model is wrapped. Of two, the longer key wins."""
+    ordered = sorted(rules, key=lambda key: len(str(key)))
+    return {plain(key) if isinstance(key, str) else key: rules[key] for key in ordered}
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -40,11 +40,8 @@ def find(wire_dtype: object, casts: bool = False, what: str = "wire_dtype") -> C
     for codec in offered:
         if codec.wire_dtype is wire_dtype:
             return codec
-    if casts:
-        *others, last = (codec.spec.name for codec in offered if codec is not EXACT)
-    else:
-        *others, last = *(str(codec.wire_dtype) for codec in offered), "None"
-    raise InputError(f"{what}: expected {', '.join(others)} or {last}, got {wire_dtype!r}")
+    others = (str(codec.wire_dtype) for codec in offered if codec is not EXACT)
+    raise InputError(f"{what}: expected {', '.join(others)} or None, got {wire_dtype!r}")
 
 
 def quantizing(preferred: Codec) -> QuantizingCodec[Any]:

@@ -282,8 +282,8 @@ class Profile:
         if self.wire_itemsize is not None:
             lines.append(f"  gradients travel as {wire_name(self.wire_itemsize)}")
         for wire, count in Counter(p.wire for p in self.parameters if p.wire).items():
-            lines.append(f"  those of {count} parameter(s) travel as {wire}")
-        if tables := [p for p in self.parameters if p.rows is not None]:
+            lines.append(f"  parameters on another wire, {wire}: {count}")
+        if tables := [p for p in self.parameters if p.rows]:  # A sparse one has no figure.
             share = sum((p.rows or 0) * p.nbytes for p in tables) / sum(p.nbytes for p in tables)
             lines.append(f"  {share:.1%} of the rows of {len(tables)} embedding table(s) travel")
         if self.clips:

@@ -56,7 +56,9 @@ def register_ddp_hook(
                 raise InputError(f"parameter {name!r}: {problem}")
         for name, module in ddp_model.module.named_modules():
             if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and module.sparse:
-                raise InputError(f"module {name!r}: sparse gradients are not supported")
+                raise InputError(
+                    f"module {name!r}: the hook takes no sparse gradients, but fc.parallelize does"
+                )
     except InputError as error:
         decline(peers, error, _WHAT)
         raise

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fusedcomm as fc
+from fusedcomm.training.api import training_state
 from tests.codecs.test_quantized_collectives import assert_same_on_all, error
 from tests.support import ranks
 from tests.training.harness import MODES, quick_plans
@@ -77,6 +78,15 @@ def test_each_parameter_travels_on_its_wire():
     ranks.run(2, each_on_its_wire)
 
 
+def test_keys_hold_for_a_compiled_model_with_or_without_its_prefix():
+    wires = {"": torch.int4, "head": None, "_orig_mod.body.a": torch.int8}
+    compiled = torch.compile(Model(), backend="eager")
+    state = training_state(_parallel(compiled, wire_dtype=wires, shard={"body.b": "local"})[0])
+    params = {param.name.split(".")[-2]: param for param in state.params}
+    found = [state.options.wires.gradients(params[name]).spec.name for name in ("head", "a", "c")]
+    assert found == ["exact", "int8", "int4"] and params["b"].placement == "local"
+
+
 def _plans_and_feedback(rank, world):
     with quick_plans():
         _, plan, _ = _train(rank, wire_dtype=WIRES, shard="optimizer")
@@ -106,7 +116,7 @@ def test_plans_feedback_and_agreement():
     [
         ({"router": None}, "no module or parameter is named 'router'; did you mean 'body.router'"),
         ({0: torch.int8}, "wire_dtype: expected the name of a module or a parameter as a key"),
-        ({"head": "int8"}, r"wire_dtype\['head'\]: expected int8, int4, .* got 'int8'"),
+        ({"head": "int8"}, r"wire_dtype\['head'\]: expected torch.int8, torch.int4, .* got 'int8'"),
         ({"head": torch.int8, "body.a": torch.int4}, "one parameter, but 'body.a' sends it as"),
     ],
 )

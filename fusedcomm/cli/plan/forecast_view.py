@@ -41,7 +41,9 @@ def show(forecast: Forecast, verdict: Verdict, plan: Plan | None, written: Seque
     for line in _findings(forecast, verdict):
         console.print(line)
     if len(forecast.choices) > 1:
-        console.print("\nOn each wire, against the best DDP:", style="bold")
+        console.print(
+            f"\nOn each wire, for '{forecast.ours[-1].label}' against the best DDP:", style="bold"
+        )
         best = forecast.ddp[-1].prediction.step_seconds
         console.print(*describe(forecast.choices, best), sep="\n", soft_wrap=True)
         console.print("  A narrower wire changes the numbers: compare the loss with an exact run.")

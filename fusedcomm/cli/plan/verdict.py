@@ -9,6 +9,7 @@ from .forecast import Forecast, Row
 
 # A smaller predicted gain than this is within the jitter of real steps.
 _WORTHWHILE = 1.03
+_WORTH_ROUNDING = 1.2
 
 
 class Verdict(NamedTuple):
@@ -41,9 +42,17 @@ def reach(forecast: Forecast, keywords: Mapping[str, str]) -> Verdict:
         share = best.prediction.peak_bytes / ddp.prediction.peak_bytes
         text += f" It needs {share:.0%} of the memory"
         text += "." if forecast.fits(ddp) else ", and DDP does not fit."
+    narrower = [each for each in forecast.choices if each.error and "wire_dtype" not in keywords]
+    fastest = min(narrower, key=lambda each: each.step_seconds, default=None)
+    if fastest and 0 < fastest.step_seconds * _WORTH_ROUNDING < best.prediction.step_seconds:
+        most = ddp.prediction.step_seconds / fastest.step_seconds
+        text = (
+            f"A narrower wire_dtype gains up to {most:.1f}x, and changes the numbers. "
+            f"On the exact wire, {text}"
+        )
     if as_good:
         tuned = "" if cap is None else f", bucket_cap_mb={cap:g}"
-        text += f" Stock DDP is as good: keep DDP(model{tuned}). Our best is:"
+        text += f" Stock DDP is as good: keep DDP(model{tuned}). The plainest of our best is:"
     auto = forecast.chosen and best in forecast.ours
     own = {"shard": '"auto"' if auto else _shard(best.plan)} if sharded or auto else {}
     own |= {"overlap_forward": "True"} if best.overlap else {}

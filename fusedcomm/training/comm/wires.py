@@ -14,6 +14,7 @@ from ...codecs.base import Codec
 from ...codecs.cast import EXACT
 from ...codecs.quantizing import QuantizingCodec
 from ...errors import InputError
+from ...names import plain, plain_keys
 from ...planning.placement import by_longest_key
 from ...planning.plan import Plan
 from ...planning.profile import Profile
@@ -37,7 +38,8 @@ def asked_codecs(wire_dtype: object, model: nn.Module, casts: bool) -> dict[str,
         for key, parameter in _torch.own_parameters(module).items():
             if parameter is not None:
                 names.setdefault(id(parameter), []).append(f"{prefix}.{key}" if prefix else key)
-    found = by_longest_key(rules, list(names.values()), "wire_dtype", "sends")
+    unwrapped = [list(map(plain, tied)) for tied in names.values()]
+    found = by_longest_key(plain_keys(rules), unwrapped, "wire_dtype", "sends")
     return {name: registry.named(own) for tied, own in zip(names.values(), found) for name in tied}
 
 

@@ -10,6 +10,7 @@ from ... import _torch
 from ...buffers import checks
 from ...errors import InputError
 from ...kernels.table import FLOATS
+from ...names import plain, plain_keys
 from ...planning.placement import resolve
 from . import handover
 from .gates import Gated
@@ -24,23 +25,25 @@ def collect(
     Local ones come last: ranks may have different ones, and know the others by their index.
     `meta_allowed` takes a model on the meta device even if `shard` replicates all its weights.
     """
+    shard = plain_keys(shard)
     names: dict[object, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if shard.get(prefix) == "local":  # On this rank it may be empty.
+        if shard.get(plain(prefix)) == "local":  # On this rank it may be empty.
             names[prefix] = [prefix]
         for own in (_torch.own_parameters(module), _torch.own_buffers(module)):
             for key, tensor in own.items():
                 name = f"{prefix}.{key}" if prefix else key
                 names.setdefault(name if tensor is None else id(tensor), []).append(name)
-    placements = dict(zip(names, resolve(shard, list(names.values()))))
+    placements = dict(zip(names, resolve(shard, [list(map(plain, own)) for own in names.values()])))
     ignored = set(_torch.ignored_by_ddp(model))
     placements |= {key: "local" for key, own in names.items() if not ignored.isdisjoint(own)}
     known = {name: placements[key] for key, own in names.items() for name in own}
-    rules = {"": "none", **shard, **dict.fromkeys(ignored, "local"), **known}
+    rules = {"": "none", **shard, **plain_keys(dict.fromkeys(ignored, "local") | known)}
 
     @functools.cache
     def is_local(name: str) -> bool:
         """Also for what the model gets later."""
+        name = plain(name)
         return rules[name] == "local" if name in rules else is_local(name.rpartition(".")[0])
 
     meta_allowed = meta_allowed or "parameters" in placements.values()

@@ -13,6 +13,7 @@ The gradient of a head that is tied to a table comes first, and that of the look
 add, so the head's is taken from autograd and sent at once, and the table then gets only rows.
 """
 
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ from ..params.param import Param
 from .launcher import Launcher
 
 Tensor = torch.Tensor
+_log = logging.getLogger("fusedcomm")
+_OTHER_USES = "it is compiled, hooked, or used in a way that is neither a lookup nor a split head"
 _SMALLEST_BYTES, _SMALLEST_ROW_BYTES = 128 << 10, 16  # Below, a union costs more than it saves.
 _MISSES = 8  # After so many dense steps in a row, the plan is outdated.
 
@@ -164,6 +167,9 @@ class Tables:
             rare = max(each.get("dense", 0) for each in kinds) <= 1 and seen.total() > seen["dense"]
             if rare and share <= MOST_ROWS and (self._splits_heads or not seen["tied"]):
                 found[table.param.name] = share, bool(seen["tied"])
+            else:
+                why = "a step looks up most of it" if share > MOST_ROWS else _OTHER_USES
+                _log.info("the table %s travels whole: %s", table.param.name, why)
             table.end_observing()
         return found
 
