@@ -69,9 +69,10 @@ class Table:
     def summed(self, gradient: Tensor | None) -> None:
         """Autograd is about to accumulate this. It has added every part into the first."""
         parts = self._parts if self._task == _torch.backward_id() else []
-        if gradient is not None and self.head is not None:  # An observed step has left it in.
+        if gradient is not None and self.head is not None and self._seeing is not None:
+            # An observed step has left the head's part in.
             others = gradient.ne(self.head).any(1) & gradient.isfinite().all(1)
-            self.other_use |= bool(others[self._seeing == 0].any()) if parts else True
+            self.other_use |= not parts or bool(others[self._seeing == 0].any())
         elif gradient is not None:
             plain = parts and self._first and self._first.holds_for(gradient, len(parts) - 1)
             self.other_use |= not plain or (self._masked and not all(p.marked for p in parts))
@@ -111,9 +112,13 @@ class Table:
         foreign = any(isinstance(key, int) for key in _torch.gradient_hooks(parameter))
         return foreign or len(_torch.accumulation_hooks(parameter) or ()) > 1
 
+    def is_dense(self, tied: bool) -> bool:
+        """Whether this backward may have touched any row. If `tied`, a head's part goes apart."""
+        return self.other_use or self.has_hooks() or (self._had_head and not tied)
+
     def end_backward(self, observed: bool, syncing: bool) -> None:
         if observed and syncing and self._used:
-            dense = self.other_use or self.has_hooks()
+            dense = self.is_dense(tied=True)
             self.kinds["dense" if dense else "tied" if self._had_head else "rows"] += 1
             self.seen = self._seeing
         for lookup in self.lookups:
@@ -206,8 +211,7 @@ class Tables:
         """Tell the operations their rows. All gradients are there by now."""
         union, self._union = self._union, None
         if union is not None:
-            tables = [self.all[param] for param in self.planned]
-            dense = any(each.other_use or each.has_hooks() for each in tables)
+            dense = any(self.all[param].is_dense(tied) for param, tied in self.planned.items())
             if self._queue.barrier("the rows of the embedding tables", flag=dense).flagged:
                 union = None
             self._misses = 0 if union else self._misses + 1
