@@ -76,6 +76,7 @@ class Table:
         elif gradient is not None:
             plain = parts and self._first and self._first.holds_for(gradient, len(parts) - 1)
             self.other_use |= not plain or (self._masked and not all(p.marked for p in parts))
+        self.other_use |= self.has_hooks()  # One may have removed itself when backward ends.
         for lookup in parts:  # A retained graph may bring it back, to a mask without its rows.
             lookup.marked = False
         self.lookups.difference_update(parts)
