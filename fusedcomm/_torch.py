@@ -184,7 +184,12 @@ def in_backward() -> bool:
 def will_accumulate(parameter: Tensor) -> bool:
     """Whether the innermost running backward adds to the gradient of this leaf, which needs one."""
     node = torch.autograd.graph.get_gradient_edge(parameter).node
-    return bool(torch._C._will_engine_execute_node(node))
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError as error:
+        if "autograd.grad()" not in str(error):
+            raise
+        return False  # That call returns the gradient instead.
 
 
 def backward_id() -> int:

@@ -100,4 +100,5 @@ def _head(alive: _Lookups, table: _Table, made: _Gradients, _: Any) -> _Gradient
 def _summed(alive: _Lookups, table: _Table, gradient: torch.Tensor | None) -> None:
     if (lookups := alive()) and (own := table()) and lookups.follows(own):
         with no_torch_function(), _torch.outside_modes():
-            own.summed(gradient)
+            if _torch.will_accumulate(own.param.parameter):  # Not so under autograd.grad.
+                own.summed(gradient)
