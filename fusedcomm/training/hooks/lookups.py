@@ -67,6 +67,8 @@ class Lookups:
     def _after_forward(self, table: Table, module: nn.Module, output: object) -> None:
         if not (isinstance(output, torch.Tensor) and self.follows(table)) or _torch.in_transform():
             return
+        if self._autograd.begun and not isinstance(module, nn.Linear):
+            return  # A recomputed lookup comes too late for the union.
         if (node := _torch.node_before(table.param.parameter, output, _NEAREST_NODES)) is None:
             return
         if isinstance(module, nn.Linear):
