@@ -65,7 +65,9 @@ def register_ddp_hook(
     terms = [("timeout", str(seconds))]
     terms += [(f"the wire_dtype of {name!r}", str(codecs[name].wire_dtype)) for name in trained]
     session = Session(peers, seconds, terms, None, _WHAT)
-    session.start(order := _Buckets(session, {id(p): codecs[name] for name, p in trained.items()}))
+    # DDP's buckets keep what has been frozen since it was built.
+    by_id = {id(p): codecs[name] for name, p in ddp_model.module.named_parameters()}
+    session.start(order := _Buckets(session, by_id))
     try:
         ddp_model.register_comm_hook(order, _hook)
     except RuntimeError as error:

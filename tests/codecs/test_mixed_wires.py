@@ -101,6 +101,18 @@ def test_plans_feedback_and_agreement():
     ranks.run(2, _plans_and_feedback)
 
 
+def _frozen_under_ddp(rank, world):
+    ddp = nn.parallel.DistributedDataParallel(model := Model(), find_unused_parameters=True)
+    model.body.requires_grad_(False)
+    fc.register_ddp_hook(ddp, wire_dtype={"": torch.int4, "head": None})
+    ddp(_gradient(rank)).backward()
+    assert error(model.head.weight.grad, sum(map(_gradient, range(world))) / world) < 1e-6
+
+
+def test_the_hook_takes_what_was_frozen_after_ddp_was_built():
+    ranks.run(2, _frozen_under_ddp)
+
+
 @pytest.mark.parametrize(
     ("wire_dtype", "words"),
     [
