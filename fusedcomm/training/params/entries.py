@@ -46,7 +46,8 @@ class Entries:
         self._hidden: list[tuple[Tensor, Tensor]] = []  # Each with its memory.
 
     def add(self, entry: Tensor) -> None:
-        self._kept = list(map(weakref.ref, [*self.alive(), entry]))
+        others = [each for each in self.alive() if each is not entry]
+        self._kept = list(map(weakref.ref, [*others, entry]))
 
     def alive(self) -> list[Tensor]:
         return [entry for reference in self._kept if (entry := reference()) is not None]

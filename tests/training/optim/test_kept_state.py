@@ -28,6 +28,7 @@ def keeping(run):
             assert_overlapping(run)
         if step in (2, 6):
             kept = {"model": run.model.state_dict()}
+            run.model.state_dict(destination=kept["model"], prefix="again.")
             kept["state"] = optimizer.state_dict()["state"] if run.shard == "none" else None
             assert {type(each) for each in kept["model"].values()} == {torch.Tensor}
         if step == 7:
