@@ -67,6 +67,8 @@ class Lookups:
     def _after_forward(self, table: Table, module: nn.Module, output: object) -> None:
         if not (isinstance(output, torch.Tensor) and self.follows(table)) or _torch.in_transform():
             return
+        if self._autograd.begun and not isinstance(module, nn.Linear):
+            return  # A recomputed lookup comes too late for the union.
         if (node := _torch.node_before(table.param.parameter, output, _NEAREST_NODES)) is None:
             return
         if isinstance(module, nn.Linear):
@@ -100,4 +102,5 @@ def _head(alive: _Lookups, table: _Table, made: _Gradients, _: Any) -> _Gradient
 def _summed(alive: _Lookups, table: _Table, gradient: torch.Tensor | None) -> None:
     if (lookups := alive()) and (own := table()) and lookups.follows(own):
         with no_torch_function(), _torch.outside_modes():
-            own.summed(gradient)
+            if _torch.will_accumulate(own.param.parameter):  # Not so under autograd.grad.
+                own.summed(gradient)
