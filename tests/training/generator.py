@@ -137,11 +137,11 @@ def draw(seed):
         back = dice.randrange(at + 1, STEPS)
         case = case._replace(saving=saving, saved_at=at, rolled_back_at=back)
     if (dice := random.Random(f"tables {seed}")).random() < 0.3 and not narrow:
-        # Torch neither clips a sparse gradient, nor steps one with most optimizers.
-        sparse = case.optimizers == ["sgd"] and not case.clip
-        case = case._replace(
-            table=dice.choice(["plain", "tied", "indexed", *["sparse"] * sparse * 3])
-        )
+        case = case._replace(table=dice.choice(["plain", "tied", "indexed", "sparse"]))
+    if case.table == "sparse":  # torch neither clips such a gradient, nor steps it with most.
+        spike = None if case.spike and case.spike[1] == "clipped" else case.spike
+        options = case.options | {"declare": {}}
+        case = case._replace(optimizers=["sgd"], clip=None, spike=spike, options=options)
     return case
 
 

@@ -132,7 +132,6 @@ def test_on_three_ranks_and_simulated_streams(tied):
 
 
 def _wires_plans_and_join(rank, world):
-    widths = {torch.bfloat16: 2, torch.int8: 1, torch.int4: 0.6}
     for tied in (False, True):
         clipped = functools.partial(loop, tied=tied, clip=True)
         expected = outcome(clipped, rank, world, None)[0]
@@ -144,7 +143,7 @@ def _wires_plans_and_join(rank, world):
             sent, options = [], {"overlap_forward": True, **more}
             result = outcome(functools.partial(clipped, sent=sent), rank, world, options)[0]
             assert_same(result, expected, 5e-2 if more["wire_dtype"] == torch.int4 else 2e-2)
-            assert sent[-1] < (tied + 0.3) * ROWS * WIDTH * widths[more["wire_dtype"]]
+            assert sent[-1] < (tied + 0.3) * ROWS * WIDTH * more["wire_dtype"].itemsize
 
         plans = []
 
@@ -245,3 +244,27 @@ def _only_sparse(rank, world):
 
 def test_sparse_gradients():
     ranks.run(2, _only_sparse)
+
+
+def _table_alone(rank, world):
+    """Its gradient is the first of backward, also where the loop calls the function by itself."""
+
+    def alone(run):
+        sgd = functools.partial(torch.optim.SGD, lr=0.1)
+        net, optimizer = run.build(lambda: nn.Embedding(ROWS, WIDTH), sgd)
+        for step in range(STEPS):
+            loss = net(ids_of(run, step)).square().sum()
+            if step in ODD:
+                loss = loss + nn.functional.embedding(ids_of(run, 99), run.model.weight).sum()
+            loss.backward(retain_graph=step == 7)
+            if step == 7 and run.options is not None:
+                optimizer.zero_grad(), loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    expected = outcome(alone, rank, world, None)[0]
+    for mode in WHOLE:
+        assert_same(outcome(alone, rank, world, MODES[mode])[0], expected)
+
+
+def test_a_table_that_is_the_whole_model():
+    ranks.run(2, _table_alone)
