@@ -88,7 +88,7 @@ class Job(NamedTuple):
 
 JOBS = {
     "text": Job(text_from_scratch, 500, 20, 8, 1e-3, 64, tuple(WIRES)),
-    "images": Job(digits, 300, 1, 32, 1e-3, 250, tuple(WIRES)[:3]),
+    "images": Job(digits, 1500, 1, 32, 1e-3, 250, tuple(WIRES)[:3]),
     "distilgpt2": Job(fine_tune, 20, 1, 2, 1e-4, 8, tuple(WIRES)[:3]),
 }
 

@@ -16,20 +16,25 @@ from ...planning.profile import Profile
 from ...runtime.probe import Speed
 from ...transport.launchers import find_launch
 
-_NUMEL = 1 << 18
+_NUMEL, _FEW = 1 << 18, 1 << 10
 _UNCACHED = 4  # A copy in a step finds neither side in the cache, and the one timed here does.
 _CPU = torch.device("cpu")
 
 
 def charged(profile: Profile, speeds: dict[str, Speed], world: int, codec: Codec) -> Profile:
-    """The profile with the costs of copying, encoding and sending a byte on this machine."""
-    copied, coding = _seconds_per_byte(registry.quantizing(codec))
+    """The profile with the costs of an operation, and of copying, coding and sending a byte."""
+    copied, coding = (each / (4 * _NUMEL) for each in _seconds(registry.quantizing(codec), _NUMEL))
+    # An operation is received as well as launched, and both times its Python has left the cache.
+    each_time = 2 * profile.launch_seconds
+    if isinstance(codec, QuantizingCodec):
+        each_time += _seconds(codec, _FEW)[1]
     sent = 0.0
     if _shares_cores(world):
         kind, speed = min(speeds.items())
         sent = speed.busy / speed.bytes_per_second * (1 if kind == "all_reduce" else 2)
     return replace(
         profile,
+        launch_seconds=_UNCACHED * each_time,
         seconds_per_copied_byte=_UNCACHED * copied,
         seconds_per_coded_byte=coding,
         seconds_per_sent_byte=sent,
@@ -45,11 +50,11 @@ def _shares_cores(world: int) -> bool:
 
 
 @functools.cache
-def _seconds_per_byte(codec: QuantizingCodec[Any]) -> tuple[float, float]:
-    """Of a copy, and of all the coding in an all-reduce."""
-    values = torch.ones(1, _NUMEL, dtype=torch.float32, device=_CPU)
+def _seconds(codec: QuantizingCodec[Any], numel: int) -> tuple[float, float]:
+    """Of a copy of that many floats, and of all the coding in an all-reduce."""
+    values = torch.ones(1, numel, dtype=torch.float32, device=_CPU)
     target = torch.zeros_like(values)
-    image = codec.lay_out([(0, 0, _NUMEL)], [False], 2)
+    image = codec.lay_out([(0, 0, numel)], [False], 2)
     encoder, rows = codec.encoder(image, [values.shape], values.dtype, _CPU), image.empty(_CPU)
 
     def code() -> None:
@@ -57,7 +62,7 @@ def _seconds_per_byte(codec: QuantizingCodec[Any]) -> tuple[float, float]:
         codec.recode(image.row, rows, torch.empty_like(rows[0]))
         encoder.decode([target], rows)
 
-    return _least(lambda: target.copy_(values)) / values.nbytes, _least(code) / values.nbytes
+    return _least(lambda: target.copy_(values)), _least(code)
 
 
 def _least(action: Callable[[], object]) -> float:
