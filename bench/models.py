@@ -53,7 +53,7 @@ def zipf(rows):
     return lambda *shape: torch.bucketize(torch.rand(shape, generator=generator) * edges[-1], edges)
 
 
-def language_model(family, tied):
+def language_model(family, tied, scale):
     """The vocabulary is about half of the bytes, as in the small models that people train."""
     import transformers
 
@@ -65,7 +65,7 @@ def language_model(family, tied):
     model, draw = transformers.AutoModelForCausalLM.from_config(config), zipf(config.vocab_size)
 
     def loss(model):
-        return model(input_ids=(ids := draw(4, 128)), labels=ids).loss
+        return model(input_ids=(ids := draw(round(4 * scale), 128)), labels=ids).loss
 
     return Workload(model, loss, lambda m: m.model.layers, fused=True, constant_buffers=True)
 
@@ -92,8 +92,9 @@ class Recommender(nn.Module):
         return nn.Sequential(*layers[:-1])
 
 
-def recommender():
-    draw, dense, clicks = zipf(Recommender.ROWS), torch.randn(1024, 13), torch.rand(1024, 1).round()
+def recommender(scale):
+    draw, dense = zipf(Recommender.ROWS), torch.randn(round(1024 * scale), 13)
+    clicks = torch.rand(len(dense), 1).round()
 
     def loss(model):
         scores = model(dense, draw(Recommender.TABLES, len(dense)))
@@ -114,5 +115,5 @@ def make(name, scale=1):
         return make_workload(name, scale, CPU)
     torch.manual_seed(0)
     if name in WITH_TABLES:
-        return WITH_TABLES[name]()
+        return WITH_TABLES[name](scale=scale)
     return workload(name, *UNSEEN[name](), CPU)

@@ -132,7 +132,7 @@ def race(name, runs):
     def turn(way):
         ends, first = (
             [],
-            14 if way is case.ours else 2,
+            17 if way is case.ours else 2,
         )  # To have the final plan, or rebuilt buckets.
 
         def note():

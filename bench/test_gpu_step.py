@@ -56,7 +56,7 @@ def steps_over_plain(rank, world, device, name, scale, rounds=15):
         return step
 
     contenders = {mode: stepper(options) for mode, options in {"plain": None, **MODES}.items()}
-    results = in_turns(contenders, device, rounds=rounds, calls=4, warmup=14)
+    results = in_turns(contenders, device, rounds=rounds, calls=4, warmup=17)
     return {mode: speedup(results["plain"].wall, results[mode].wall) for mode in MODES}
 
 

@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 
 class Case(NamedTuple):
-    needed: float
+    needed: float | None
     wire: float = 1.3
     ours: str = "fc none overlap"
     clip: bool = True
@@ -48,7 +48,9 @@ CASES = {
     "compiled_whole": Case(1.1, compiled="whole"),
     "default": Case(0.98, wire=0.5, ours="fc none", caps_mb=(1, 4)),
     "qwen_exact": Case(1.25, model="untied qwen"),
-    "llama_slow": Case(1.08, model="tied llama", cpu=1.2),
+    "llama_slow": Case(1.08, model="tied llama"),
+    # What a step adds hardly depends on the batch. With a large one, the machine's drift hides it.
+    "llama_cpu": Case(None, wire=2, model="tied llama", scale=0.25, rounds=4, steps=2, cpu=1.2),
     "llama_fast": Case(1.0, wire=0.6, model="tied llama"),
     "dlrm": Case(3, wire=4, model="dlrm", caps_mb=(4,)),
     "blocks_int4": Case(

@@ -74,7 +74,7 @@ def _observed(rank, world, shard, folder):
     plan.check(fc.Profile.load(folder / f"{rank}.json"))
 
     session = training_state(model).session
-    run.train(model, optimizer)  # The plan is timed against one without overlap.
+    run.train(model, optimizer, steps=range(13))  # The plan is timed against one without overlap.
     fc.barrier()  # Rank 0 has sent its last answer.
     sent = session.mailbox.sent
     run.train(model, optimizer)

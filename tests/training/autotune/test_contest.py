@@ -24,7 +24,7 @@ def loop(run, paces=(), overlapped=None, plans=None, clip=False):
         mock.patch.object(Stopwatch, "lap", lambda *a: lap(*a) and Pace(*[next(given)] * 2)),
     ):
         net, optimizer = run.build(Net)
-        for step in range(15):
+        for step in range(17):
             net(run.batch(step)).square().mean().backward()
             if clip:
                 run.see(torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.1))
@@ -36,7 +36,7 @@ def loop(run, paces=(), overlapped=None, plans=None, clip=False):
 
 
 def _contests(rank, world):
-    everything = [True] * 12
+    everything = [True] * 14
     for clip, mode in (
         (False, "replicated, overlap"),
         (True, "replicated, overlap"),
@@ -53,8 +53,9 @@ def _contests(rank, world):
             assert not said
             return seen[3:]
 
-        assert run([2.0, 1.0]) == [True] * 4 + [False] * 8
-        assert run([2.0, 1.99]) == [True] * 4 + [False] * 4 + [True] * 4
+        assert run([2.0, 1.0, 1.9]) == [True] * 4 + [False] * 4 + [True] * 4 + [False] * 2
+        assert run([2.0, 1.0, 1.0]) == [True] * 4 + [False] * 4 + [True] * 6
+        assert run([2.0, 1.99]) == [True] * 4 + [False] * 4 + [True] * 6
         assert run([1e-9]) == everything  # Nothing could beat that.
         assert run([], MODES[mode] | {"plan": plans[-1]})[-1]  # Without a lap.
     torch.use_deterministic_algorithms(True)
