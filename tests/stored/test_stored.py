@@ -3,7 +3,8 @@
 v1/ is from two ranks that trained the harness's Net for six steps with shard="parameters".
 v2/ has a plan for the same profile with all four placements, and the same state saved with EXTRA by
 two ranks that placed "first" as "optimizer", "out" as "none" and the rest as "parameters".
-v3/ has that checkpoint in version 3, and the plan of v2/ with int8 codecs and a route.
+v3/ has that checkpoint in version 3, and the plan of v2/ with int8 codecs and a route. Its
+profile is on int4, with a tied table and a parameter on int8.
 """
 
 import json
@@ -34,6 +35,13 @@ def test_a_plan_and_a_profile_of_a_loop_that_clips_open_whole():
     assert (profile.clips, profile.passes, profile.master_itemsize) == (True, 4, 8)
     for loaded, path in zip((plan, profile), paths):
         assert json.loads(json.dumps(loaded.to_json())) == json.loads(path.read_text())
+
+
+def test_a_profile_with_rows_and_wires_opens_whole():
+    profile = fc.Profile.load(path := V1.with_name("v3") / "profile.json")
+    table, wider, _ = profile.parameters
+    assert (profile.codec.name, table.rows, table.tied, wider.wire) == ("int4", 0.25, True, "int8")
+    assert json.loads(json.dumps(profile.to_json())) == json.loads(path.read_text())
 
 
 def test_a_mixed_plan_opens_whole():

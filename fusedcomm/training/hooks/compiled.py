@@ -35,7 +35,7 @@ from .access import WeightAccess
 from .calls import CallStack
 from .pieces import Pieces
 
-_SPLIT_ABOVE = 1 / 3  # Of the trained bytes. A smaller region has others to overlap with.
+_SPLIT_ABOVE = 1 / 8  # Of the trained bytes. A smaller region has others to overlap with.
 _PIECES = 24  # The gradients of the last one travel with nothing to hide them.
 _watching: "weakref.WeakSet[Regions]" = weakref.WeakSet()
 _hook: list[RemovableHandle] = []
@@ -187,13 +187,14 @@ class Regions:
             params = list(filter(None, map(self._by_id.get, map(id, module.parameters()))))
             averaged = set(self._schedule.averaged)
             nbytes = sum(param.nbytes for param in params if param in averaged)
-            splits = nbytes > _SPLIT_ABOVE * sum(param.nbytes for param in averaged)
+            total = sum(param.nbytes for param in averaged)
+            splits = nbytes > _SPLIT_ABOVE * total
             splits = splits and self._schedule.queue.session.peers.world > 1
             region = self._known[module] = _Region(
                 params,
                 _torch.forward_hooks(module, attach.Attached),
                 any(param.placement == "parameters" for param in params),
-                Pieces(params, nbytes // _PIECES, self._schedule.recorder) if splits else None,
+                Pieces(params, total // _PIECES, self._schedule.recorder) if splits else None,
             )
         return region
 
