@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import _utils, _weights_only_unpickler, nn
+from torch.distributed.tensor import DTensor, placement_types
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 
@@ -139,6 +140,72 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     except (AttributeError, TypeError):  # A torch without it is only slower.
         return lambda *others: False
     return guards.check
+
+
+# DTensors.
+
+local_tensor: Callable[[Any], Tensor] = attrgetter("_local_tensor")
+"""Unlike `to_local()`, no view, and unknown to autograd."""
+spec: Callable[[Any], Any] = attrgetter("_spec")
+"""Its mesh, placements, shape and strides."""
+
+
+def is_shard(placement: object) -> bool:
+    """FSDP2 and fused projections cut some tensors in strides."""
+    return isinstance(placement, (placement_types.Shard, placement_types._StridedShard))
+
+
+def around(local: Tensor, spec: Any) -> Tensor:
+    """A DTensor of this very tensor, on whichever device, and with no gradient."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+def set_local_tensor(tensor: Any, local: Tensor | None) -> None:
+    vars(DTensor)["_local_tensor"].__set__(tensor, local)
+
+
+class Indirect(DTensor):
+    """A DTensor that has no local tensor, but is asked for one. A DTensor may take this class."""
+
+    __slots__ = ()
+
+    @property
+    def _local_tensor(self) -> Tensor:  # type: ignore[override]
+        return self.fetch()
+
+    def fetch(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def like(cls, other: DTensor, dtype: torch.dtype) -> Any:
+        with no_torch_function():
+            made = without_memory(
+                cls, other.shape, other.stride(), dtype=dtype, device=other.device
+            )
+        made._spec = other._spec
+        return made
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages it."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def strip_fsdp(module: nn.Module) -> None:
+    """Take off what `fully_shard` has put on this one module, but for its parameters."""
+    hooked = (
+        module._forward_pre_hooks, module._forward_hooks, module._state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks,
+    )  # fmt: skip
+    for hooks in hooked:
+        for key, hook in list(hooks.items()):
+            function = getattr(hook, "func", getattr(hook, "hook", hook))
+            if str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp"):
+                del hooks[key]
+    for name in [name for name in vars(module) if "fsdp_managed" in name or "composable" in name]:
+        del vars(module)[name]
+    if is_fully_sharded(module):
+        module.__class__ = type(module).__mro__[2]
 
 
 # Dispatch.

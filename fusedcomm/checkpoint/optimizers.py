@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ..errors import InputError
 from ..names import plain, translate
 from ..optimizers import INDEPENDENT, Optimizer, own_class, tensors_of
-from ..training.state import TrainingState
+from ..training.state import TrainingState, behind
 
 _T = TypeVar("_T")
 _ANOTHER = "the checkpoint is for another optimizer"
@@ -25,7 +25,7 @@ def names_of(training: TrainingState, optimizer: Optimizer) -> list[list[str]]:
     """
     known = defaultdict(list)
     for name, parameter in training.model.named_parameters(remove_duplicate=False):
-        known[id(parameter)].append(plain(name))
+        known[id(behind(parameter))].append(plain(name))
     for param in training.params:
         if param.shard is not None:
             known[id(param.shard)] = known[id(param.parameter)]

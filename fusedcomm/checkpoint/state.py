@@ -12,7 +12,7 @@ from ..errors import FusedCommError, InputError
 from ..names import translate
 from ..optimizers import Optimizer, is_per_element, tensors_of
 from ..training.api import Optimizers, as_optimizers, training_state
-from ..training.state import Param, TrainingState, freed
+from ..training.state import Param, TrainingState
 from . import signals, steps
 from .optimizers import check_settings
 from .storage import subclasses, values
@@ -26,7 +26,7 @@ def state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]
     """
     training = training_state(model)
     optimizers = own_optimizers(training, optimizer)
-    begin_reading(training, f"fc.state_dict with {len(optimizers)} optimizers", training.has_shards)
+    begin_reading(training, f"fc.state_dict with {len(optimizers)} optimizers", is_spread(training))
     state: dict[str, Any] = {"model": whole_weights(training, training.model)}
     if optimizer is not None:
         states = [whole_optimizer_state(training, each) for each in optimizers]
@@ -79,9 +79,14 @@ def compare(training: TrainingState, subject: str, own: steps.Standing) -> steps
     answer = training.queue.barrier(subject, own, gather=True)
     standings = dict(zip(training.session.ranks, (steps.Standing(*each) for each in answer.value)))
     terms = steps.terms_of(standings.values())
-    if (error := steps.refusal(standings, training.has_shards or terms.has_local)) is not None:
+    if (error := steps.refusal(standings, is_spread(training) or terms.has_local)) is not None:
         raise type(error)(f"{subject}: {error}")
     return terms
+
+
+def is_spread(training: TrainingState) -> bool:
+    """Whether whole state takes a collective."""
+    return training.has_shards or training.has_splits
 
 
 def end_doubt(training: TrainingState, loaded: list[Optimizer]) -> None:
@@ -92,8 +97,8 @@ def end_doubt(training: TrainingState, loaded: list[Optimizer]) -> None:
 
 def whole_on_cpu(training: TrainingState, value: Any, keep: bool = True) -> Any:
     """An entry of a state dict. A rank that does not `keep` it only helps to gather it."""
-    if (param := freed(value)) is not None:
-        value = training.unshard(param)
+    if (param := training.indirect(value)) is not None:
+        value = training.whole(param)
         return value.cpu() if keep else None
     return on_cpu(value) if keep else None
 
@@ -111,7 +116,7 @@ def whole_weights(training: TrainingState, module: nn.Module, keep: bool = True)
 
 def own_optimizers(training: TrainingState, given: Optimizers) -> list[Optimizer]:
     optimizers = as_optimizers(given)
-    if training.has_shards and any(each not in training.optimizers for each in optimizers):
+    if is_spread(training) and any(each not in training.optimizers for each in optimizers):
         raise InputError("optimizer: expected one that was given to fc.parallelize with this model")
     return optimizers
 
@@ -167,11 +172,11 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 def load_weights(
     training: TrainingState, weights: Mapping[str, Any], residuals: dict[Param, torch.Tensor]
 ) -> None:
-    """Freed parameters that `weights` lacks keep their shards."""
+    """Parameters that `weights` lacks keep their values."""
     rest = copy.copy(weights) if isinstance(weights, dict) else dict(weights)
     for name, value in training.model.state_dict(keep_vars=True).items():
-        if (param := freed(value)) is not None and name in rest:
-            training.fill_shard(param, rest.pop(name))
+        if (param := training.indirect(value)) is not None and name in rest:
+            training.fill(param, rest.pop(name))
     training.model.load_state_dict(rest, strict=False)
     training.weights_replaced(residuals.items())
 
@@ -182,11 +187,15 @@ def whole_optimizer_state(
     """Call it after a barrier."""
     saved, members = training.own_state(optimizer)
     state: dict[Any, Any] = {}
+    held = [p or training.indirect(each) for p, each in zip(members, tensors_of(optimizer))]
     # In the model's order: the ranks may have given the optimizer its parameters in different ones.
-    for number in sorted(saved["state"], key=lambda at: getattr(members[at], "index", -1)):
+    for number in sorted(saved["state"], key=lambda at: getattr(held[at], "index", -1)):
         own, param = saved["state"][number], members[number]
         if param is not None:
             own = training.unshard_state(optimizer, param, own)
+        if (twinned := held[number]) is not None and (twin := twinned.twin) is not None:
+            parts = [key for key in sorted(own) if is_per_element(key, own[key], twinned.shape)]
+            own = own | {key: twin.whole(own[key]) for key in parts}
         if keep and (own or param is None):
             state[number] = {key: on_cpu(value) for key, value in own.items()}
     rest = subclasses.cloned({key: value for key, value in saved.items() if key != "state"})

@@ -62,7 +62,7 @@ def standing(
     if obstacle is not None or training.session.peers.world == 1:
         return own
     with no_torch_function():
-        replicated = [param.parameter for param in training.params if param.placement == "none"]
+        replicated = [p.parameter for p in training.params if p.placement == "none" and not p.split]
         states = [state_of(each) for each in optimizers if may_deal_state(each)]
         state = checksum(each.get(tensor, {}) for each in states for tensor in replicated)
         return own._replace(weights=checksum([replicated]), state=state)
@@ -147,7 +147,7 @@ def is_divided(training: TrainingState, optimizers: list[Optimizer]) -> bool:
     """Whether, as far as this rank can tell, others hold a part of the model or of its state."""
     if training.session.peers.world == 1:
         return False
-    if training.has_shards or local_ids(training) or training.has_local:
+    if training.has_shards or training.has_splits or local_ids(training) or training.has_local:
         return True
     fired = {id(param.parameter) for param in training.reached()}
     for optimizer in filter(may_deal_state, optimizers):

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from .. import _torch, jsonfile
+from ..buffers import regions
+from ..buffers.layout import shard_numel
 from ..errors import InputError, MismatchError
 from ..names import plain
 from ..optimizers import Optimizer, is_per_element, tensors_of
-from ..training.state import Param, TrainingState, freed
+from ..training.state import Param, TrainingState, behind, freed
 from ..transport.routes import Route
 from . import steps
 from .optimizers import describe, names_of
@@ -55,8 +57,9 @@ class Share:
         groups = [self._add_optimizer(at, each) for at, each in enumerate(optimizers)]
         self._note["shards"] = parts.digest(json.dumps(sorted(map(str, self._shards))).encode())
         if residuals and training.keeps_residuals:
+            named = {param.name: param for param in training.params}
             self._note["residuals"] = {
-                plain(name): self._encode(name, self._whole(f"residual/{name}", each))
+                residual_key(named[name]): self._encode(name, self._whole(f"residual/{name}", each))
                 for name, each in training.residuals().items()
             }
         if self.rank == 0 or terms.has_local:  # Each rank then has its own modules and groups.
@@ -119,13 +122,16 @@ class Share:
     def _add_weights(self, weights: dict[str, Any]) -> None:
         nodes: dict[int, values.Node] = {}  # Tied weights are written once.
         for name, value in weights.items():
-            param, key = freed(value), f"model/{plain(name)}"
+            value, key = behind(value), f"model/{plain(name)}"
+            param = freed(value) or self._split(value)
             if param is None and not self._writes(value):
                 continue
             if id(value) in nodes:
                 pass
-            elif param is not None and param.shard is not None:
-                nodes[id(value)] = self._shard(key, param.shard, param)
+            elif param is not None and param.is_freed:
+                nodes[id(value)] = self._shard(key, param.stepped, param)
+            elif param is not None:
+                nodes[id(value)] = self._part(key, value, param)
             elif isinstance(value, torch.Tensor):
                 nodes[id(value)] = self._encode(key, self._whole(key, value))
             else:
@@ -142,7 +148,9 @@ class Share:
         for number, own in saved["state"].items():
             if number in loose:
                 continue
-            tensor, param, name = tensors[number], members[number], names[number]
+            tensor, name = tensors[number], names[number]
+            param = members[number] or self._split(tensor)
+            put = self._part if members[number] is None else self._shard
             flat, prefix = param is not None and param not in owners, f"optimizer{at}/{name}"
             dealt = self._terms.own_state and param is None and id(tensor) not in self._local
             dealt = dealt and steps.may_deal_state(optimizer)
@@ -152,10 +160,10 @@ class Share:
                 mine = owners.get(param, 0) == self.rank
             if not (flat or mine) or (param in owners and not own):
                 continue
-            shape, state = tensor.shape if param is None else param.shape, dict(own)
+            shape, state = tensor.shape if param is None else param.whole_shape, dict(own)
             for key, value in own.items():
                 if param is not None and flat and is_per_element(key, value, tensor.shape):
-                    state[key] = self._shard(f"{prefix}/{key}", value, param)
+                    state[key] = put(f"{prefix}/{key}", value, param)
                 elif subclasses.is_wrapper(value) or (
                     not flat and is_per_element(key, value, shape)
                 ):
@@ -168,6 +176,10 @@ class Share:
                 else:
                     self._enter(tensor, entry)
         return {**saved, "state": loose}
+
+    def _split(self, value: object) -> Param | None:
+        param = self._params.get(id(value))
+        return param if param and param.split else None
 
     def _writes(self, value: object) -> bool:
         param = self._params.get(id(value))
@@ -193,9 +205,28 @@ class Share:
     def _shard(self, key: str, shard: torch.Tensor, param: Param) -> values.Described:
         if not values.is_dense(shard := shard.detach()):
             raise InputError(f"{key}: expected a dense shard, got {type(shard).__name__}")
-        unpadded = shard[: max(param.numel - self._route.shard * len(shard), 0)]
-        unpadded = unpadded if self._route.counts else unpadded[:0]  # The first replicas write it.
-        found = self._put(key, unpadded) | {"rank": None, "shape": list(param.shape)}
+        route = self._training.route_of(param) if param.split else self._route
+        return self._run(key, shard, param, route)
+
+    def _part(self, key: str, part: torch.Tensor, param: Param) -> values.Described:
+        """Of a split parameter. Each replica writes a run of it, as if that were its shard."""
+        assert param.replicas is not None
+        route = Route(param.replicas.own, param.replicas.size)
+        size = shard_numel(param.numel, route.shards)
+        return self._run(key, part.detach().reshape(-1)[route.shard * size :][:size], param, route)
+
+    def _run(self, key: str, own: torch.Tensor, param: Param, route: Route) -> values.Described:
+        split, size = param.split, shard_numel(param.numel, route.shards)
+        numel = param.numel if split is None else regions.shape_of(split.region).numel()
+        used = (
+            max(numel - route.shard * size, 0) if route.counts else 0
+        )  # The first copy writes it.
+        found = self._put(key, own[:used]) | {"rank": None, "shape": list(param.whole_shape)}
+        if split is not None:
+            found["parts"] = [
+                {"region": region, "ranks": ranks[: route.shards], "run": size}
+                for region, ranks in zip(split.regions, split.holders)
+            ]
         self._shards.append(found)
         return values.Described(flat=found)
 
@@ -207,6 +238,14 @@ class Share:
         self._tensors[key] = host.resolve_conj().resolve_neg().contiguous()
         dtype = parts.dtype_name(tensor.dtype)
         return {"key": key, "rank": self.rank, "dtype": dtype, "shape": list(tensor.shape)}
+
+
+def residual_key(param: Param) -> str:
+    """The residual of a part fits only the same part."""
+    name = plain(param.name)
+    return (
+        name if param.split is None else f"{name} {parts.digest(str(param.split.region).encode())}"
+    )
 
 
 def note_of(save: Path, rank: int) -> Path:
@@ -229,7 +268,9 @@ def _take_note(save: Path, rank: int) -> Any:
 def _deal(params: list[Param], world: int) -> dict[Param | None, int]:
     """The largest first, each to the rank that has least. Every rank comes to the same result."""
     loads, writers = [(0, rank) for rank in range(world)], dict[Param | None, int]()
-    alike = (param for param in params if param.placement in ("none", "optimizer"))
+    alike = (
+        param for param in params if param.placement in ("none", "optimizer") and not param.split
+    )
     for param in sorted(alike, key=lambda param: -param.numel):
         load, writers[param] = loads[0]
         heapq.heapreplace(loads, (load + param.numel, writers[param]))

@@ -15,7 +15,7 @@ from ..errors import FusedCommError, InputError
 from ..optimizers import Optimizer
 from ..planning.placement import nearest
 from ..training import api, attach, scopes
-from ..training.state import TrainingState, freed, has_memory
+from ..training.state import TrainingState, behind, has_memory
 from ..units import parse_timeout
 
 KEEP = "keep_sharded"
@@ -64,7 +64,15 @@ def is_hollow(model: nn.Module) -> bool:
 
 def without_shards(options: Mapping[str, Any]) -> dict[str, Any]:
     """What applies to a model with no optimizer."""
-    kept = ("timeout", "group", "broadcast_buffers", "forward_sync_buffers", "wire_dtype", "drift")
+    kept = (
+        "timeout",
+        "group",
+        "mesh",
+        "broadcast_buffers",
+        "forward_sync_buffers",
+        "wire_dtype",
+        "drift",
+    )
     plain = {key: value for key, value in options.items() if key in kept}
     if isinstance(shard := options.get("shard"), Mapping):
         plain["shard"] = {name: mode if mode == "local" else "none" for name, mode in shard.items()}
@@ -121,8 +129,13 @@ class Trained:
         """Whether some weights are only in shards just now."""
         return any(param.is_freed for param in self.training.params)
 
+    @property
+    def indirect(self) -> bool:
+        """Whether some weights are only in shards, or in parts on a mesh."""
+        return self.freed or self.training.has_splits
+
     def owns(self, parameter: nn.Parameter) -> bool:
-        return id(parameter) in self._ids
+        return id(behind(parameter)) in self._ids
 
     def has(self, module: nn.Module) -> bool:
         return any(map(self.owns, module.parameters()))
@@ -162,9 +175,9 @@ class Trained:
             yield
 
     def weights(self, module: nn.Module, keep: bool = True) -> dict[str, Any]:
-        """The whole state dict of the model or a part. If `freed`, all ranks call it."""
-        state.begin_reading(self.training, "gathering the weights to save them", self.freed)
-        if not self.freed:
+        """The whole state dict of the model or a part. If `indirect`, all ranks call it."""
+        state.begin_reading(self.training, "gathering the weights to save them", self.indirect)
+        if not self.indirect:
             return module.state_dict()
         return state.whole_weights(self.training, module, keep)
 
@@ -176,9 +189,15 @@ class Trained:
             steps.check_no_abort(self.training)
             yield
 
+    @property
+    def spread(self) -> list[Optimizer]:
+        """The optimizers whose state no rank has whole."""
+        training = self.training
+        return training.optimizers if training.has_splits else training.sharded_optimizers
+
     def optimizer_state(self, optimizer: Optimizer, keep: bool) -> dict[str, Any]:
-        """Whole. If it has shards, all ranks call it."""
-        sharded = optimizer in self.training.sharded_optimizers
+        """Whole. If it is `spread`, all ranks call it."""
+        sharded = optimizer in self.spread
         state.begin_reading(self.training, "gathering an optimizer's state to save it", sharded)
         if not sharded:
             return optimizer.state_dict()
@@ -187,23 +206,25 @@ class Trained:
     def load_weights(self, module: nn.Module, weights: Mapping[str, Any], strict: bool) -> Any:
         """As `module.load_state_dict`, but each rank only cuts its shards."""
         self.training.synchronize()
-        if not self.freed:
+        if not self.indirect:
             result = module.load_state_dict(weights, strict=strict)
             self.loaded()
             return result
         own, rest = module.state_dict(keep_vars=True), dict(weights)
-        cuts = {n: p for n, value in own.items() if n in rest and (p := freed(value))}
+        cuts = {
+            n: p for n, value in own.items() if n in rest and (p := self.training.indirect(value))
+        }
         found = {id(own[name]) for name in rest if name in own}  # A tied tensor needs one name.
         missing = [name for name, value in own.items() if id(value) not in found]
         extra = [name for name in rest if name not in own]
-        misshapen = [name for name, param in cuts.items() if rest[name].shape != param.shape]
+        misshapen = [name for name, param in cuts.items() if rest[name].shape != param.whole_shape]
         if misshapen or (strict and (missing or extra)):
             raise InputError(
                 f"the checkpoint is for another model. Missing: {missing}. Extra: {extra}. "
                 f"Misshapen: {misshapen}."
             )
         for name, param in cuts.items():
-            self.training.fill_shard(param, rest.pop(name))
+            self.training.fill(param, rest.pop(name))
         module.load_state_dict(rest, strict=False)
         self.loaded()
         return missing, extra

@@ -87,12 +87,20 @@ class Session:
         self.timeline = connections.timeline
         self.topic = f"session {connections.number}"  # The same on all ranks, and no other's.
 
-    def start(self, order: Order) -> None:
+    def start(self, order: Order, beside: Sequence[Peers] = ()) -> None:
+        """`beside` are the program's groups with whose collectives ours must keep an order."""
+
+        def staged(device: torch.device) -> Backend:
+            others = (each for each in beside if each.uses_nccl(device))
+            return StagedBackend(
+                backend_for(self.peers, device, self._gloo, order),
+                self._subgroup,
+                [backend_for(each, device, owner=order) for each in others],
+            )
+
         self.order = order
         self.engine = Engine(
-            lambda device: StagedBackend(
-                backend_for(self.peers, device, self._gloo, order), self._subgroup
-            ),
+            staged,
             self.timeline,
             self.reach,
             self._finished,

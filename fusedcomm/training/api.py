@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import _torch
 from ..errors import InputError
+from ..hf import distributed
 from ..optimizers import Optimizer
 from ..planning.placement import PLACEMENTS, mode_of, nearest
 from ..planning.plan import Plan
@@ -22,17 +23,22 @@ from ..runtime.session import Session
 from ..runtime.timeline import Window
 from ..runtime.variables import parse_path, parse_plan, setting
 from ..runtime.work import Work
+from ..transport.meshes import DeviceMesh
 from ..transport.peers import Group, Peers
 from ..units import parse_bytes, parse_timeout
 from . import checks, libraries, scopes
 from .autotune.profiling import Goal
 from .clipping import clip
 from .comm.wires import WireDtype, Wires
+from .facades.twins import Twins
 from .hooks import precision
 from .init.pretrained import Pretrained
+from .mesh import survey
 from .optim import rules
 from .options import Options
 from .params.collect import collect
+from .params.param import Param
+from .params.twins import parameters_of
 from .schedule.model_buffers import BufferPolicy
 from .state import TrainingState
 
@@ -55,6 +61,7 @@ def parallelize(
     plan: Plan | str | os.PathLike[str] | None = None,
     timeout: float | str | timedelta | None = None,
     group: Group = None,
+    mesh: DeviceMesh | None = None,
     memory_limit_bytes: int | str | None = None,
     broadcast_buffers: bool = True,
     init: Callable[[nn.Module], object] | str | os.PathLike[str] | None = None,
@@ -87,6 +94,8 @@ def parallelize(
         plan: A plan or its file, to replay instead of searching. One from `fc.plan_of` brings its
             `wire_dtype`, route and `shard_ranks` along.
         timeout: Seconds that any wait for other ranks may take. By default, the group's.
+        mesh: In place of `group`: the dimension of a DeviceMesh along which the batches differ, or
+            two as (replicate, shard). Parameters may be DTensors over its other dimensions.
         memory_limit_bytes: With shard="parameters", the most that whole parameters may take.
         broadcast_buffers: As in DDP.
         init: For a model on the meta device: a folder of safetensors files to read, or a function
@@ -106,14 +115,19 @@ def parallelize(
         shard_ranks: Shard within groups of this many ranks, and replicate across the groups.
         undoable: With overlap on gloo, copy what each step overwrites, so that a survivor can save.
     """
-    peers = Peers.of(group)
+    peers, twins = Peers.of(group), None
     try:
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected an nn.Module, got {type(model).__name__}")
+        seconds = setting("timeout", timeout, parse_timeout)
+        optimizers, others = as_optimizers(optimizer), training_states()
+        checks.check_free(model, others)
+        if (theirs := distributed.take_over(model, optimizers)) and mesh is None and group is None:
+            mesh = theirs
+        layout = survey(model, mesh, group, seconds)
+        peers = layout.peers
         given = None if plan is None else parse_plan(plan, "plan")
-        ranks_per_node, shard_ranks = checks.routing(
-            given, ranks_per_node, shard_ranks, peers.world
-        )
+        ranks_per_node, shard_ranks = checks.routing(given, ranks_per_node, shard_ranks, layout)
         shards = shard_ranks or peers.world
         if param_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise InputError(
@@ -124,11 +138,8 @@ def parallelize(
         auto = shard == "auto"
         if budget_bytes is not None and not auto:
             raise InputError(f'budget_bytes: expected shard="auto" with it, got {shard!r}')
-        seconds = setting("timeout", timeout, parse_timeout)
         path = setting("timeline", timeline, parse_path)
         window = Window.read(timeline_steps, timeline_bytes)
-        optimizers, others = as_optimizers(optimizer), training_states()
-        checks.check_free(model, others)
         rules.declare(optimizers, declare, [o for each in others for o in each.optimizers])
         stored = isinstance(init, (str, os.PathLike))
         if not (stored or init is None or callable(init)):
@@ -137,7 +148,10 @@ def parallelize(
         source = Pretrained(init, model) if isinstance(init, (str, os.PathLike)) else init
         if isinstance(source, Pretrained):
             source.adapt(optimizers)
-        params, is_local = collect(model, placements, stored or (auto and not given))
+        twins = Twins(model, layout.splits, auto)
+        params, is_local = collect(model, placements, stored or (auto and not given), twins.make)
+        for each in optimizers:
+            twins.enter(each)
         wires = Wires(wire_dtype, model, params, given, shards, shards < peers.world)
         if error_feedback and wires.coarsest is None:
             raise InputError(
@@ -154,6 +168,8 @@ def parallelize(
         overlap = bool(overlap_forward) and alike != "parameters"
         limit = _size(memory_limit_bytes, "memory_limit_bytes")
         goal = Goal(mode, overlap, given, limit, _size(budget_bytes, "budget_bytes"), allowed)
+        # As under FSDP2: a buffer may belong to a rank's own parts.
+        broadcast_buffers = broadcast_buffers and not layout.batches
         buffers = BufferPolicy(
             at_start=forward_sync_buffers is not None or bool(broadcast_buffers),
             in_forward=bool(
@@ -162,13 +178,17 @@ def parallelize(
             overlaps=overlap,
         )
         options = Options(
-            goal, wires, buffers, source, drift, param_dtype, bool(cast_forward_inputs),
-            bool(error_feedback), ranks_per_node, shard_ranks, bool(undoable),
+            goal, wires, buffers, layout, twins, source, drift, param_dtype,
+            bool(cast_forward_inputs), bool(error_feedback), ranks_per_node, shard_ranks,
+            bool(undoable),
         )  # fmt: skip
         checks.check_placed(params, optimizers, options, others)
         options = options._replace(goal=checks.check_budget(params, optimizers, shards, options))
-    except InputError as error:
-        decline(peers, error, _WHAT)
+    except BaseException as error:
+        if twins is not None:
+            twins.close()
+        if isinstance(error, InputError):
+            decline(peers, error, _WHAT)
         raise
     placed = (param.device for param in params if param.device.type != "meta")
     device = next(placed, None) or peers.compute_device()
@@ -178,16 +198,18 @@ def parallelize(
     terms += checks.describe(model, params, is_local, buffers.at_start)
     terms += rules.describe(optimizers)
     terms.append(("the type of device", device.type))
-    session = Session(peers, seconds, terms, path, _WHAT, window)
-    queue = ProgramOrderQueue(session)
-    session.start(queue)
-    try:
-        training = TrainingState(model, optimizers, params, is_local, options, queue)
-        training.start()
-    except BaseException as error:
-        session.fail(error)
-        session.close(cancel="fc.parallelize failed")
-        raise
+    with ExitStack() as undo:
+        undo.callback(_restore_unless_sharded, twins, params)
+        session = Session(peers, seconds, terms, path, _WHAT, window)
+        session.start(queue := ProgramOrderQueue(session), layout.beside)
+        try:
+            training = TrainingState(model, optimizers, params, is_local, options, queue)
+            training.start()
+        except BaseException as error:
+            session.fail(error)
+            session.close(cancel="fc.parallelize failed")
+            raise
+        undo.pop_all()
     _states[id(model)] = training
     if any(param.is_freed for param in params):
         libraries.serve(training, take_down)
@@ -211,7 +233,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected an nn.Module, got {type(module).__name__}")
-    wanted, inside = set(map(id, module.parameters())), False
+    wanted, inside = set(map(id, parameters_of(module))), False
     with ExitStack() as stack:
         for training in training_states():
             if params := [param for param in training.params if id(param.parameter) in wanted]:
@@ -299,6 +321,11 @@ def as_optimizers(given: Optimizers) -> list[Optimizer]:
         if not isinstance(each, Optimizer):
             raise InputError(f"optimizer: expected a torch Optimizer, got {type(each).__name__}")
     return optimizers  # type: ignore[return-value]
+
+
+def _restore_unless_sharded(twins: Twins, params: list[Param]) -> None:
+    if all(param.shard is None for param in params):
+        twins.close()
 
 
 def _as_mapping(shard: object, plan: Plan | None) -> Mapping[str, str]:

@@ -11,15 +11,18 @@ from ..collectives.blocking import describe_tensor
 from ..errors import InputError
 from ..optimizers import Optimizer, tensors_of
 from ..planning.plan import Plan
+from ..transport.routes import is_order_implicit
 from ..units import format_bytes
 from .autotune import profiling
 from .init.pretrained import Pretrained
+from .mesh import Mesh
 from .optim import owners, partial_step, rules
 from .optim.record import record_of
 from .options import Options
 from .params import handover
 from .params.param import Param
 from .params.shards import check_apart
+from .params.twins import behind
 from .schedule.prefetch import check_limit
 from .state import TrainingState
 
@@ -28,10 +31,14 @@ _PLAIN_OPTIONS = Options._fields[Options._fields.index("drift") :]
 
 
 def routing(
-    plan: Plan | None, ranks_per_node: object, shard_ranks: object, world: int
+    plan: Plan | None, ranks_per_node: object, shard_ranks: object, mesh: Mesh
 ) -> tuple[int | None, int | None]:
     """The two arguments, checked against each other and the plan. That may supply `shard_ranks`."""
     per_node, shards = _count(ranks_per_node, "ranks_per_node"), _count(shard_ranks, "shard_ranks")
+    world = mesh.peers.world
+    if shards is not None and (mesh.shard_ranks or mesh.batches):
+        raise InputError("shard_ranks: expected a mesh of (replicate, shard) in its place")
+    shards = shards or mesh.shard_ranks
     if plan is not None and (route := plan.route) is not None:
         if route.ranks_per_node and per_node not in (None, route.ranks_per_node):
             raise InputError(
@@ -57,7 +64,7 @@ def _count(value: object, name: str) -> int | None:
 def check_free(model: nn.Module, others: Iterable[TrainingState]) -> None:
     taken = {id(param.parameter) for other in others for param in other.params}
     for name, parameter in model.named_parameters():
-        if id(parameter) in taken:
+        if id(behind(parameter)) in taken:
             raise InputError(
                 f"parameter {name!r} belongs to a model that is already parallelized; "
                 "fc.release(model) undoes that"
@@ -167,6 +174,8 @@ def check_budget(
         owned = [p for p in params if id(p.parameter) in held and p.placement in _SHARDED]
         in_rounds = partial_step.why_undivided(optimizer, optimizer.step) is None
         reserved += owners.extra_bytes(owned, world, in_rounds)
+    parts = max(len(param.split.holders) if param.split else 1 for param in params)
+    world = max(world // parts, 1)  # The fewest shards that any parameter has.
     least = profiling.least_budget_unobserved(params, optimizers, world, goal, options.wires)
     least += reserved
     if goal.budget_bytes < least:
@@ -189,6 +198,7 @@ def describe_options(options: Options, shard: str) -> list[tuple[str, str]]:
         "budget_bytes": goal.budget_bytes,
         "broadcast_buffers": options.buffers.at_start,
         "forward_sync_buffers": options.buffers.in_forward,
+        "NCCL_LAUNCH_ORDER_IMPLICIT": is_order_implicit(),
         "the tensors of init": init.digest if isinstance(init, Pretrained) else None,
     }
     shared |= {name: getattr(options, name) for name in _PLAIN_OPTIONS}

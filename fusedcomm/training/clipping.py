@@ -6,6 +6,7 @@ from .._torch import no_torch_function
 from ..errors import FusedCommError
 from .grads.calls import Norm
 from .grads.proxy import own_norms
+from .params.twins import parameters_of
 from .state import TrainingState
 
 
@@ -19,7 +20,7 @@ def clip(
     apart = {
         id(p.parameter) for p in training.params if p.shard is not None or p.placement == "local"
     }
-    parameters = list(training.model.parameters())
+    parameters = list(parameters_of(training.model))
     alike = [g for each in parameters if id(each) not in apart and (g := each.grad) is not None]
     if not entries:
         norm = torch.nn.utils.get_total_norm(alike, order)

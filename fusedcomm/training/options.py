@@ -8,7 +8,9 @@ from torch import nn
 
 from .autotune.profiling import Goal
 from .comm.wires import Wires
+from .facades.twins import Twins
 from .init.pretrained import Pretrained
+from .mesh import Mesh
 from .schedule.model_buffers import BufferPolicy
 
 
@@ -16,6 +18,8 @@ class Options(NamedTuple):
     goal: Goal
     wires: Wires
     buffers: BufferPolicy
+    mesh: Mesh
+    twins: Twins
     init: Callable[[nn.Module], object] | Pretrained | None
     drift: str
     param_dtype: torch.dtype | None

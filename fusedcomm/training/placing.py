@@ -101,7 +101,7 @@ def unfreeze(stepper: Stepper, params: list[Param]) -> None:
 def share_optimizer_state(stepper: Stepper, source: int) -> None:
     """Give all ranks one rank's state for the parameters that they keep alike."""
     params = stepper.schedule.params
-    alike = {id(p.parameter): p.index for p in params if p.placement != "local"}
+    alike = {id(p.parameter): p.index for p in params if p.placement != "local" and not p.split}
     held = ((each.state, tensor) for each in stepper.optimizers for tensor in tensors_of(each))
     members = sorted((e for e in held if id(e[1]) in alike), key=lambda each: alike[id(each[1])])
     own = [state.get(tensor) for state, tensor in members]

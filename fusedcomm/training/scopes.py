@@ -13,7 +13,7 @@ from ..runtime.session import Session
 from ..runtime.work import Work
 from . import placing
 from .autotune import nodes
-from .comm.sharing import broadcast
+from .comm.sharing import broadcast, broadcast_weights
 from .params import unsharded
 from .params.guard import check_unchanged
 from .params.param import ARRIVING, SUMMONED, Param
@@ -55,7 +55,7 @@ def gathered(
                 check_unchanged(param, param.parameter, param.master_dtype)
             check_apart([param for param in params if param.shard is not None])
             training.queue.barrier(f"the end of {subject}")
-            broadcast(training.queue, [param.parameter for param in params])
+            broadcast_weights(training.queue, params)
             for param in freed:
                 training.shards.fill(param, param.parameter)
     finally:
@@ -77,7 +77,7 @@ def keeping_own_edits(training: TrainingState, params: list[Param]) -> Iterator[
         for param, old in before:
             if (shard := param.shard) is not None:  # Unless the model was released in the block.
                 check_unchanged(param, param.parameter, param.master_dtype)
-                new = training.shards.cut(param.parameter)
+                new = training.shards.cut(param, param.parameter)
                 shard.copy_(new.where(new != old, shard))  # An optimizer may have moved it.
 
 
@@ -129,6 +129,11 @@ def join(training: TrainingState) -> Iterator[None]:
     log = training.schedule.join
     if log.active:
         raise InputError("fc.join is already open for this model")
+    if split := next((param for param in training.params if param.split), None):
+        raise InputError(
+            f"fc.join: {split.name!r} is split over a mesh, whose ranks cannot stop one by one. "
+            "Give every rank the same number of batches."
+        )
     training.buffers.take_snapshot()
     training.buffers.restart()
     with log.opened():
@@ -197,7 +202,7 @@ def release(training: TrainingState, state_on_cpu: bool, keep_shards: bool) -> N
             session = _reunite(training, doubt)
         elif doubt is not None:
             raise _half_a_step(f"{doubt} on this rank")
-        kept = [param for param in sharded if keep_shards and param.is_freed]
+        kept = [param for param in sharded if keep_shards and param.is_freed and not param.twin]
         placing.hand_over(training.stepper, kept)
         rest = [param for param in sharded if param.shard is not None]
         placing.unshard(training.stepper, rest, state_on_cpu=state_on_cpu)
@@ -230,8 +235,8 @@ def _reunite(training: TrainingState, doubt: str | None) -> Session:
             f"fc.release needs the shards of every rank, but {error}. {_ADVICE}"
         ) from error
     training.shards.reconnect(queue := ProgramOrderQueue(session))
-    session.start(queue)
-    nodes.lay_shards(session, training.device, training.options.shard_ranks)
+    session.start(queue, training.options.mesh.beside)
+    nodes.lay_shards(session, training.params, training.options.shard_ranks)
     last = training.queue.last
     if isinstance(last, Work) and old.peers.uses_nccl(training.device) and not last.complete:
         doubt = doubt or "the GPU has run on behind a transfer that never arrived"

@@ -19,10 +19,12 @@ from ..codecs.feedback import Residuals
 from ..errors import InputError
 from ..optimizers import Optimizer, tensors_of
 from ..runtime.program_order import ProgramOrderQueue
-from . import attach, placing
+from ..transport.routes import Route
+from . import attach, mesh, placing
 from .autotune import nodes
 from .autotune.tuner import Tuner
-from .comm.sharing import broadcast
+from .comm.sharing import broadcast_weights
+from .facades.twins import add_twins
 from .hooks import precision
 from .hooks.modules import ModuleHooks
 from .hooks.state_dicts import watch_loads, watch_state_dicts
@@ -39,13 +41,14 @@ from .params import unsharded
 from .params.handover import has_memory
 from .params.param import ARRIVING, READY, SUMMONED, Param, param_of
 from .params.shards import Shards
+from .params.twins import behind, twin_of
 from .schedule.consistency import ConsistencyCheck
 from .schedule.join import JoinLog
 from .schedule.model_buffers import BufferSync
 from .schedule.prefetch import MemoryLimit
 from .schedule.step import StepSchedule
 
-__all__ = ["CALLS_CLOSURE", "Param", "TrainingState", "freed", "has_memory"]
+__all__ = ["CALLS_CLOSURE", "Param", "TrainingState", "behind", "freed", "has_memory"]
 
 CALLS_CLOSURE = Stepper.step.__code__
 """The code that calls the closure of `optimizer.step`, before it changes anything."""
@@ -75,7 +78,7 @@ class TrainingState:
         # The rest is for this package alone.
         self.options, goal, wires = options, options.goal, options.wires
         self.notices = Notices(goal.overlap_forward)
-        nodes.lay_shards(self.session, self.device, options.shard_ranks)
+        nodes.lay_shards(self.session, params, options.shard_ranks)
         self.shards = shards = Shards(queue, self.device, wires.has_delta)
         join = JoinLog(queue, params)
         consistency = ConsistencyCheck(queue, join, self._settings, options.drift)
@@ -90,12 +93,14 @@ class TrainingState:
         self.stepper = Stepper(self.schedule, shards, optimizers, self.notices, options.undoable)
         self.deferred = self.stepper.deferred
         self.hooks = ModuleHooks(model, self.stepper, self.buffers, self.notices, self)
+        self._twinned = {id(param.parameter): param for param in params if param.twin}
         self._unwrap: list[Callable[[], None]] = []
 
     def start(self) -> None:
         """Every rank has the same model. Make its values the same, and begin to follow it."""
         params, queue, rank = self.params, self.queue, self.session.peers.rank
         shared = [param for param in params if param.placement != "local"]
+        mesh.check_replicated(queue, self.options.mesh, shared)
         # The link is measured while the rank holds least: before it fills shards, or after it cuts.
         tuner = self._make_tuner() if any(param.parameter.is_meta for param in params) else None
         with torch.no_grad():
@@ -112,6 +117,8 @@ class TrainingState:
         with no_torch_function(), torch.no_grad():
             for param in params:
                 param.serve_by(self.hooks.access)
+                if param.twin is not None:
+                    param.twin.begin(functools.partial(self.deferred.grads.watch, [param]))
             self.shards.add([p for p in params if p.placement == "optimizer" and p.trainable])
             for optimizer in self.optimizers:
                 self._wrap(optimizer)
@@ -144,6 +151,7 @@ class TrainingState:
         for param in self.params:
             param.show()
             param.become(READY)
+        self.options.twins.close()
         self.stepper.partial_states.check()
 
     def on_close(self, callback: Callable[[], None]) -> None:
@@ -229,6 +237,11 @@ class TrainingState:
         return bool(self.shards.ids)
 
     @property
+    def has_splits(self) -> bool:
+        """Whether some parameters are split over a mesh."""
+        return bool(self.options.mesh.splits)
+
+    @property
     def has_local(self) -> bool:
         """Whether any rank has local parameters."""
         return bool(self.stepper.sharded_grads.all_norms.columns)
@@ -237,12 +250,28 @@ class TrainingState:
         """Within it, freed parameters show the dtype of their shards. Run no pass there."""
         return precision.as_masters([param for param in self.params if param.is_freed])
 
-    def unshard(self, param: Param) -> torch.Tensor:
-        """A copy of its weights. All ranks call it, after a barrier."""
-        return self.shards.unshard(param)
+    def indirect(self, value: object) -> Param | None:
+        """Its `Param`, if this parameter's values are only in shards, or with its twin."""
+        if twin_of(value) is None:
+            return freed(value)
+        return self._twinned.get(id(behind(value)))
 
-    def fill_shard(self, param: Param, weights: torch.Tensor) -> None:
-        self.shards.fill(param, weights)
+    def route_of(self, param: Param) -> Route:
+        """It says how many shards the parameter has, and which is this rank's."""
+        return self.shards.route(param)
+
+    def whole(self, param: Param) -> torch.Tensor:
+        """A copy of all its weights. All ranks call it, after a barrier."""
+        own = self.shards.unshard(param) if param.is_freed else param.parameter.detach().clone()
+        return own if param.twin is None else param.twin.whole(own)
+
+    def fill(self, param: Param, weights: torch.Tensor) -> None:
+        """Keep this rank's share of all its weights."""
+        own = weights if param.twin is None else param.twin.cut(weights)
+        if param.is_freed:
+            self.shards.fill(param, own)
+        else:
+            param.parameter.detach().copy_(own)
 
     def load_pretrained(self, module: nn.Module, folder: str) -> None:
         """Fill a part of the model from safetensors files. A rank reads only its shards."""
@@ -274,9 +303,10 @@ class TrainingState:
 
     def own_state(self, optimizer: Optimizer) -> tuple[dict[str, Any], list[Param | None]]:
         """This rank's state dict, and for each number in it the parameter, if it is sharded."""
-        if (sharded := self.stepper.sharded.get(optimizer)) is not None:
-            return sharded.own_state_dict(), sharded.members
-        return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
+        with self.options.twins.plainly():
+            if (sharded := self.stepper.sharded.get(optimizer)) is not None:
+                return sharded.own_state_dict(), sharded.members
+            return optimizer.state_dict(), [None for _ in tensors_of(optimizer)]
 
     def state_owners(self, optimizer: Optimizer) -> Mapping[Param, int]:
         """For each sharded parameter whose state is all on one rank, that rank."""
@@ -347,7 +377,7 @@ class TrainingState:
         materializer = Materializer(self.model, params, queue, self.shards)
         stored = init.stored_ids if isinstance(init, Pretrained) else None
         filler = init if callable(init) else Initializer(self.model, stored)
-        broadcast(queue, [param.parameter for param in shared if has_memory(param.parameter)])
+        broadcast_weights(queue, [param for param in shared if has_memory(param.parameter)])
         for param in params:
             if param.placement == "parameters":
                 self.shards.add([param])
@@ -364,7 +394,7 @@ class TrainingState:
                 materializer.run(
                     filler, mend=filler.mend if isinstance(filler, Initializer) else None
                 )
-        broadcast(queue, [p.parameter for p in blank if p.placement in ("none", "optimizer")])
+        broadcast_weights(queue, [p for p in blank if p.placement in ("none", "optimizer")])
 
     def _make_tuner(self) -> Tuner:
         goal, levels = self.options.goal, None
@@ -405,6 +435,9 @@ class TrainingState:
                 wrappers["load_state_dict"] = sharded.load_state_dict
             for name in rules.mode_switches(optimizer):
                 wrappers[name] = functools.partial(self.stepper.switch_mode, sharded, name)
+        if self._twinned:
+            add = wrappers.get("add_param_group", lambda original, group: original(group))
+            wrappers["add_param_group"] = functools.partial(add_twins, optimizer, add)
         self._unwrap += [attach.wrap_method(optimizer, *each) for each in wrappers.items()]
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -431,7 +464,7 @@ class StepProgress(NamedTuple):
 
 def freed(value: object) -> Param | None:
     """Its `Param`, if this is a parameter whose values are only in shards."""
-    param = param_of(value)
+    param = param_of(behind(value))
     return param if param and param.is_freed else None
 
 

@@ -13,9 +13,16 @@ launched on the group's communicator from another stream, as SyncBatchNorm does.
 collectives of one communicator in the order of their launch. So a transfer's stages among subgroups
 stand between two all-reduces of one number on the group's: what the program launched before is over
 when they start, and what it launches later waits for their end.
+
+On a mesh the program has more communicators, such as that of tensor parallelism, and every transfer
+is fenced on those too. That is safe, but their collectives then wait for ours. With
+NCCL_LAUNCH_ORDER_IMPLICIT=1 NCCL itself keeps all communicators in the order of their launches,
+which by Note [Fixed points] is the same on every rank, and lets them overlap. Then nothing is
+fenced.
 """
 
 import itertools
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -37,19 +44,21 @@ class Route:
 
     def __init__(self, rank: int, world: int) -> None:
         self.world = world
+        self.members: Subgroup | None = None  # The ranks that take part, if not all.
+        self._restricted: dict[Subgroup, Route] = {}
         self.shard, self.shards = rank, world
         self.order: Sequence[int] = range(world)  # Whose shard each row of a buffer is.
         self.place = rank  # This rank's row.
 
     def all_reduce(self, flat: Tensor) -> Collective:
-        return Collective("all_reduce", flat)
+        return Collective("all_reduce", flat, among=self.members)
 
     def reduce_scatter(self, out: Tensor, rows: Tensor) -> Collective:
-        return Collective("reduce_scatter", out, rows)
+        return Collective("reduce_scatter", out, rows, among=self.members)
 
     def all_gather(self, rows: Tensor) -> Collective:
         """In place."""
-        return Collective("all_gather", rows[self.place], rows)
+        return Collective("all_gather", rows[self.place], rows, among=self.members)
 
     def share(self, rows: Tensor) -> Tensor:
         """The rows for which this rank's outer subgroup answers."""
@@ -68,8 +77,32 @@ class Route:
         splits = [rows.shape[1]] * len(rows)
         return Collective(
             "all_to_all", rows.view(-1), received.view(-1), splits=(splits, splits),
-            among=self.outer, sequel=then,
+            among=self.outer or self.members, sequel=then,
         )  # fmt: skip
+
+    @property
+    def subgroups(self) -> list[Subgroup]:
+        """Those that have to be formed before it is taken."""
+        return [each for each in (self.members, self.inner, self.outer) if each is not None]
+
+    def restricted(self, members: Subgroup) -> "Route":
+        """The same way among only these ranks, as far as they make a table."""
+        if (route := self._restricted.get(members)) is None:
+            route = self._restricted[members] = self._among_few(members)
+            route._renumber(members)
+        return route
+
+    def _among_few(self, members: Subgroup) -> "Route":
+        """With the members counted from 0."""
+        return Route(members.own, members.size)
+
+    def _renumber(self, members: Subgroup) -> None:
+        def renumbered(subgroup: Subgroup) -> Subgroup:
+            return subgroup._replace(ranks=tuple(members.ranks[at] for at in subgroup.ranks))
+
+        self.members, self.among = members, renumbered(self.among) if self.among else members
+        if self.inner and self.outer:
+            self.inner, self.outer = renumbered(self.inner), renumbered(self.outer)
 
 
 class TwoLevels(Route):
@@ -83,6 +116,7 @@ class TwoLevels(Route):
         self.inner, self.outer = subgroups_of(rank, table)
         self.order = [each for column in zip(*table) for each in column]
         self.place = self.order.index(rank)
+        self._table = table
 
     def all_reduce(self, flat: Tensor) -> Collective:
         across = Collective(
@@ -99,6 +133,11 @@ class TwoLevels(Route):
             "all_gather", rows[self.place], self.share(rows), among=self.outer,
             sequel=lambda: self._spread(rows),
         )  # fmt: skip
+
+    def _among_few(self, members: Subgroup) -> Route:
+        table = _rows_of(members, self._table)
+        has_levels = 1 < len(table) < members.size
+        return TwoLevels(members.own, table) if has_levels else super()._among_few(members)
 
     def _spread(self, rows: Tensor) -> Collective:
         shares = rows.view(self.inner.size, -1)
@@ -125,10 +164,31 @@ class Replicas(Route):
     def all_gather(self, rows: Tensor) -> Collective:
         return Collective("all_gather", rows[self.place], rows, among=self.inner)
 
+    def _among_few(self, members: Subgroup) -> Route:
+        table = _rows_of(members, consecutive(self.world, self.shards))
+        if len(table) == 1:
+            return super()._among_few(members)
+        return Replicas(members.own, members.size, len(table[0]))
+
 
 class Routes(NamedTuple):
     replicated: Route
     sharded: Route
+
+    def restricted(self, members: Subgroup | None) -> "Routes":
+        return self if members is None else Routes(*(each.restricted(members) for each in self))
+
+
+def _rows_of(members: Subgroup, table: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The members in each row of the table, counted from 0. If those are unequal, all in one."""
+    numbers = {rank: at for at, rank in enumerate(members.ranks)}
+    rows = [own for row in table if (own := [numbers[rank] for rank in row if rank in numbers])]
+    return rows if len(set(map(len, rows))) == 1 else [list(range(members.size))]
+
+
+def is_order_implicit() -> bool:
+    """Whether NCCL orders its communicators by itself. See Note [Fences]."""
+    return os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
 
 
 def consecutive(world: int, size: int) -> list[list[int]]:
@@ -159,20 +219,25 @@ class StagedBackend:
     """
 
     def __init__(
-        self, whole: Backend, of_subgroup: Callable[[Subgroup], Backend] | None = None
+        self,
+        whole: Backend,
+        of_subgroup: Callable[[Subgroup], Backend] | None = None,
+        beside: Sequence[Backend] = (),
     ) -> None:
+        """`beside` are those of the program's other communicators, the busiest first."""
         self.on_stream = whole.on_stream
         self._whole, self._of_subgroup = whole, of_subgroup
+        fenced = self.on_stream and not is_order_implicit()  # See Note [Fences].
+        self._beside, self._all = ([*beside], [*beside, whole]) if fenced else ([], [])
         self._turns = itertools.count()
         self._token: Tensor | None = None
 
     def start(self, collective: Collective) -> Finish:
-        if collective.sequel is None and collective.among is None:
+        fences = self._beside if collective.among is None else self._all
+        if collective.sequel is None and collective.among is None and not fences:
             return self._whole.start(collective)
         turn = next(self._turns)
-        fenced = self.on_stream and collective.among is not None  # See Note [Fences].
-        if fenced:
-            self._fence(collective.local.device)
+        self._fence(fences, collective.local.device)
         arrive = self._start(collective._replace(turn=(turn, 0)))
 
         def finish() -> None:
@@ -183,15 +248,15 @@ class StagedBackend:
                     break
                 stage = following._replace(mark=collective.mark, turn=(turn, number))
                 self._start(stage)()
-            if fenced:
-                self._fence(collective.local.device)
+            self._fence(fences[::-1], collective.local.device)
 
         return finish
 
-    def _fence(self, device: torch.device) -> None:
-        if self._token is None:
-            self._token = torch.zeros(1, dtype=torch.int32, device=device)
-        self._whole.start(Collective("all_reduce", self._token))()
+    def _fence(self, backends: list[Backend], device: torch.device) -> None:
+        for backend in backends:
+            if self._token is None:
+                self._token = torch.zeros(1, dtype=torch.int32, device=device)
+            backend.start(Collective("all_reduce", self._token))()
 
     def _start(self, stage: Collective) -> Finish:
         if stage.among is None:

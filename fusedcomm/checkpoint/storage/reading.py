@@ -6,7 +6,7 @@ file's header, and a header those of its file's blocks.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import jsonfile
+from ...buffers import regions
 from ...buffers.layout import shard_numel
+from ...buffers.regions import Region
 from ...errors import InputError
 from . import parts, values
 from .pointer import INDEX, MAX_INDEX_BYTES
@@ -26,6 +28,7 @@ class Flat(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     fill: Callable[[int, torch.Tensor], None]  # Fills a 1-D tensor, from that element on.
+    parts: Mapping[Region, "Flat"] = {}  # If it was saved from a mesh.
 
     def whole(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -39,6 +42,20 @@ class Flat(NamedTuple):
         self.fill(rank * size, tensor[:used])
         tensor[used:].zero_()
         return tensor
+
+    def part(self, region: Region, padded: torch.Size) -> "Flat":
+        """That region, followed by zeros up to this shape."""
+        shape = regions.shape_of(region)
+
+        def fill(start: int, out: torch.Tensor) -> None:
+            used = max(min(shape.numel() - start, len(out)), 0)
+            out[used:].zero_()
+            if region in self.parts:
+                return self.parts[region].fill(start, out[:used])
+            regions.take(self.whole(), region, part := out.new_empty(shape))
+            out[:used] = part.view(-1)[start : start + used]
+
+        return Flat(padded, self.dtype, fill)
 
 
 class State(NamedTuple):
@@ -147,16 +164,32 @@ class _Files:
         return values.decode(node, lambda found: self._flat(found).whole(), self._flat)
 
     def _flat(self, found: dict[str, Any]) -> Flat:
-        fill = functools.partial(self._fill, found)
-        return Flat(torch.Size(found["shape"]), getattr(torch, found["dtype"]), fill)
+        shape, dtype = torch.Size(found["shape"]), getattr(torch, found["dtype"])
 
-    def _fill(self, found: dict[str, Any], start: int, out: torch.Tensor) -> None:
-        if not len(out):
-            return
+        def runs(shape: torch.Size, ranks: Sequence[int], size: int) -> Flat:
+            return Flat(shape, dtype, functools.partial(self._fill, found["key"], ranks, size))
+
         if found["rank"] is not None:
-            return self.part(found["rank"]).read(found["key"], start, out)
-        size = shard_numel(torch.Size(found["shape"]).numel(), self._shards)
-        for rank in range(start // size, (start + len(out) - 1) // size + 1):
-            first = max(rank * size, start)
-            piece = out[first - start : (rank + 1) * size - start]
-            self.part(rank).read(found["key"], first - rank * size, piece)
+            return runs(shape, [found["rank"]], shape.numel())
+        if "parts" not in found:
+            return runs(shape, range(self._shards), shard_numel(shape.numel(), self._shards))
+        described = {regions.from_json(each["region"]): each for each in found["parts"]}
+        held = {r: runs(regions.shape_of(r), e["ranks"], e["run"]) for r, e in described.items()}
+        return Flat(shape, dtype, functools.partial(_join, shape, held), held)
+
+    def _fill(
+        self, key: str, ranks: Sequence[int], size: int, start: int, out: torch.Tensor
+    ) -> None:
+        """Each of the ranks has written a run of `size` elements."""
+        for at in range(start // size, (start + len(out) - 1) // size + 1) if len(out) else ():
+            first = max(at * size, start)
+            piece = out[first - start : (at + 1) * size - start]
+            self.part(ranks[at]).read(key, first - at * size, piece)
+
+
+def _join(shape: torch.Size, held: Mapping[Region, Flat], start: int, out: torch.Tensor) -> None:
+    whole = out.view(shape) if len(out) == shape.numel() else out.new_empty(shape)
+    for region, part in held.items():
+        regions.put(whole, region, part.whole())
+    if len(out) < shape.numel():
+        out.copy_(whole.view(-1)[start : start + len(out)])

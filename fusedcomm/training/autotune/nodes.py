@@ -20,20 +20,32 @@ from ...transport.collective import Collective, Subgroup
 from ...transport.launchers import find_launch
 from ...transport.routes import Replicas, Route, Routes, TwoLevels
 from ...units import format_bytes
+from ..params.param import Param
 
 _log = logging.getLogger("fusedcomm")
 _FEWEST_RANKS = 4  # Two nodes of two.
 _CLEAR_GAIN = 1.05  # Two levels launch more, and so must be ahead by more than noise.
 
 
-def lay_shards(session: Session, device: torch.device, shard_ranks: int | None) -> None:
+def lay_shards(session: Session, params: list[Param], shard_ranks: int | None) -> None:
     """All ranks call it, before any has a shard."""
     peers = session.peers
     if shard_ranks not in (None, peers.world):
         assert shard_ranks is not None
         route = Replicas(peers.rank, peers.world, shard_ranks)
-        session.form_subgroups(device, route.inner, route.outer)
         session.set_routes(session.routes._replace(sharded=route))
+    connect(session, params)
+
+
+def connect(session: Session, params: list[Param]) -> None:
+    """Form the subgroups of the routes that they now take. All ranks call it."""
+    session.form_subgroups(params[0].device, *_subgroups(session, params))
+
+
+def _subgroups(session: Session, params: list[Param]) -> list[Subgroup]:
+    kinds = dict.fromkeys([None, *(param.replicas for param in params)])
+    taken = (route for replicas in kinds for route in session.routes.restricted(replicas))
+    return [subgroup for route in taken for subgroup in route.subgroups]
 
 
 def find_levels(
@@ -97,14 +109,14 @@ def measure(session: Session, device: torch.device, levels: TwoLevels, codec: Co
 
 
 def choose(
-    session: Session, device: torch.device, levels: TwoLevels, codec: Codec
+    session: Session, params: list[Param], levels: TwoLevels, codec: Codec
 ) -> TwoLevels | None:
     """Set the session's routes to the faster way. Returns `levels` if they can be chosen again.
 
     A subgroup's NCCL communicator takes 0.5 GB of the GPU or more, so it goes once the flat route
     wins.
     """
-    on_nccl = session.peers.uses_nccl(device)
+    on_nccl = session.peers.uses_nccl(device := params[0].device)
     if torch.are_deterministic_algorithms_enabled():  # The route decides the order of a sum.
         faster = codec.spec.quantizes or not on_nccl  # NCCL's own all-reduce knows of nodes.
     else:
@@ -119,7 +131,7 @@ def choose(
     if faster or not on_nccl:
         return levels
     for subgroup in levels.inner, levels.outer:
-        if subgroup not in (session.routes.sharded.inner, session.routes.sharded.outer):
+        if subgroup not in _subgroups(session, params):
             session.disband(subgroup)
     return None
 

@@ -1,6 +1,7 @@
 """Observes the first steps, gives all ranks the same plan, and tells when that is outdated."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -11,7 +12,8 @@ from ...planning.profile import Profile, without_costs
 from ...planning.simulate import lower_bound
 from ...runtime import probe
 from ...runtime.work import Work
-from ...transport.routes import TwoLevels
+from ...transport.collective import Subgroup
+from ...transport.routes import Routes, TwoLevels
 from ..grads.usage import GradUsage
 from ..schedule.step import StepSchedule
 from . import costs, nodes, profiling, times
@@ -61,8 +63,9 @@ class Tuner:
         session, device = queue.session, self._params[0].device
         if self._levels is not None:
             codec = self._schedule.launcher.wires.main
-            self._levels = nodes.choose(session, device, self._levels, codec)
-        replicated, sharded = session.routes
+            self._levels = nodes.choose(session, self._params, self._levels, codec)
+        nodes.connect(session, self._params)
+        replicated, sharded = self._main_routes()
         shared = sum(param.nbytes for param in self._params if param.placement != "local")
         self._speeds: dict[str, probe.Speed] = {
             kind: probe.measure(
@@ -158,6 +161,14 @@ class Tuner:
             self._contest = Contest(queue, self._params[0].device, self._find_rival)
         return plan
 
+    def _main_routes(self) -> Routes:
+        """Those that most bytes take."""
+        carried = Counter[Subgroup | None]({None: 0})
+        for param in self._params:
+            if param.replicas is None or param.replicas.size > 1:
+                carried[param.replicas] += param.nbytes
+        return self._schedule.queue.session.routes.restricted(carried.most_common(1)[0][0])
+
     def _find_rival(self, pace: Pace) -> Plan | None:
         profile, plan = self.profile, self.plan
         assert profile is not None and plan is not None
@@ -199,7 +210,7 @@ class Tuner:
         seen = profiling.with_tables(
             seen, tables | {p.name: (0.0, False) for p in params if p.sparse}
         )
-        shards = session.routes.sharded.shards
+        shards = min(session.routes.restricted(p.replicas).sharded.shards for p in params)
         profile = profiling.make_profile(seen, speeds, params, self._optimizers, shards, wires)
         profile = replace(profile, clips=clips, passes=self._usage.passes)
         # Steps under a plan have the costs in their times already.

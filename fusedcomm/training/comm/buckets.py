@@ -25,14 +25,14 @@ class Range(NamedTuple):
 
 
 def plain_buckets(params: Sequence[Param], wires: Wires) -> list[list[Range]]:
-    """Without a plan: uncut parameters, last first, by dtype, placement and codec."""
+    """Without a plan: uncut parameters, last first, by dtype, placement, codec and replicas."""
     share = sum(param.nbytes for param in params) // _BUCKETS
     most = min(max(share, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
     buckets: list[list[Range]] = []
     filling: dict[object, tuple[list[Range], int]] = {}
     for param in reversed(params):
         codecs = wires.gradients(param), wires.weights(param)
-        kind = param.dtype, param.master_dtype, param.placement, codecs
+        kind = param.dtype, param.master_dtype, param.placement, codecs, param.replicas
         bucket, nbytes = filling.get(kind, ([], most))
         if nbytes + param.nbytes > most:
             bucket, nbytes = [], 0
@@ -40,6 +40,14 @@ def plain_buckets(params: Sequence[Param], wires: Wires) -> list[list[Range]]:
         bucket.append(Range.all_of(param))
         filling[kind] = bucket, nbytes + param.nbytes
     return buckets
+
+
+def apart(ranges: Sequence[Range]) -> list[list[Range]]:
+    """Those that can travel together. A plan knows neither masters nor meshes."""
+    kinds: dict[object, list[Range]] = {}
+    for each in ranges:
+        kinds.setdefault((each.param.master_dtype, each.param.replicas), []).append(each)
+    return list(kinds.values())
 
 
 def members(bucket: Sequence[Range]) -> list[Param]:

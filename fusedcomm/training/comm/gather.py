@@ -40,13 +40,17 @@ class Gather:
         self.ranges, self.params, self._queue = ranges, buckets.members(ranges), queue
         route, first = queue.session.routes.sharded, self.params[0]
         may_go_alone = codec is EXACT and streams.runtime(first.device) is None
-        groups: dict[Param | torch.dtype, list[Range]] = {first.master_dtype: []}
-        for each in ranges:
-            param = each.param
-            in_place = each.stop - each.start == param.numel and not param.numel % route.shards
-            alone = may_go_alone and in_place and param.nbytes >= _ALONE_BYTES
-            groups.setdefault(param if alone else param.master_dtype, []).append(each)
-        parts = (_Part(group, codec, route, deltas) for group in groups.values() if group)
+        parts = []
+        for alike in buckets.apart(ranges):
+            replicas = alike[0].param.replicas
+            own = route if replicas is None else route.restricted(replicas)
+            groups: dict[Param | None, list[Range]] = {None: []}
+            for each in alike:
+                param = each.param
+                in_place = each.stop - each.start == param.numel and not param.numel % own.shards
+                alone = may_go_alone and in_place and param.nbytes >= _ALONE_BYTES
+                groups.setdefault(param if alone else None, []).append(each)
+            parts += [_Part(group, codec, own, deltas) for group in groups.values() if group]
         self.parts = [part for part in parts if part.gatherer.nbytes]
 
     def send(

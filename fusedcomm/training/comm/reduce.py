@@ -61,13 +61,17 @@ class Reduce:
         self._pieces: list[Piece] | None = None
         self._queue, self._device = queue, params[0].device
         self._label = buckets.label_of("reduce-scatter" if self.scatters else "all-reduce", params)
-        routes = queue.session.routes
+        routes = queue.session.routes.restricted(params[0].replicas)
+        # A fingerprint is for all ranks, so it cannot ride with what only some of them get.
+        self._riding = extra if params[0].replicas is None else 0
+        self._fingerprint: ReduceWork | None = None
+        self._elsewhere: Callable[[Param], bool] | None = None
         route = routes.sharded if self.scatters else routes.replicated
         described = buckets.describe(ranges, codec, route.shards if self.scatters else None)
         described = described._replace(
             op="avg",
             orders=tuple(param.reduced_order for param in params),
-            trailer=len(params) + extra,
+            trailer=len(params) + self._riding,
             split=self.split,
         )
         self._feedback = None if residuals is None else Feedback(residuals, params)
@@ -103,8 +107,11 @@ class Reduce:
         if present != self.present:
             self.present = present
             self._trailer[:, :count] = streams.upload(torch.tensor(present, device="cpu"), device)
-        if fingerprint is not None:
+        if fingerprint is not None and self._riding:
             fingerprint(self._trailer[:, count:])
+        elif fingerprint is not None:
+            fingerprint(row := torch.empty(1, self.extra, dtype=torch.float32, device=device))
+            self._fingerprint = add_up(self._queue, row[0], "the fingerprint")
         if wide:
             sources = [None if each is None else each.to(master) for each in sources]
         half = self.first_half_only
@@ -126,6 +133,11 @@ class Reduce:
     def complete(self) -> bool:
         return self.work is not None and self.work.complete
 
+    @property
+    def fingerprint(self) -> "ReduceWork | None":
+        """The work whose trailer ends with the sums of the fingerprint."""
+        return self._fingerprint or self.work
+
     @functools.cached_property
     def views(self) -> list[Tensor | None]:
         """The averages that lie ready in an all-reduce's buffer, until the next send."""
@@ -145,7 +157,12 @@ class Reduce:
         if all(self.present):
             return self.present
         # Only if this rank lacks one does the host wait for a GPU, and only for this transfer.
-        return [bool(flag) for flag in self.work.read_trailer()[: len(self.params)]]
+        flags, elsewhere = zip(self.params, self.work.read_trailer()), self._elsewhere
+        return [bool(flag or (elsewhere and elsewhere(param))) for param, flag in flags]
+
+    def consult(self, elsewhere: Callable[[Param], bool]) -> None:
+        """It tells whether another part of a split parameter has had a gradient."""
+        self._elsewhere = elsewhere
 
     def unpack(self, targets: list[Tensor | None]) -> None:
         """Write the averages, after `arrived`. For a reduce-scatter, the targets are shards."""
@@ -181,10 +198,16 @@ class Reduce:
         return codec.reducer(ranges, route, feedback=self._feedback is not None)
 
     def _take(self, payload: Payload, label: str) -> "ReduceWork":
-        trailer = payload.trailer if self.extra or not all(self.present) else None
+        trailer = payload.trailer if self._riding or not all(self.present) else None
         session, self._unpack = self._queue.session, payload.unpack
         self.work = ReduceWork(session, payload.collective, label, trailer, self.reducer.nbytes)
         return self.work
+
+
+def add_up(queue: ProgramOrderQueue, values: Tensor, label: str) -> "ReduceWork":
+    """Launch a sum over all ranks, which the host can read as a trailer."""
+    queue.put(work := ReduceWork(queue.session, Collective("all_reduce", values), label, values))
+    return work
 
 
 class ReduceWork(FlatWork):

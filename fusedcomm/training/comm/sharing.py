@@ -1,6 +1,7 @@
 """Gives all ranks what one has: tensors, or a value such as an optimizer's state."""
 
 import io
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from ...collectives.buckets import broadcast_buckets, plan_buckets
 from ...errors import InputError
 from ...runtime.program_order import ProgramOrderQueue
+from ...transport.collective import Collective
+from ..params.param import Param
 
 
 def broadcast(queue: ProgramOrderQueue, tensors: list[torch.Tensor], source: int = 0) -> None:
@@ -18,6 +21,24 @@ def broadcast(queue: ProgramOrderQueue, tensors: list[torch.Tensor], source: int
         buckets = plan_buckets(tuple((each.shape, each.dtype, each.device) for each in tensors))
         backends = {bucket.ranges.device: queue for bucket in buckets}
         broadcast_buckets(buckets, tensors, backends, source, peers.rank == source)
+
+
+def broadcast_weights(
+    queue: ProgramOrderQueue,
+    params: Iterable[Param],
+    held: Mapping[Param, torch.Tensor] | None = None,
+) -> None:
+    """From the first rank that has each, or the same part of it. `held` stand in for parameters."""
+    tensors = {param: param.parameter if held is None else held[param] for param in params}
+    broadcast(queue, [tensor for param, tensor in tensors.items() if param.replicas is None])
+    for param, tensor in tensors.items():
+        if (replicas := param.replicas) is not None and replicas.size > 1:
+            # A subgroup has no broadcast, but bytes that are added to zeros stay as they are.
+            own = tensor.detach().view(-1).view(torch.uint8)
+            octets = torch.zeros_like(own) if replicas.own else own.clone()
+            collective = Collective("all_reduce", octets, among=replicas)
+            queue.start(collective, f"the broadcast of {param.name!r}")()
+            own.data.copy_(octets)
 
 
 def share(

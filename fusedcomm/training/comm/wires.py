@@ -81,7 +81,7 @@ class Wires:
     def check(self, params: list[Param]) -> None:
         """Refuse a `wire_dtype` that contradicts the plan."""
         for param in params if self._given is not None else ():
-            planned, asked = self.gradients(param), self._asked[param.name]
+            planned, asked = self.gradients(param), self._asked.get(param.name, EXACT)
             shared = param.trainable and param.placement != "local"
             if shared and planned is not _serving(asked, param):
                 raise InputError(contradiction(param.name, planned.spec.name, asked.spec.name))
@@ -91,7 +91,7 @@ class Wires:
 
     def weights(self, param: Param) -> Codec:
         """Only the all-gather after a step is encoded, and only if it spans all ranks."""
-        if param.placement != "optimizer" or self._replicated or self._shards == 1:
+        if param.placement != "optimizer" or self._replicated or self._shards_of(param) == 1:
             return EXACT
         planned = self._planned.get(param.name)
         codec = registry.named(planned.weights) if planned else self._asked[param.name]
@@ -100,7 +100,8 @@ class Wires:
     def has_delta(self, param: Param) -> bool:
         """Whether its new weights travel as a change. See Note [Deltas]."""
         codec = self.weights(param)
-        return isinstance(codec, QuantizingCodec) and not codec.is_exact(param.shape, self._shards)
+        shards = self._shards_of(param)
+        return isinstance(codec, QuantizingCodec) and not codec.is_exact(param.shape, shards)
 
     def described(self, profile: Profile) -> Profile:
         """The profile with these codecs."""
@@ -131,7 +132,11 @@ class Wires:
 
     def _named(self, name: str) -> Codec:
         planned = self._planned.get(name)
-        return registry.named(planned.gradients) if planned else self._asked[name]
+        return registry.named(planned.gradients) if planned else self._asked.get(name, EXACT)
+
+    def _shards_of(self, param: Param) -> int:
+        """If they are not `replicated`."""
+        return self._shards if (replicas := param.replicas) is None else replicas.size
 
 
 def _serving(codec: Codec, param: Param) -> Codec:

@@ -29,7 +29,7 @@ from ..params.param import Param
 from ..schedule.step import StepSchedule
 from .calls import Norm
 from .norms import measure
-from .proxy import Source, WatchedGrad, mark, own_norms, unmark
+from .proxy import Source, WatchedGrad, behind, mark, own_norms, unmark
 from .sharded_norms import ShardedNorms
 
 Tensor = torch.Tensor
@@ -249,7 +249,7 @@ class LocalGrads:
 
     def _split(self, tensors: Sequence[Any]) -> tuple[list[WatchedGrad], list[WatchedGrad]]:
         """The model's shared gradients among them, and its local ones."""
-        ours = list(filter(self._is_ours, tensors))
+        ours: list[Any] = list(filter(self._is_ours, map(behind, tensors)))
         local = [each for each in ours if each.source() is self]
         return [each for each in ours if each.source() is not self], local
 

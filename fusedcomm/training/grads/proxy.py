@@ -21,6 +21,7 @@ from ...trees import substitute
 from ..params.gates import GET_DATA, PASSIVE, SET_DATA
 from ..params.guard import Placeholder
 from ..params.param import Param
+from ..params.twins import Facade
 from .calls import Norm, as_edit, as_norm
 
 Tensor = torch.Tensor
@@ -71,23 +72,25 @@ class WatchedGrad(Tensor):
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Facade) for kind in types):
+            return NotImplemented  # It calls again, with the gradients that it stands for.
         kwargs = kwargs or {}
         with no_torch_function():
             if func in PASSIVE:
                 return func(*args, **kwargs)
-            if func in _ALIASES or (func is Tensor.float and args[0].dtype == torch.float32):
+            if func in ALIASES or (func is Tensor.float and args[0].dtype == torch.float32):
                 return args[0].alias()
             if func == SET_DATA and _same(*args):  # The end of `p.grad.data *= 2`.
                 return None
             if (norm := as_norm(func, args, kwargs)) is not None:
                 if (norms := _norms(norm)) is not None:
                     return tuple(norms) if func is _torch.foreach_norm else norms[0]
-                args, kwargs = _wholes((args, kwargs), None)
+                args, kwargs = whole_of((args, kwargs), None)
                 return func(*args, **kwargs)
             if (found := as_edit(func, args, kwargs)) is not None:
                 _edit(*found, args[1] if func is _torch.unscale_ else None)
                 return None if func is _torch.unscale_ else args[0]
-            args, kwargs = _wholes((args, kwargs), func)
+            args, kwargs = whole_of((args, kwargs), func)
             if func in _COPIES:
                 args = args[0].detach(), *args[1:]
             if all(kind is Tensor or issubclass(kind, WatchedGrad) for kind in types):
@@ -102,7 +105,7 @@ class WatchedGrad(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         with no_torch_function():
             try:
-                return repr(_wholes(self, repr).detach())
+                return repr(whole_of(self, repr).detach())
             except FusedCommError:
                 return f"<sharded gradient of shape {tuple(self.shape)}>"
 
@@ -124,7 +127,7 @@ class GradProxy(WatchedGrad, Placeholder):
         self.origin = gradient
 
     def resolve(self) -> Tensor:
-        whole: Tensor = _wholes(self, Tensor.copy_)
+        whole: Tensor = whole_of(self, Tensor.copy_)
         return whole
 
     @classmethod
@@ -133,7 +136,7 @@ class GradProxy(WatchedGrad, Placeholder):
     ) -> Any:
         """For the calls of Note [Unseen reads]."""
         with no_torch_function():
-            args, kwargs = _wholes((args, kwargs or {}), func)
+            args, kwargs = whole_of((args, kwargs or {}), func)
             return func(*args, **kwargs)
 
     def alias(self) -> Tensor:
@@ -143,7 +146,7 @@ class GradProxy(WatchedGrad, Placeholder):
 for _kind in (WatchedGrad, GradProxy):
     _torch.allow_foreach(_kind)
     _torch.keep_out_of_graphs(_kind)
-_ALIASES = frozenset((GET_DATA, Tensor.detach, torch.detach))
+ALIASES = frozenset((GET_DATA, Tensor.detach, torch.detach))
 _COPIES = frozenset((Tensor.__deepcopy__, Tensor.__reduce_ex__))
 
 
@@ -159,6 +162,12 @@ def unmark(tensor: Tensor) -> None:
     tensor.__class__ = Tensor
     for key in ("source", "number", "origin"):
         vars(tensor).pop(key, None)
+
+
+def behind(gradient: Tensor) -> Tensor:
+    """The twin's gradient, if this is the facade of one. See Note [Twins]."""
+    local: Tensor = vars(gradient)["local"] if isinstance(gradient, Facade) else gradient
+    return local
 
 
 def own(gradient: WatchedGrad) -> Tensor:
@@ -178,7 +187,9 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach() if isinstance(tensor, WatchedGrad) else tensor
 
 
-def _wholes(value: Any, func: Any) -> Any:
+def whole_of(value: Any, func: Any) -> Any:
+    """With the elements of each gradient in it, for a call of `func`."""
+
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, WatchedGrad):
             return tensor
@@ -204,7 +215,7 @@ def _locals_of(sources: Iterable[tuple[Source | None, torch.dtype]]) -> list[Loc
 def own_norms(asked: Norm) -> list[Tensor]:
     """The norm of each gradient, from its source or its elements."""
     norms = _norms(asked, in_total=False)
-    return norms or _torch.foreach_norm(_wholes(asked.tensors, None), asked.order, asked.dtype)  # type: ignore[return-value]
+    return norms or _torch.foreach_norm(whole_of(asked.tensors, None), asked.order, asked.dtype)  # type: ignore[return-value]
 
 
 def _norms(asked: Norm, in_total: bool = True) -> list[Tensor] | None:
@@ -222,7 +233,7 @@ def _norms(asked: Norm, in_total: bool = True) -> list[Tensor] | None:
     if not norms:
         return None
     if rest := [at for at in range(len(tensors)) if at not in norms]:
-        whole = _wholes([tensors[at] for at in rest], None)
+        whole = whole_of([tensors[at] for at in rest], None)
         norms.update(zip(rest, _torch.foreach_norm(whole, asked.order, asked.dtype)))
     return [norms[at] for at in range(len(tensors))]
 
@@ -238,10 +249,10 @@ def _edit(tensors: Sequence[Any], edit: Edit, found: Tensor | None) -> None:
         gradients = [tensors[at] for at in positions]
         if found is not None:
             if source is None or (flag := source.non_finite(gradients)) is None:
-                _torch.unscale_(_wholes(gradients, None), found, torch.ones_like(found))
+                _torch.unscale_(whole_of(gradients, None), found, torch.ones_like(found))
             else:
                 found.masked_fill_(flag, 1.0)
         if source is None:
-            edit.apply(_wholes(gradients, None))
+            edit.apply(whole_of(gradients, None))
         else:
             source.edit(gradients, edit)

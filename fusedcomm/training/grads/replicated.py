@@ -25,7 +25,7 @@ from ...transport import streams
 from ..comm.reduce import Reduce
 from ..params.param import REDUCING, Param
 from ..schedule.step import StepSchedule
-from .norms import NormTable, Piece
+from .norms import NormTable, Piece, measure
 from .proxy import GradProxy, Locals, Source, WatchedGrad, mark, own, unmark
 from .usage import GradUsage
 
@@ -64,6 +64,7 @@ class ReplicatedGrads:
         self._lock, self._note_stream = lock, note_stream
         shared = sum(param.placement != "local" for param in self._params)
         self._norms = NormTable(schedule.queue, shared, self._params[0].device)
+        self._has_split = any(param.split for param in self._params)
         self._self: weakref.ref[Source] = weakref.ref(self)
         self.past_step: set[Param] = set()  # Those that stay watched, though they are stepped.
         self._proxies: dict[Param, weakref.ref[GradProxy]] = {}
@@ -77,8 +78,8 @@ class ReplicatedGrads:
 
     @property
     def always_watched(self) -> bool:
-        """Whether residuals or local gradients need us to see every norm and edit."""
-        return self._schedule.residuals is not None or self.local is not None
+        """Whether residuals, or local or split gradients, need us to see every norm and edit."""
+        return self._schedule.residuals is not None or self.local is not None or self._has_split
 
     def end_backward(self, flying: list[Reduce]) -> list[Reduce]:
         """Launch the norms and the second halves, if any. Returns all in the order of arrival."""
@@ -208,14 +209,19 @@ class ReplicatedGrads:
                 values = self._read([gradients[at] for at in known], order)
                 for at, norm in zip(known, values.to(dtype).unbind()):
                     norms[at] = norm
+            rest = (at for at, norm in enumerate(norms if self._has_split else ()) if norm is None)
+            if split := [at for at in rest if self._params[gradients[at].number].split]:
+                values = self._measure([gradients[at] for at in split], order)
+                for at, norm in zip(split, values.to(dtype).unbind()):
+                    norms[at] = norm
             return norms
 
     def non_finite(self, gradients: list[WatchedGrad]) -> Tensor | None:
         with self._lock:
             self.usage.note_call(2.0)
-            if not all(self._tabled(each, 2.0) for each in gradients):
-                return None
-            return ~self._read(gradients, 2.0).isfinite().all()
+            if all(self._tabled(each, 2.0) for each in gradients):
+                return ~self._read(gradients, 2.0).isfinite().all()
+            return ~self._measure(gradients, 2.0).isfinite().all() if self._has_split else None
 
     def edit(self, gradients: list[WatchedGrad], edit: Edit) -> None:
         with self._lock:
@@ -283,10 +289,21 @@ class ReplicatedGrads:
             self._watched.get(param) is tensor and _torch.version(tensor) == self._versions[param]
         )
 
+    def _measure(self, gradients: list[WatchedGrad], order: float) -> Tensor:
+        """From the elements. As for any DTensor, the ranks with the other parts must ask too."""
+        norms = measure([self.whole(gradient, None) for gradient in gradients], order)
+        params = [self._params[gradient.number] for gradient in gradients]
+        for replicas in dict.fromkeys(filter(None, (param.replicas for param in params))):
+            alike = [at for at, param in enumerate(params) if param.replicas == replicas]
+            index = streams.upload(torch.tensor(alike, device="cpu"), norms.device)
+            if (twin := params[alike[0]].twin) is not None:
+                norms[index] = twin.combine(norms[index], order)
+        return norms
+
     def _read(self, gradients: list[WatchedGrad], order: float) -> Tensor:
         values = self._norms.read([self._params[each.number] for each in gradients], order)
         for at, gradient in enumerate(gradients if self._watched else ()):
-            if not self._flies(gradient):
+            if not (self._flies(gradient) or self._params[gradient.number].split):
                 whole = self.whole(gradient, None)
                 wide = torch.promote_types(whole.dtype, torch.float64)
                 found = torch.linalg.vector_norm(whole, order, dtype=wide)

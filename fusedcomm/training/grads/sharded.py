@@ -11,7 +11,6 @@ import torch
 from ... import _torch
 from ..._torch import no_torch_function
 from ...buffers.edits import ZERO, Edit
-from ...buffers.layout import shard_numel
 from ...errors import FusedCommError
 from ...transport import alignment
 from ..comm.reduce import Reduce
@@ -198,15 +197,9 @@ class ShardedGrads:
         """Memory for gradients of one dtype, as views of one buffer, which is quicker."""
         if not params:
             return []
-        dtype, device, world = (
-            params[0].master_dtype,
-            params[0].device,
-            self._schedule.queue.session.routes.sharded.shards,
-        )
-        sizes, align = (
-            [shard_numel(param.numel, world) for param in params],
-            alignment.line_numel(dtype, device),
-        )
+        dtype, device = params[0].master_dtype, params[0].device
+        sizes = [param.stepped.numel() for param in params]
+        align = alignment.line_numel(dtype, device)
         if align > 1:
             sizes = [each for size in sizes for each in (size, -size % align)]
         pieces = torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)

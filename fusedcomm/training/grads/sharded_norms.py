@@ -47,8 +47,12 @@ class ShardedNorms:
 
     def send(self, orders: Iterable[float] = (), label: str = "the norms of the shards") -> None:
         """All ranks call it. An order that has once been asked for is sent from then on."""
-        counts = self._schedule.queue.session.routes.sharded.counts
-        pieces: list[Piece] = [(param, each, 1.0) for param, each in self._shards.items() if counts]
+        routes = self._schedule.queue.session.routes
+        pieces: list[Piece] = [
+            (param, shard, 1.0)
+            for param, shard in self._shards.items()
+            if routes.restricted(param.replicas).sharded.counts
+        ]
         self.versions = {}
         for param, column in () if self._schedule.join.listening else self.column_of.items():
             if (gradient := param.parameter.grad) is not None and not gradient.is_sparse:

@@ -28,8 +28,10 @@ from torch.utils.hooks import RemovableHandle
 from ... import _torch
 from ...trees import tensors_in
 from .. import attach
+from ..facades.base import Place, places_in, real_in
 from ..params import gates, unsharded
 from ..params.param import Param, param_of
+from ..params.twins import parameters_of
 from ..schedule.step import StepSchedule
 from .access import WeightAccess
 from .calls import CallStack
@@ -69,6 +71,7 @@ class _Region(NamedTuple):
     hooks: list[_torch.PlacedHook]
     sharded: bool  # Whether any of its parameters is placed as "parameters".
     pieces: Pieces | None  # See Note [Splitting]. None leaves its graph whole.
+    facades: list[Place]
 
 
 class Regions:
@@ -162,6 +165,7 @@ class Regions:
             if self._schedule.recorder.recording and not (by_piece or _torch.in_backward()):
                 self._schedule.recorder.mark("enter", *region.params)
             stack.enter_context(gates.opened([param.parameter for param in params]))
+            stack.enter_context(real_in(region.facades))
             hooks = [each for each in region.hooks if not (hooked and each.owner == id(module))]
             stack.enter_context(_torch.without_hooks(hooks))
             stack.enter_context(_torch.without_mode(gates.Watch))
@@ -184,17 +188,19 @@ class Regions:
 
     def _region(self, module: nn.Module) -> _Region:
         if (region := self._known.get(module)) is None:
-            params = list(filter(None, map(self._by_id.get, map(id, module.parameters()))))
+            params = list(filter(None, map(self._by_id.get, map(id, parameters_of(module)))))
             averaged = set(self._schedule.averaged)
             nbytes = sum(param.nbytes for param in params if param in averaged)
             total = sum(param.nbytes for param in averaged)
-            splits = nbytes > _SPLIT_ABOVE * total
+            facades = places_in(module)  # Dynamo cannot cut a graph between tensor subclasses.
+            splits = nbytes > _SPLIT_ABOVE * total and not facades
             splits = splits and self._schedule.queue.session.peers.world > 1
             region = self._known[module] = _Region(
                 params,
                 _torch.forward_hooks(module, attach.Attached),
                 any(param.placement == "parameters" for param in params),
                 Pieces(params, total // _PIECES, self._schedule.recorder) if splits else None,
+                facades,
             )
         return region
 

@@ -14,6 +14,7 @@ from ..optim.notices import Notices
 from ..optim.step import Stepper
 from ..params import gates
 from ..params.param import Param
+from ..params.twins import parameters_of
 from ..schedule.model_buffers import BufferSync
 from .access import WeightAccess
 from .autograd import AutogradHooks, BackwardListener
@@ -81,7 +82,7 @@ class ModuleHooks:
         self._holders = {
             module: own
             for module in self._model.modules()
-            if (own := list(filter(None, map(sharded.get, map(id, module.parameters())))))
+            if (own := list(filter(None, map(sharded.get, map(id, parameters_of(module))))))
         }
         attach.unhook(self._model)
         self._regions.forget()

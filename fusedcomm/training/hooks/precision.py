@@ -21,11 +21,12 @@ from ...kernels.table import FLOATS
 from ..attach import Attached
 from ..params import unsharded
 from ..params.param import SUMMONED, Param
+from ..params.twins import parameters_of
 
 
 def narrow(params: list[Param], dtype: torch.dtype) -> None:
     for param in params:
-        if param.placement == "parameters" and param.dtype in FLOATS:
+        if param.placement == "parameters" and _computes(param):
             param.compute_in(dtype)
 
 
@@ -98,10 +99,10 @@ class Casts:
         self._casts: list[tuple[Cast, set[Param], set[Param]]] = []
         self._handles = []
         self._root: Cast | None = None
-        floats = {id(param.parameter): param for param in params if param.dtype in FLOATS}
+        floats = {id(param.parameter): param for param in params if _computes(param)}
         for module in model.modules() if dtype is not None else ():
             inside, own = (
-                set(filter(None, map(floats.get, map(id, module.parameters(recurse)))))
+                set(filter(None, map(floats.get, map(id, parameters_of(module, recurse)))))
                 for recurse in (True, False)
             )
             if inside and dtype is not None:
@@ -130,6 +131,11 @@ class Casts:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+def _computes(param: Param) -> bool:
+    """Whether its elements are floats that the model computes with as they are."""
+    return param.dtype in FLOATS and (param.twin is None or param.twin.narrows)
 
 
 def _common_dtype(params: set[Param]) -> torch.dtype | None:

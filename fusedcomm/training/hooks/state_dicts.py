@@ -11,6 +11,7 @@ from ... import _torch
 from ..._torch import no_torch_function
 from ..attach import Attached
 from ..params.param import Param
+from ..params.twins import parameters_of
 
 
 def watch_state_dicts(model: nn.Module, params: list[Param]) -> Callable[[], None]:
@@ -38,7 +39,7 @@ def watch_loads(
     """Call `loaded` with a module's own parameters, after each load into it."""
     by_id, handles = {id(param.parameter): param for param in params}, []
     for module in model.modules():
-        if own := [by_id[id(p)] for p in module.parameters(recurse=False) if id(p) in by_id]:
+        if own := [by_id[id(p)] for p in parameters_of(module, False) if id(p) in by_id]:
             hook = Attached(functools.partial(lambda own, *_: loaded(own), own), None)
             handles.append(nn.Module.register_load_state_dict_post_hook(module, hook))
     return [handle.remove for handle in handles]

@@ -12,6 +12,7 @@ from torch import nn
 from ... import _torch
 from ..._torch import no_torch_function
 from ..params.param import Param
+from ..params.twins import shown_as
 
 _ADVICE = (
     "after fc.parallelize, so its gradient would not be averaged. Change the model before that, or "
@@ -33,7 +34,7 @@ class Structure:
         self._tensors = [param.parameter for param in params]
         with no_torch_function():
             self._bodies = list(map(_torch.identity, self._tensors))
-        self._known = set(map(id, self._tensors))
+        self._known = {id(shown_as(tensor)) for tensor in self._tensors}
         self._hooks: dict[int, Any] = {}
         self._look()
 

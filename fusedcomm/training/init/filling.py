@@ -11,6 +11,8 @@ from ...names import named_tensors
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.slow_io import on_all
 from ..params.param import Param
+from ..params.parts import Split
+from ..params.twins import behind
 from .pretrained import Pretrained, Source
 
 
@@ -25,15 +27,17 @@ def fill(
 ) -> set[int]:
     """Returns the ids of the tensors filled. All ranks call it, with nothing deferred."""
     own = named_tensors(module)
-    shards = {id(param.parameter): param.shard for param in params if param.is_freed}
-    reads, place = [], queue.session.routes.sharded.shard
+    by_id, reads = {id(param.parameter): param for param in params}, []
     pretrained.check_ties()
     for name in {id(own[name]): name for name in pretrained.sources}.values():
-        source = pretrained.sources[name]
-        if (shard := shards.get(id(own[name]))) is None:
-            reads.append(_Read(source, own[name].detach(), -1))
+        source, tensor = pretrained.sources[name], behind(own[name])
+        if (param := by_id.get(id(tensor))) is not None and param.split is not None:
+            source = source._replace(load=functools.partial(_part, param.split, source))
+        if param is None or not param.is_freed:
+            reads.append(_Read(source, tensor.detach(), -1))
         else:
-            reads.append(_Read(source, shard.detach(), place * shard.numel()))
+            place = queue.session.routes.restricted(param.replicas).sharded.shard
+            reads.append(_Read(source, param.stepped.detach(), place * param.stepped.numel()))
     for batch in _batches(reads):
         action: Callable[[], list[torch.Tensor]] = functools.partial(list, map(_values, batch))
         values = on_all(queue, f"reading {pretrained.path.name}", action)
@@ -43,6 +47,10 @@ def fill(
             else:
                 read.target[: len(values[-1])].copy_(values.pop())
     return {id(own[name]) for name in pretrained.sources}
+
+
+def _part(split: Split, source: Source) -> torch.Tensor:
+    return split.cut(source.load())
 
 
 def _batches(reads: list[_Read]) -> Iterator[list[_Read]]:

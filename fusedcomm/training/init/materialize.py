@@ -10,12 +10,14 @@ from torch import nn
 
 from ... import _torch
 from ..._torch import no_torch_function
+from ...buffers import regions
 from ...errors import InputError
 from ...runtime.program_order import ProgramOrderQueue
-from ..comm.sharing import broadcast
+from ..comm.sharing import broadcast_weights
 from ..params import unsharded
 from ..params.param import Param
 from ..params.shards import Shards
+from ..params.twins import shown_as
 
 
 class Materializer:
@@ -46,13 +48,13 @@ class Materializer:
         """
         in_place = [param for param in self._params if param.parameter.is_meta]
         for param in in_place:
-            unsharded.set_data(param.parameter, _blanked(unsharded.empty(param)))
+            unsharded.set_data(param.parameter, _blank(param))
         buffers = self._allocate_buffers(self._params[0].device)
 
         def visit(init: Callable[[nn.Module], object], module: nn.Module) -> None:
             init(module)
             used, self._used = self._used, {}
-            broadcast(self._queue, list(used.values()))
+            broadcast_weights(self._queue, used, used)
             for param, whole in used.items():
                 self._shards.fill(param, whole)
                 (self._blank.add if _is_blank(whole) else self._blank.discard)(param)
@@ -66,13 +68,14 @@ class Materializer:
             param.serve_by(self)
         visit_all(init)
         now = dict(self._model.named_buffers())
-        left = [p.parameter for p in self._blank] + [now[n] for n in buffers if _is_blank(now[n])]
+        left = [shown_as(p.parameter) for p in self._blank]
+        left += [now[n] for n in buffers if _is_blank(now[n])]
         if mend is not None and left:
             visit_all(mend(left))
         with no_torch_function(), torch.no_grad():
             filled = read()
         blank = (param for param in self._params if param in self._blank)
-        missing = [param.name for param in blank if id(param.parameter) not in filled]
+        missing = [param.name for param in blank if id(shown_as(param.parameter)) not in filled]
         missing += [
             name for name in buffers if id(now[name]) not in filled and _is_blank(now[name])
         ]
@@ -85,7 +88,7 @@ class Materializer:
     def use(self, params: list[Param], func: Any) -> dict[int, torch.Tensor]:
         for param in params:
             if param not in self._used and param in self._blank:
-                self._used[param] = _blanked(unsharded.empty(param))
+                self._used[param] = _blank(param)
             elif param not in self._used:
                 self._queue.barrier(f"initializing {param.name!r}")
                 with no_torch_function():
@@ -122,6 +125,14 @@ class Materializer:
                         made[buffer] = _blanked(torch.empty_like(buffer, device=device))
                     own[name] = made[buffer]
         return names
+
+
+def _blank(param: Param) -> torch.Tensor:
+    """Memory for it. The padding of a split one is zero, since nothing will fill that."""
+    tensor = _blanked(unsharded.empty(param))
+    if (split := param.split) is not None:
+        tensor.view(-1)[regions.shape_of(split.region).numel() :] = 0
+    return tensor
 
 
 def _blanked(tensor: torch.Tensor) -> torch.Tensor:

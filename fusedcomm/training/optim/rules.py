@@ -5,7 +5,7 @@ by `owners`. Only if owners cannot serve it does one that merely looks elementwi
 """
 
 import inspect
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -97,6 +97,23 @@ def check(optimizer: Optimizer, sharded: Container[int]) -> None:
     if flaw and (flaw.shown or way is None):
         _refuse(optimizer, flaw)
     record.note(optimizer, has_owners=has_owners)
+
+
+def check_split(optimizer: Optimizer, split: Collection[int]) -> None:
+    """Refuse it unless it can step the parts of split parameters, which have these ids."""
+    kind, way = own_class(optimizer), record_of(optimizer).declared
+    if not split or (kind in ELEMENTWISE and way != "per-parameter"):
+        return
+    flaw: Flaw | None = Flaw("it works on whole parameters", True)
+    if way != "per-parameter" and kind not in INDEPENDENT:
+        complete = partial_step.is_complete(optimizer)
+        flaw = Trial(optimizer, split).on_halves() if complete else Flaw(_INCOMPLETE, True)
+    if flaw and (flaw.shown or way is None):
+        raise InputError(
+            f"{kind.__name__} cannot step a DTensor that is split over a mesh, since {flaw.why}. "
+            "Give those parameters to an elementwise optimizer, such as AdamW."
+        )
+    record.note(optimizer, has_owners=False)
 
 
 def check_flat(optimizer: Optimizer, parameters: Mapping[int, torch.Tensor]) -> None:

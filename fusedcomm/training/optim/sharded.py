@@ -178,7 +178,7 @@ class ShardedOptimizer:
         assert param.shard is not None
         state = self.optimizer.state
         whole = self.whole_state(param, state.get(param.shard, {}))
-        if on_cpu and param not in self.owners:  # `own_part` brings it back.
+        if on_cpu and param not in self.owners and param.twin is None:  # `own_part` brings it back.
             whole |= {k: v.cpu() for k, v in whole.items() if is_per_element(k, v, param.shape)}
         self._replaced.pop(id(param.parameter), None)
         self.owners.pop(param, None)
@@ -259,7 +259,7 @@ class ShardedOptimizer:
                         "one that makes its state in the first step"
                     )
                 if owner is None:
-                    value = self._shards.cut(value)
+                    value = self._shards.cut(param, value)
                 elif owner == self._place[0] and _is_misordered(value, param):
                     value = unsharded.empty(param, value.dtype).copy_(value)  # For a fused step.
             elif isinstance(value, torch.Tensor) and value.dim() and owner is None:

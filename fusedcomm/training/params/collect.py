@@ -1,7 +1,7 @@
 """Makes a `Param` for each of a model's parameters, and refuses those that cannot be trained."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -15,10 +15,17 @@ from ...planning.placement import resolve
 from . import handover
 from .gates import Gated
 from .param import Param
+from .twins import Twin
+
+MakeTwin = Callable[[str, nn.Parameter, str], Twin | None]
+"""Given a parameter with its name and placement, it returns its twin, if it needs one."""
 
 
 def collect(
-    model: nn.Module, shard: Mapping[str, str], meta_allowed: bool
+    model: nn.Module,
+    shard: Mapping[str, str],
+    meta_allowed: bool,
+    make_twin: MakeTwin,
 ) -> tuple[list[Param], Callable[[str], bool]]:
     """The parameters that have elements, in registration order, and a test of a name for "local".
 
@@ -52,8 +59,7 @@ def collect(
     sparse = {id(_torch.own_parameters(each).get("weight")) for each in tables if each.sparse}
     params: dict[int, Param] = {}
     for number, (prefix, module) in enumerate(model.named_modules()):
-        for name, each in module.named_parameters(prefix, recurse=False):
-            placement = placements[id(each)]
+        for name, each, placement in _own(module, prefix, placements, make_twin):
             if id(each) in sparse and placement != "local":
                 placement = "none"  # An optimizer that takes its gradient needs whole rows.
             if problem := flaw(each, placement, meta_allowed):
@@ -82,6 +88,20 @@ def collect(
                 f"{placed[0].name!r}, got {param.device}"
             )
     return found, is_local
+
+
+def _own(
+    module: nn.Module, prefix: str, placements: Mapping[object, str], make_twin: MakeTwin
+) -> Iterator[tuple[str, nn.Parameter, str]]:
+    """What is trained or sharded for the module's own parameters, with names and placements."""
+    for name, parameter in module.named_parameters(prefix, recurse=False):
+        placement = placements[id(parameter)]
+        if (twin := make_twin(name, parameter, placement)) is None:
+            yield name, parameter, placement
+            continue
+        yield name, twin.parameter, placement
+        for ending, companion in twin.companions.items():
+            yield f"{name}.{ending}", companion, placement
 
 
 def flaw(parameter: nn.Parameter, placement: str, meta_allowed: bool = False) -> str | None:

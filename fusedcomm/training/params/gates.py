@@ -24,11 +24,11 @@ from ...trees import substitute, tensors_in
 KEY = "_fusedcomm_param"
 """While a parameter is gated, its attribute of this name is its `Param`."""
 
-_GET_GRAD, _SET_GRAD = torch.Tensor.grad.__get__, torch.Tensor.grad.__set__  # type: ignore[union-attr]
+GET_GRAD, SET_GRAD = torch.Tensor.grad.__get__, torch.Tensor.grad.__set__  # type: ignore[union-attr]
 GET_DATA, SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 # Unlike `.data`, these let us see that an alias was written.
-_ON_ALIASES = {GET_DATA: torch.Tensor.detach, SET_DATA: torch.Tensor.copy_}
+ON_ALIASES = {GET_DATA: torch.Tensor.detach, SET_DATA: torch.Tensor.copy_}
 
 
 def accessors(properties: str, methods: str) -> frozenset[Any]:
@@ -66,23 +66,20 @@ class Gated(nn.Parameter):
         # Another thread may open a gate at any moment, so each is read just once.
         found = map(attached, args if flat else tensors_in((args, kwargs)))
         params = list(dict.fromkeys(filter(None, found)))
-        if params and func == _GET_GRAD:
+        if params and func == GET_GRAD:
             return params[0].handler.get_grad(params[0])
-        if params and func == _SET_GRAD:
+        if params and func == SET_GRAD:
             return params[0].handler.set_grad(params[0], args[1])
         if params and func == SET_DATA and params[0].handler.is_alias(params[0], args[1]):
             return None  # As when a module is cast to the dtype that it has.
-        aliases: dict[int, torch.Tensor] = {}
-        handlers = dict.fromkeys([param.handler for param in params])  # There may be two models.
-        for handler in handlers:
-            aliases |= handler.use([param for param in params if param.handler is handler], func)
+        aliases, handlers = use(params, func)
         if not aliases:
             return _call_plainly(func, types, args, kwargs)
         if flat:
             args = [aliases.get(id(each), each) for each in args]
         else:
             args, kwargs = substitute((args, kwargs), lambda each: aliases.get(id(each), each))
-        func = _ON_ALIASES.get(func, func)
+        func = ON_ALIASES.get(func, func)
         if len(aliases) == len(params):
             result = func(*args, **kwargs)
         else:
@@ -154,6 +151,15 @@ def opened(parameters: list[nn.Parameter]) -> Iterator[None]:
         for parameter in parameters:
             if KEY in parameter.__dict__:
                 parameter.__class__ = Gated
+
+
+def use(params: list[Any], func: Any) -> tuple[dict[int, torch.Tensor], list[Any]]:
+    """Tell their handlers. Returns the aliases by id, and the handlers: there may be two models."""
+    aliases: dict[int, torch.Tensor] = {}
+    handlers = list(dict.fromkeys([param.handler for param in params]))
+    for handler in handlers:
+        aliases |= handler.use([param for param in params if param.handler is handler], func)
+    return aliases, handlers
 
 
 def attached(tensor: object) -> Any:

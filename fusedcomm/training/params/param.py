@@ -16,8 +16,11 @@ from torch import nn
 from ... import _torch
 from ...buffers.layout import Order
 from ...transport import streams
+from ...transport.collective import Subgroup
 from . import gates
 from .entries import Entries
+from .parts import Split
+from .twins import Twin, twin_of
 
 _UNREADABLE = (
     "was read by a call that cannot wait for it, such as torch.tensor, torch.as_tensor, scripted "
@@ -110,6 +113,25 @@ class Param:
     def narrowed(self) -> bool:
         """Whether it computes in another dtype than its shard has. See Note [Masters]."""
         return self.dtype != self.master_dtype
+
+    @property
+    def twin(self) -> Twin | None:
+        """If it is one: see Note [Twins]."""
+        return twin_of(self.parameter)
+
+    @property
+    def split(self) -> Split | None:
+        """If it is only this rank's part of a parameter: see Note [Meshes]."""
+        return None if (twin := self.twin) is None else twin.split
+
+    @property
+    def replicas(self) -> Subgroup | None:
+        """The ranks that have the same part, if it is split."""
+        return None if (split := self.split) is None else split.replicas
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape if (split := self.split) is None else split.shape
 
     @property
     def sparse(self) -> bool:

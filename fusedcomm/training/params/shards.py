@@ -25,6 +25,7 @@ from ...errors import FusedCommError, InputError
 from ...runtime.program_order import ProgramOrderQueue
 from ...transport import alignment
 from ...transport.collective import Collective
+from ...transport.routes import Route
 from ...trees import tensors_in
 from . import gates, handover, unsharded
 from .guard import TensorGuard
@@ -74,8 +75,7 @@ class Shards:
     ) -> None:
         """`has_delta` tells whose new weights travel as a change. See Note [Deltas]."""
         self.queue, self._device, self._has_delta = queue, device, has_delta
-        route = queue.session.routes.sharded
-        self._rank, self._world, self._among = route.shard, route.shards, route.among
+        self._route = queue.session.routes.sharded
         self.ids: set[int] = set()
         self.deltas = Deltas()
         self._blocks: list[_Block] = []
@@ -84,20 +84,20 @@ class Shards:
 
     def add(self, params: list[Param]) -> None:
         """Give them shards. One that has a shard keeps that object, since optimizers hold it."""
-        copied: dict[torch.dtype, list[Param]] = defaultdict(list)
+        copied: dict[tuple[torch.dtype, Route], list[Param]] = defaultdict(list)
         for param in params:
             dtype = param.master_dtype
             precompile([dtype], dtype, self._device)
             if param.placement == "optimizer":
-                copied[param.dtype].append(param)
+                copied[param.dtype, self.route(param)].append(param)
             elif (kept := handover.take(param.parameter)) is not None:
                 self._give(param, kept.shard)
                 param.stepped.grad = kept.gradient
             elif param.parameter.is_meta:
                 self._give(param, torch.zeros(self._size(param), dtype=dtype, device=self._device))
             else:
-                self._give(param, self.cut(param.parameter))
-        for dtype, members in copied.items():
+                self._give(param, self.cut(param, param.parameter))
+        for (dtype, route), members in copied.items():
             sizes = list(map(self._size, members))
             row = layout.in_order(layout.whole(sizes), alignment.line_numel(dtype, self._device))
             flat = torch.zeros(row.numel, dtype=dtype, device=self._device)
@@ -106,8 +106,8 @@ class Shards:
                     self._give(param := members[index], flat[offset : offset + length])
                     if self._has_delta(param):
                         self.deltas.track(param, param.stepped)
-            rows = layout.rank_major(row, [param.numel for param in members], self._world)
-            own = rows.window(self._rank * row.numel, (self._rank + 1) * row.numel)
+            rows = layout.rank_major(row, [param.numel for param in members], route.shards)
+            own = rows.window(route.shard * row.numel, (route.shard + 1) * row.numel)
             shapes, dtypes = [param.shape for param in members], [dtype] * len(members)
             cutter = Copier(own, shapes, dtypes, dtype, self._device, keep_views=True)
             self._blocks.append(
@@ -153,17 +153,22 @@ class Shards:
         finally:
             self._seal(classes=unsealed)
 
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's shard of any tensor, as a copy on our device."""
-        size = layout.shard_numel(whole.numel(), self._world)
-        own = whole.detach().reshape(-1)[self._rank * size : (self._rank + 1) * size]
+    def route(self, param: Param) -> Route:
+        """It says how many shards the parameter has, and which is this rank's."""
+        replicas = param.replicas
+        return self._route if replicas is None else self._route.restricted(replicas)
+
+    def cut(self, param: Param, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's shard of a tensor that is shaped like it, as a copy on our device."""
+        size, place = self._size(param), self.route(param).shard
+        own = whole.detach().reshape(-1)[place * size : (place + 1) * size]
         shard = torch.zeros(size, dtype=whole.dtype, device=self._device)
         shard[: len(own)] = own
         return shard
 
     def fill(self, param: Param, whole: torch.Tensor) -> None:
         """Set its shard from all its weights."""
-        param.stepped.data.copy_(self.cut(whole))
+        param.stepped.data.copy_(self.cut(param, whole))
 
     def unshard(self, param: Param, shard: torch.Tensor | None = None) -> torch.Tensor:
         """All-gather its weights, or its gradient or state from a `shard`. Call it after a barrier.
@@ -171,14 +176,14 @@ class Shards:
         All three are laid out alike, or a fused step would mix the elements up.
         """
         own = (param.stepped if shard is None else shard).detach().contiguous()
-        rows = own.new_empty(self._world, len(own))
-        collective = Collective("all_gather", own, rows, among=self._among)
+        rows = own.new_empty((route := self.route(param)).shards, len(own))
+        collective = Collective("all_gather", own, rows, among=route.among)
         self.queue.start(collective, f"the gather of the whole of {param.name!r}")()
         whole = unsharded.empty(param, own.dtype)
         return whole.copy_(rows.view(-1)[: param.numel].view(param.shape))
 
     def _size(self, param: Param) -> int:
-        return layout.shard_numel(param.numel, self._world)
+        return layout.shard_numel(param.numel, self.route(param).shards)
 
     def _give(self, param: Param, memory: torch.Tensor) -> None:
         if param.shard is not None:
@@ -199,7 +204,7 @@ class Shards:
                 cutter.pack(tensors, flat, checked=checked)
                 continue
             for param in params:
-                param.stepped.detach().copy_(self.cut(param.parameter))
+                param.stepped.detach().copy_(self.cut(param, param.parameter))
 
     def _seal(self, classes: bool = True) -> None:
         with no_torch_function():

@@ -17,7 +17,9 @@ import torch
 from ... import _torch
 from ..._torch import no_torch_function
 from ...transport import streams
+from ...transport.meshes import DTensor
 from .param import ALL_GATHERING, SHARDED, Param, param_of
+from .twins import Facade
 
 
 @dataclass(slots=True)
@@ -120,6 +122,12 @@ class UnshardedWeights:
 
         @_torch.never_compiled
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+            if type(tensor) is DTensor:
+                if type(local := pack(_torch.local_tensor(tensor))) is _Token:
+                    return _Distributed(local, _torch.spec(tensor))
+                return _Kept(tensor.detach(), _torch.version(tensor))
+            if isinstance(tensor, Facade):
+                return lambda: tensor
             if type(tensor) is not torch.Tensor:
                 # A custom Function saves the parameter itself, and so does any inside fc.gathered.
                 gated = param_of(tensor)
@@ -176,6 +184,17 @@ class _Token:
             weights = self.use(self.param)
             weights = weights if self.dtype == weights.dtype else weights.to(self.dtype)
             return weights.detach() if self.view is None else weights.as_strided(*self.view)
+
+
+@dataclass(slots=True)
+class _Distributed:
+    """A DTensor whose local tensor is a token."""
+
+    local: _Token
+    spec: object
+
+    def __call__(self) -> torch.Tensor:
+        return _torch.around(self.local(), self.spec)
 
 
 @dataclass(slots=True)

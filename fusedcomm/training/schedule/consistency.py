@@ -22,6 +22,7 @@ from ...buffers.bits import checksum
 from ...errors import MismatchError
 from ...runtime.program_order import IN_STEP, ProgramOrderQueue
 from ...transport import streams
+from ..comm.buckets import Range, apart, members
 from ..comm.reduce import Reduce, ReduceWork
 from ..params.param import Param
 from .join import JoinLog
@@ -43,7 +44,9 @@ class _Field(NamedTuple):
     """What one digest is of."""
 
     params: list[Param]
-    place: int | None = None  # Which of their shards, or None for the replicated weights.
+    part: int = 0  # Which of their parts, if they are split.
+    place: int | None = None  # Which of its shards, or None for the replicated weights.
+    own: bool = True  # Whether this rank has those. Otherwise it abstains.
 
 
 class _Sent(NamedTuple):
@@ -74,7 +77,7 @@ class ConsistencyCheck:
         self._count = 0
         self._cut: list[_Field] = []
         self._turns: list[list[_Field]] = []
-        self._alike_at: dict[tuple[Param, int | None], int] = {}
+        self._alike_at: dict[tuple[Param, int, int | None], int] = {}
         self._sent: deque[_Sent] = deque()
         self._said: set[str] = set()
         self._ballots: deque[_Sent] = deque(maxlen=2)
@@ -88,25 +91,20 @@ class ConsistencyCheck:
         self._ballots.clear()
         self._sharded = any(param.shard is not None for param in params)
         wanted = self._drift != "off" and self._queue.session.peers.world > 1
-        route = self._queue.session.routes.sharded
-        replicated = route.shards < self._queue.session.peers.world
-        # A shard has a field for each of its places, in which the ranks of other places abstain.
-        self._place = route.shard
         # A step makes these of each rank's own part, which would hide that one rank has edited
         # them. So they are in every fingerprint.
-        cut = [p for p in alike if wanted and _is_recut(p)]
-        groups = min(len(cut), _MOST_AT_ONCE)
-        self._cut = [_Field(cut[group::groups]) for group in range(groups)]
-        fields = [
-            _Field([param], place)
-            for param in (alike if wanted else ())
-            if not _is_recut(param)
-            for place in ([None] if param.placement != "parameters" else range(route.shards))
-            if place is None or replicated
+        cut = [Range.all_of(param) for param in alike if wanted and _is_recut(param)]
+        self._cut = [
+            field
+            for own in map(members, apart(cut))
+            for group in range(min(len(own), _MOST_AT_ONCE))
+            for field in self._fields(own[group::_MOST_AT_ONCE])
         ]
+        others = (param for param in alike if wanted and not _is_recut(param))
+        fields = [field for param in others for field in self._fields([param])]
         turns = max(-(-len(fields) // _MOST_AT_ONCE), _FEWEST_TURNS)
         self._turns = [fields[turn::turns] for turn in range(turns)]
-        self.size = _HEAD + 2 * _BITS * (groups + len(self._turns[0]))
+        self.size = _HEAD + 2 * _BITS * (len(self._cut) + len(self._turns[0]))
 
     def note(self, deed: str) -> None:
         """Record something that every rank must do alike. The next fingerprint covers it."""
@@ -141,7 +139,7 @@ class ConsistencyCheck:
         digested = self._due()
         pairs = bytearray().join([_PAIRS[octet] for octet in octets])
         for field in digested:  # Ones, to be multiplied by its digest, unless this rank abstains.
-            pairs += bytes([field.place in (None, self._place)]) * 2 * _BITS
+            pairs += bytes([field.own]) * 2 * _BITS
         pairs = pairs.ljust(self.size, b"\0")
         rows.copy_(streams.upload(torch.frombuffer(pairs, dtype=torch.uint8), rows.device))
         if digested:
@@ -151,8 +149,8 @@ class ConsistencyCheck:
             rows[:, _HEAD : _HEAD + 2 * ones.numel()] *= torch.stack([ones, 1 - ones], 2).view(-1)
 
     def expect(self, operation: Reduce) -> None:
-        assert operation.work is not None
-        sent = _Sent(operation.work, operation.extra, self._count, self._due())
+        assert operation.fingerprint is not None
+        sent = _Sent(operation.fingerprint, operation.extra, self._count, self._due())
         self._sent.append(sent)
         if not sent.step % _VOTE_STEPS:
             self._ballots.append(sent)
@@ -171,7 +169,7 @@ class ConsistencyCheck:
             sums = work.read_trailer()[-size:][: _HEAD + 2 * _BITS * len(digested)]
             split = [at // _BITS for at, pair in enumerate(zip(sums[::2], sums[1::2])) if all(pair)]
             self._judge({_FIELDS[at] for at in split if at < len(_FIELDS)}, step)
-            for at, ((param, *others), place) in enumerate(digested, len(_FIELDS)):
+            for at, ((param, *others), part, place, _) in enumerate(digested, len(_FIELDS)):
                 if at in split and _is_recut(param):
                     more = f", or one of {len(others)} more," if others else ""
                     self._stop(
@@ -183,10 +181,24 @@ class ConsistencyCheck:
                     self._report(
                         "weights",
                         f"{param.name!r} differs between the ranks. That arose between steps "
-                        f"{self._alike_at.get((param, place), 0)} and {step}. Does something write "
-                        "to it on some ranks only, or from a rank's own data?",
+                        f"{self._alike_at.get((param, part, place), 0)} and {step}. Does "
+                        "something write to it on some ranks only, or from a rank's own data?",
                     )
-                self._alike_at[param, place] = step - 1
+                self._alike_at[param, part, place] = step - 1
+
+    def _fields(self, params: list[Param]) -> list[_Field]:
+        """One for each part and each shard of them that several ranks have."""
+        first = params[0]
+        route = self._queue.session.routes.restricted(first.replicas).sharded
+        if (route.copies if first.placement == "parameters" else route.world) == 1:
+            return []
+        parts, own = (len(split.holders), split.own) if (split := first.split) else (1, 0)
+        places = range(route.shards) if first.placement == "parameters" else [None]
+        return [
+            _Field(params, part, place, part == own and place in (None, route.shard))
+            for part in range(parts)
+            for place in places
+        ]
 
     def _next(self, wait: bool) -> _Sent | None:
         with self._lock:  # Any thread that reads a weight may get here.

@@ -1,5 +1,6 @@
 """Makes the operations on buckets and launches them. Others decide when."""
 
+import functools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from ...codecs.feedback import Residuals
 from ...errors import FusedCommError
 from ...runtime.program_order import ProgramOrderQueue
 from ...runtime.work import Work
+from ...transport import streams
 from ..comm.buckets import Range
 from ..comm.gather import Gather
-from ..comm.reduce import Reduce
+from ..comm.reduce import Reduce, add_up
 from ..comm.wires import Wires
 from ..params.param import Param
 from .consistency import ConsistencyCheck
@@ -85,6 +87,15 @@ class Launcher:
             self._staged.append(operation)
         self.sent.append((operation, turn))
         self.has_sent = True
+
+    def send_presence(self, split: list[Param]) -> None:
+        """A split parameter has a gradient if any of its parts has: idle experts get zeros."""
+        having = {p for each, _ in self.sent for p, has in zip(each.params, each.present) if has}
+        flags = torch.tensor([param in having for param in split], dtype=torch.int32, device="cpu")
+        work = add_up(self.queue, streams.upload(flags, split[0].device), "the parts' flags")
+        sums = functools.cache(lambda: dict(zip(split, work.read_trailer())))
+        for operation, _ in self.sent:
+            operation.consult(lambda param: bool(param.split and sums()[param]))
 
     def note_sent_ahead(self) -> None:
         self.has_sent = True

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from ...planning.plan import Plan
-from ..comm.buckets import Range, plain_buckets
+from ..comm.buckets import Range, apart, plain_buckets
 from ..comm.gather import Gather
 from ..comm.reduce import Reduce
 from ..comm.wires import Wires
@@ -72,12 +72,12 @@ def sort(
         ranges = [Range(param, *span) for at, *span in parts if (param := listed[at])]
         if kind == "regather":
             backward.append((True, ranges))
-        elif kind != "gather":  # A plan knows only the dtype that travels.
+        elif kind != "gather":
             if any(tables.get(part.param) is False for part in ranges):
                 tables_at = min(tables_at, len(backward))
             ranges = [each for each in ranges if not (each.param in tables or each.param.sparse)]
-            for dtype in dict.fromkeys(part.param.master_dtype for part in ranges):
-                backward.append((False, [r for r in ranges if r.param.master_dtype == dtype]))
+            for alike in apart(ranges):
+                backward.append((False, alike))
                 unsplit += kind == "all_reduce" and unhalved > 0
             unhalved -= kind == "all_reduce"
         elif ranges[0].param.placement == "optimizer":

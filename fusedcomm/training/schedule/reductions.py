@@ -52,6 +52,7 @@ class Reductions:
         """
         self._averaged, self._sharded, self.early = averaged, sharded, early
         self._last, self._lone = last, lone
+        self._split = [param for param in averaged if param.split]
         lasts: set[Param] = set()
         if self._absences is not None:
             reductions = [each for each in self._backward.operations if isinstance(each, Reduce)]
@@ -158,6 +159,8 @@ class Reductions:
         if self.syncing and sharded and prefetcher.planned:  # What came after its turn.
             late = set(self._late)
             self._request_all([p for p in self._averaged if p.placement != "none" or p in late])
+        if self.syncing and self._split:
+            self._launcher.send_presence(self._split)
         if self.syncing and self._lone and self._averaged:
             smallest = min(self._averaged, key=lambda param: param.numel)
             self._launcher.reduce_unplanned(smallest, asked=False, extra=self._lone)

@@ -7,7 +7,7 @@ from ...codecs.feedback import Residuals
 from ...planning.plan import Plan
 from ...runtime.program_order import ProgramOrderQueue
 from ...transport import streams
-from ..comm.buckets import Range
+from ..comm.buckets import Range, apart
 from ..comm.gather import Gather
 from ..comm.reduce import Reduce
 from ..comm.wires import Wires
@@ -90,7 +90,8 @@ class StepSchedule:
         self.forward_order = {p: listed.get(p.name, len(listed) + p.index) for p in params}
         self.after_step = [
             Gather(self.queue, ranges, launcher.wires.weights(ranges[0].param), self._deltas)
-            for ranges in after_step
+            for mixed in after_step
+            for ranges in apart(mixed)
         ]
         operations: list[Gather | Reduce] = []
         size, tables = self.consistency.size, grouped(self.tables.planned, launcher)

@@ -70,7 +70,7 @@ class WriteCheck:
         self._exposed, self._verdicts = {}, []
 
     def _differs(self, param: Param, shard: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        start = self._session.routes.sharded.shard * len(shard)
+        start = self._session.routes.restricted(param.replicas).sharded.shard * len(shard)
         own = weights.reshape(-1)[start : start + len(shard)]
         kept = shard.detach()[: len(own)]
         if param.narrowed:  # NaNs may be rounded to other bits than the gather gave them.
