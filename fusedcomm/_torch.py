@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import _utils, _weights_only_unpickler, nn
+from torch.distributed import _composable_state
 from torch.distributed.tensor import DTensor, placement_types
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
@@ -205,6 +206,7 @@ def strip_fsdp(module: nn.Module) -> None:
     for name in [name for name in vars(module) if "fsdp_managed" in name or "composable" in name]:
         del vars(module)[name]
     if is_fully_sharded(module):
+        _composable_state._module_state_mapping.pop(module, None)
         module.__class__ = type(module).__mro__[2]
 
 

@@ -55,7 +55,7 @@ FULL = (
     "tests/codecs/test_quantized_training.py::test_close_to_ddp_in_every_mode[int4 with",
     "tests/codecs/test_quantized_training.py::test_feedback_makes_up_for_both_roundings[int8",
     # The value cases are shared with the CPU. These compile a kernel per dtype.
-    "tests/gpu/test_kernels.py::TestAten::",
+    "tests/gpu/test_kernels.py::TestAten",
     "tests/gpu/test_kernels.py::TestTriton::test_random_layouts",
     "tests/gpu/test_kernels.py::TestTriton::test_casts_and_scales",
     "tests/gpu/test_kernels.py::TestTritonCodes::test_random_layouts[float16",

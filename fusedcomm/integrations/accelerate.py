@@ -14,8 +14,11 @@ from accelerate.utils import DistributedType, release_memory, str_to_bool
 from torch import nn
 
 from ..errors import FusedCommError, InputError
+from ..hf import distributed
 from ..optimizers import Optimizer
 from ..training import api, attach
+from ..transport import meshes
+from ..transport.meshes import DeviceMesh
 from ..transport.peers import Peers
 from . import _shared
 from ._roster import Roster
@@ -35,6 +38,26 @@ def refuse_launch() -> None:
     _shared.refuse({name: str_to_bool(os.environ.get(name, "0")) for name in _VARIABLES})
 
 
+@contextlib.contextmanager
+def allowing_cpu_meshes() -> Iterator[None]:
+    """Accelerate refuses a parallelism config on CPU ranks, which we serve as any others."""
+    own = accelerate.Accelerator.multi_device
+    accelerate.Accelerator.multi_device = property(
+        lambda self: own.fget(self) or self.distributed_type == DistributedType.MULTI_CPU
+    )
+    try:
+        yield
+    finally:
+        accelerate.Accelerator.multi_device = own
+
+
+def _options_of(config: Any, mesh: DeviceMesh) -> dict[str, Any]:
+    """What a parallelism config asks of data parallelism."""
+    names = tuple(config.dp_dim_names)
+    options: dict[str, Any] = {"mesh": mesh[names] if names else meshes.alone(mesh)}
+    return options | ({"shard": "parameters"} if config.dp_shard_enabled else {})
+
+
 class Accelerator(accelerate.Accelerator):
     """Takes Accelerate's arguments, and in `fusedcomm` the keywords of fc.parallelize."""
 
@@ -44,20 +67,24 @@ class Accelerator(accelerate.Accelerator):
         options = _shared.checked(fusedcomm)
         _shared.refuse({name: kwargs.get(name) is not None for name in _PLUGINS})
         refuse_launch()
-        super().__init__(*args, **kwargs)
+        with allowing_cpu_meshes():
+            super().__init__(*args, **kwargs)
         self._take_over(options)
 
     def _take_over(self, options: dict[str, Any]) -> None:
-        handler, mesh = self.ddp_handler, getattr(self, "parallelism_config", None)
+        handler, config = self.ddp_handler, getattr(self, "parallelism_config", None)
         _shared.refuse(
             {
                 str(self.distributed_type.value): self.distributed_type not in _SERVED,
-                "parallelism_config": mesh and mesh.total_size > mesh.dp_replicate_size,
+                "cp_size": config and config.cp_size > 1,
+                "sp_size": getattr(config, "sp_size", 1) > 1,
                 "a DDP comm_hook": handler and handler.comm_hook.value != "no",
             }
         )
         if handler is not None and not handler.broadcast_buffers:
             options = {"broadcast_buffers": False} | options
+        if config and config.total_size > config.dp_replicate_size and "group" not in options:
+            options = _options_of(config, self.torch_device_mesh) | options
         limit = getattr(self.init_handler, "timeout", None)
         if limit and limit.total_seconds() > Peers.of(None).timeout():  # The group was there first.
             options = {"timeout": limit} | options
@@ -95,7 +122,7 @@ class Accelerator(accelerate.Accelerator):
             )
         if hollow := _shared.is_hollow(model):
             _shared.move_what_is_real(model, self.device)
-        if known is not None or hollow:
+        if known is not None or hollow or distributed.is_distributed(model):
             device_placement = False
         model = cast(
             nn.Module, super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -150,7 +177,7 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        if (trained := self._find(model)) is None or not trained.freed:
+        if (trained := self._find(model)) is None or not trained.indirect:
             return super().get_state_dict(model, unwrap)
         return trained.weights(self.unwrap_model(model) if unwrap else model)
 
@@ -208,14 +235,14 @@ class Accelerator(accelerate.Accelerator):
         """Within it, each optimizer's `state_dict` is whole on the ranks that `keep` it."""
         with contextlib.ExitStack() as stack:
             for trained in self._roster.live():
-                for optimizer in trained.training.sharded_optimizers:
+                for optimizer in trained.spread:
                     whole = functools.partial(copy.copy, trained.optimizer_state(optimizer, keep))
                     stack.enter_context(_shared.answering(optimizer, "state_dict", whole))
             yield
 
     def _load_into_shards(self, strict: bool, models: list[nn.Module], _: str) -> None:
         for position, model in enumerate(models):
-            if (trained := self._find(model)) is not None and trained.freed:
+            if (trained := self._find(model)) is not None and trained.indirect:
                 load = functools.partial(trained.load_weights, model, strict=strict)
                 models[position] = _IntoShards(load)
 

@@ -14,12 +14,12 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ..errors import InputError
-from ..hf import conversion, models
+from ..hf import conversion, distributed, models
 from ..names import INDEX, SINGLE
 from ..training import api, attach, libraries, scopes
 from . import _shared
 from ._shared import Trained
-from .accelerate import Accelerator, refuse_launch
+from .accelerate import Accelerator, allowing_cpu_meshes, refuse_launch
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "with_fusedcomm"]
 
@@ -46,7 +46,10 @@ class _Mixin(_Stock):
         self._fusedcomm = _shared.checked(fusedcomm)
         self._resume: Callable[[], None] | None = None  # For a model that has yet to be filled.
         self._interrupted = False  # Whether the last training loop has raised.
-        super().__init__(*args, **kwargs)
+        self._given_optimizers = list(filter(None, kwargs.get("optimizers", ())[:1]))
+        with contextlib.ExitStack() as self._constructing:
+            super().__init__(*args, **kwargs)
+        del self._constructing
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass of ours stands before this class, and its loading may never get here."""
@@ -62,14 +65,19 @@ class _Mixin(_Stock):
             {
                 "fsdp": args.fsdp,
                 "deepspeed": args.deepspeed,
-                "a model that transformers has distributed": getattr(
-                    getattr(self, "model", None), "is_distributed_loading_by_transformers", False
-                ),
                 "DataParallel over several GPUs (launch one process for each)": args.n_gpu > 1,
             }
         )
         refuse_launch()
-        super().create_accelerator_and_postprocess()
+        with allowing_cpu_meshes():
+            super().create_accelerator_and_postprocess()
+        model = getattr(self, "model", None)
+        if model is not None and (mesh := distributed.take_over(model, self._given_optimizers)):
+            shard = "parameters" if mesh.size(-1) > 1 else "none"
+            options = {"mesh": mesh, "shard": shard} | options
+            if hasattr(self, "_constructing"):  # The Trainer cannot save its optimizer, but we can.
+                self._constructing.callback(setattr, args, "save_only_model", args.save_only_model)
+                args.save_only_model = True
         if args.ddp_broadcast_buffers is False:
             options.setdefault("broadcast_buffers", False)
         if args.ddp_timeout != transformers.TrainingArguments.ddp_timeout:
@@ -138,7 +146,11 @@ class _Mixin(_Stock):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:
-            if (trained := self._trained) is not None and trained.freed:
+            if (trained := self._trained) is not None and trained.training.has_splits:
+                # transformers joins the parts itself, on all ranks.
+                training = trained.training
+                stack.enter_context(scopes.gathered(training, training.params, read_only=True))
+            elif trained is not None and trained.freed:
                 # A subclass may read the weights on every rank, whether or not that one writes.
                 keep = self.args.should_save or self._is_overridden("save_model", "_save")
                 stack.enter_context(trained.saving(keep))
@@ -195,6 +207,11 @@ class _Mixin(_Stock):
             return function(*args, **kwargs)
         return trained.on_demand(function, *args, **kwargs)
 
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
+        """It is all that the Trainer does to average a model that transformers has distributed."""
+        self.accelerator._roster.waiting[model] = self.accelerator._options
+        self.accelerator._start()
+
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         wrapped = super()._wrap_model(model, training, dataloader)
         if training and wrapped is not self.model:  # The Trainer takes it for prepared.
@@ -237,7 +254,8 @@ class _Mixin(_Stock):
     def _load_files(self, folder: str, stock: Callable[[], None]) -> None:
         """The Trainer saves some families in another form than it loads, and then skips tensors."""
         trained, model = self._trained, self._own_model
-        if not (conversion.converts(model) or (trained is not None and trained.freed)):
+        indirect = distributed.is_distributed(model) or (trained is not None and trained.indirect)
+        if not (indirect or conversion.converts(model)):
             self._load(stock)
         elif trained is None:
             self._load(functools.partial(libraries.load_whole, model, folder))

@@ -196,7 +196,7 @@ def parallelize(
         param.device = device
     terms = [*checks.describe_options(options, alike), ("timeout", str(seconds))]
     terms += checks.describe(model, params, is_local, buffers.at_start)
-    terms += rules.describe(optimizers)
+    terms += rules.describe(optimizers) + checks.describe_splits(params, optimizers)
     terms.append(("the type of device", device.type))
     with ExitStack() as undo:
         undo.callback(_restore_unless_sharded, twins, params)

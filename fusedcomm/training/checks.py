@@ -227,6 +227,19 @@ def describe(
     return terms
 
 
+def describe_splits(params: list[Param], optimizers: list[Optimizer]) -> list[tuple[str, str]]:
+    """A split parameter is stepped on all ranks, or on none."""
+    held = [set(map(id, tensors_of(each))) for each in optimizers]
+    return [
+        (
+            f"the optimizer of {p.name!r}",
+            str([at for at, ids in enumerate(held) if id(p.parameter) in ids]),
+        )
+        for p in params
+        if p.split
+    ]
+
+
 def _check_plan(plan: Plan, params: list[Param], goal: profiling.Goal) -> None:
     # Local parameters are each rank's own, and make its mode "mixed".
     with_local = "local" in {*plan.placements, *(param.placement for param in params)}

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..hf import adapters, models
 from ..names import named_tensors
+from ..transport import meshes
 from . import attach, scopes
 from .init.pretrained import Pretrained
 from .state import TrainingState
@@ -46,4 +47,4 @@ def load_whole(model: nn.Module, folder: str) -> None:
     pretrained.check_ties()
     with torch.no_grad():
         for name, source in pretrained.sources.items():
-            own[name].copy_(source.load())
+            own[name].copy_(meshes.cut_like(source.load(), own[name]))

@@ -31,6 +31,11 @@ def peers_among(ranks: Iterable[int]) -> Peers:
     return Peers.of(known[members])
 
 
+def alone(mesh: DeviceMesh) -> DeviceMesh:
+    """A dimension of one rank beside that mesh, whose ranks all call it."""
+    return DeviceMesh(mesh.device_type, mesh.mesh.view(1, -1), mesh_dim_names=("dp", "rest"))["dp"]
+
+
 def peers_along(mesh: DeviceMesh) -> list[Peers]:
     """This rank's group in each dimension."""
     return list(map(Peers.of, mesh.get_all_groups()))
@@ -71,6 +76,13 @@ def own_region(tensor: DTensor) -> Region:
         return cut.to_local().flatten().cpu()
 
     return tuple(runs_of(indices(dim)) for dim in range(tensor.ndim))
+
+
+def cut_like(whole: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Values that all ranks have, as a DTensor if `tensor` is one. It communicates nothing."""
+    if not isinstance(tensor, DTensor):
+        return whole
+    return distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 def stacked(values: torch.Tensor, like: DTensor) -> torch.Tensor:

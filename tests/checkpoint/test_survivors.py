@@ -41,7 +41,7 @@ class Loop:
         options = options | (
             {"declare": {Counting: "per-parameter"}} if optimizer is Counting else {}
         )
-        with quick_plans(None if clips else 1):
+        with quick_plans(4 if clips else 1):
             fc.parallelize(self.model, self.optimizer, **{"timeout": 60, **MODES[mode], **options})
             self.train(STEPS)
         self.parallel = training_state(self.model)

@@ -25,7 +25,7 @@ COMMAND = [sys.executable, "-m", "fusedcomm"]
 def test_every_check_passes_on_three_ranks():
     done = run("check", "--json", world=3)
     assert (done.status, done.err) == (0, "")
-    assert [row["status"] for row in done.json["rows"]] == ["ok"] * 26
+    assert [row["status"] for row in done.json["rows"]] == ["ok"] * 27
     assert done.json["environment"]["ranks"] == 3
 
 

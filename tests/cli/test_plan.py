@@ -106,7 +106,8 @@ def test_wires_and_levels_get_a_row_each(run):
     flags = "--shard none --wire-dtype int8 --node-ranks 8 --node-link 100GB/s --json"
     found = json.loads(run(f"{VGG} {flags}"))
     seconds = {(each["wire"], each["two_levels"]): each["step_seconds"] for each in found["wires"]}
-    assert len(seconds) == 6 and min(seconds, key=seconds.get) == ("int8", True)
+    assert len(seconds) == 8
+    assert min((way for way in seconds if way[0] != "int4"), key=seconds.get) == ("int8", True)
     assert found["call"].endswith("wire_dtype=torch.int8, ranks_per_node=8)")
 
 

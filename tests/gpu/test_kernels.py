@@ -48,11 +48,19 @@ class TestTritonCodes(CodeCases):
         return 6
 
 
-class TestAten(ValueCases, CodeCases):
+class OnAten:
     @pytest.fixture
     def device(self, monkeypatch):
         monkeypatch.setattr(path, "uses_triton", lambda device: False)
         return torch.device("cuda", torch.cuda.current_device())
+
+
+class TestAten(OnAten, ValueCases):
+    pass
+
+
+class TestAtenCodes(OnAten, CodeCases):
+    pass
 
 
 def some_tensors(device, seed=0):

@@ -61,7 +61,7 @@ def show(report: Report, screen: Screen) -> None:
         own = "" if step and step["compute"] != "assumed" else ", with your own --compute-ms"
         screen.line(f"To predict training steps on this link{own}:")
         screen.line(f"  {command}")
-    narrow = {wire: summary[wire] for wire in WIRES if summary[wire]}
+    narrow = {wire: summary[wire] for wire in WIRES if summary.get(wire)}
     if narrow or summary["levels"]:
         screen.heading("Fewer bytes")
     for wire, found in narrow.items():

@@ -35,7 +35,7 @@ def join(rank, world, folder, bind=True):
     return device
 
 
-def _unordered_in(call):
+def unordered_in(call):
     before = standin.counters()["unordered nccl"]
     call()
     total = torch.tensor(standin.counters()["unordered nccl"] - before)
@@ -52,12 +52,12 @@ def _trains(rank, world, folder):
             actual, _ = outcome(sync_batch_norm, rank, world, options, seed=1, device=device)
         assert_same(actual, expected)
 
-    assert not _unordered_in(lambda: train(overlap_forward=True, **NODES))
+    assert not unordered_in(lambda: train(overlap_forward=True, **NODES))
     # Gathers stand between SyncBatchNorm's collectives in every pass, so these need the fences.
     for options in (SHARDS, {"shard": "parameters", **NODES}):
-        assert not _unordered_in(functools.partial(train, **options))
+        assert not unordered_in(functools.partial(train, **options))
         with mock.patch.object(StagedBackend, "_fence"):
-            assert _unordered_in(functools.partial(train, **options))
+            assert unordered_in(functools.partial(train, **options))
     assert standin.contexts() == [device.index] and standin.counters()["communicators"] == 1
 
 

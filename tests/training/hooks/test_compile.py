@@ -91,6 +91,7 @@ def _noting(events):
 
 
 def _order_of_events(rank, world):
+    torch.use_deterministic_algorithms(True)  # The plan then follows from the shapes.
     events, send = [], Reduce.send
     with (
         quick_plans(),
@@ -103,10 +104,7 @@ def _order_of_events(rank, world):
             _steps(model, optimizer, 1)
             assert events[events.index("reduction") :].count("backward") >= 2, (mode, events)
             needed = {each.needed for each in fc.profile_of(model).parameters}
-            assert (len(needed) == 1) == (mode == "parameters"), (
-                mode,
-                needed,
-            )  # A time for each piece.
+            assert (len(needed) == 1) == (mode == "parameters"), mode  # A time for each piece.
             fc.release(model)
 
 
