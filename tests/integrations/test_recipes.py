@@ -75,3 +75,14 @@ def test_a_model_that_is_never_whole(tmp_path):
     end = type(start).from_pretrained(tmp_path / "end")
     assert_same(weights(end), weights(start), "two steps on", 2e-4)
     assert not torch.equal(end.lm_head.weight, start.lm_head.weight)
+
+
+def test_a_llama_on_a_mesh(tmp_path):
+    from transformers import LlamaForCausalLM
+
+    launcher = [*TORCHRUN, "--nproc-per-node=4"]
+    said = launch(launcher, "llama_mesh.py", f"--output={tmp_path}", "--steps=12")
+    losses = [float(line.split()[-1]) for line in said.splitlines() if line.startswith("step")]
+    text = torch.tensor([list((ROOT / "examples/llama_mesh.py").read_bytes()[:512])]).view(8, 64)
+    exported = LlamaForCausalLM.from_pretrained(tmp_path)(text, labels=text).loss
+    assert len(losses) == 12 and max(losses[-1], exported) < losses[0] - 1
