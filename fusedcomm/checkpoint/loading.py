@@ -98,7 +98,7 @@ class Load:
     def _read(self, value: Flat, param: Param, cut: bool) -> torch.Tensor:
         """This rank's part of a tensor with the parameter's shape, or its shard of that part."""
         if param.split is not None:
-            value = value.part(param.split.region, param.shape)
+            value = value.part(param.split.box, param.shape)
         route = self._training.route_of(param)
         return value.shard(route.shard, route.shards) if cut else value.whole()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _torch, jsonfile
-from ..buffers import regions
+from ..buffers import boxes
 from ..buffers.layout import shard_numel
 from ..errors import InputError, MismatchError
 from ..names import plain
@@ -217,15 +217,15 @@ class Share:
 
     def _run(self, key: str, own: torch.Tensor, param: Param, route: Route) -> values.Described:
         split, size = param.split, shard_numel(param.numel, route.shards)
-        numel = param.numel if split is None else regions.shape_of(split.region).numel()
+        numel = param.numel if split is None else boxes.shape_of(split.box).numel()
         used = (
             max(numel - route.shard * size, 0) if route.counts else 0
         )  # The first copy writes it.
         found = self._put(key, own[:used]) | {"rank": None, "shape": list(param.whole_shape)}
         if split is not None:
             found["parts"] = [
-                {"region": region, "ranks": ranks[: route.shards], "run": size}
-                for region, ranks in zip(split.regions, split.holders)
+                {"box": box, "ranks": ranks[: route.shards], "run": size}
+                for box, ranks in zip(split.boxes, split.holders)
             ]
         self._shards.append(found)
         return values.Described(flat=found)
@@ -243,9 +243,7 @@ class Share:
 def residual_key(param: Param) -> str:
     """The residual of a part fits only the same part."""
     name = plain(param.name)
-    return (
-        name if param.split is None else f"{name} {parts.digest(str(param.split.region).encode())}"
-    )
+    return name if param.split is None else f"{name} {parts.digest(str(param.split.box).encode())}"
 
 
 def note_of(save: Path, rank: int) -> Path:

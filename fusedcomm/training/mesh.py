@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import _torch
 from .._torch import no_torch_function
-from ..buffers import bits, regions
+from ..buffers import bits, boxes
 from ..errors import InputError
 from ..runtime.handshake import agree
 from ..runtime.program_order import ProgramOrderQueue
@@ -166,9 +166,9 @@ def _describe(tensor: DTensor) -> str:
 
 
 def _position(tensor: DTensor) -> list[object]:
-    """The number of this rank's part, and its region."""
+    """The number of this rank's part, and its box."""
     own = tensor.device_mesh.get_rank()
-    return [meshes.sharers(tensor).index(own), meshes.own_region(tensor)]
+    return [meshes.sharers(tensor).index(own), meshes.own_box(tensor)]
 
 
 def _split(
@@ -179,9 +179,9 @@ def _split(
         tuple(rank for rank, each in enumerate(numbers) if each == number)
         for number in range(max(numbers) + 1)
     )
-    found = tuple(regions.from_json(positions[ranks[0]][1]) for ranks in holders)
+    found = tuple(boxes.from_json(positions[ranks[0]][1]) for ranks in holders)
     own, names = numbers[peers.rank], peers.global_ranks()
-    expected, local = regions.shape_of(found[own]), _torch.local_tensor(tensor).shape
+    expected, local = boxes.shape_of(found[own]), _torch.local_tensor(tensor).shape
     if local != expected:
         raise InputError(
             f"parameter {name!r}: expected a local shape of {tuple(expected)}, as torch would cut "

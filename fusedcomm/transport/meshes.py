@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from .. import _torch
-from ..buffers.regions import Region, runs_of
+from ..buffers.boxes import Box, runs_of
 from .peers import Peers
 
 __all__ = ["DTensor", "DeviceMesh"]
@@ -60,7 +60,7 @@ def sharers(tensor: DTensor) -> list[int]:
     return tensor.device_mesh.mesh[index].flatten().tolist()
 
 
-def own_region(tensor: DTensor) -> Region:
+def own_box(tensor: DTensor) -> Box:
     """What this rank has of it. It communicates nothing."""
 
     def indices(dim: int) -> torch.Tensor:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import jsonfile
-from ...buffers import regions
+from ...buffers import boxes
+from ...buffers.boxes import Box
 from ...buffers.layout import shard_numel
-from ...buffers.regions import Region
 from ...errors import InputError
 from . import parts, values
 from .pointer import INDEX, MAX_INDEX_BYTES
@@ -28,7 +28,7 @@ class Flat(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     fill: Callable[[int, torch.Tensor], None]  # Fills a 1-D tensor, from that element on.
-    parts: Mapping[Region, "Flat"] = {}  # If it was saved from a mesh.
+    parts: Mapping[Box, "Flat"] = {}  # If it was saved from a mesh.
 
     def whole(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -43,16 +43,16 @@ class Flat(NamedTuple):
         tensor[used:].zero_()
         return tensor
 
-    def part(self, region: Region, padded: torch.Size) -> "Flat":
-        """That region, followed by zeros up to this shape."""
-        shape = regions.shape_of(region)
+    def part(self, box: Box, padded: torch.Size) -> "Flat":
+        """That box, followed by zeros up to this shape."""
+        shape = boxes.shape_of(box)
 
         def fill(start: int, out: torch.Tensor) -> None:
             used = max(min(shape.numel() - start, len(out)), 0)
             out[used:].zero_()
-            if region in self.parts:
-                return self.parts[region].fill(start, out[:used])
-            regions.take(self.whole(), region, part := out.new_empty(shape))
+            if box in self.parts:
+                return self.parts[box].fill(start, out[:used])
+            boxes.take(self.whole(), box, part := out.new_empty(shape))
             out[:used] = part.view(-1)[start : start + used]
 
         return Flat(padded, self.dtype, fill)
@@ -173,8 +173,8 @@ class _Files:
             return runs(shape, [found["rank"]], shape.numel())
         if "parts" not in found:
             return runs(shape, range(self._shards), shard_numel(shape.numel(), self._shards))
-        described = {regions.from_json(each["region"]): each for each in found["parts"]}
-        held = {r: runs(regions.shape_of(r), e["ranks"], e["run"]) for r, e in described.items()}
+        described = {boxes.from_json(each["box"]): each for each in found["parts"]}
+        held = {r: runs(boxes.shape_of(r), e["ranks"], e["run"]) for r, e in described.items()}
         return Flat(shape, dtype, functools.partial(_join, shape, held), held)
 
     def _fill(
@@ -187,9 +187,9 @@ class _Files:
             self.part(ranks[at]).read(key, first - at * size, piece)
 
 
-def _join(shape: torch.Size, held: Mapping[Region, Flat], start: int, out: torch.Tensor) -> None:
+def _join(shape: torch.Size, held: Mapping[Box, Flat], start: int, out: torch.Tensor) -> None:
     whole = out.view(shape) if len(out) == shape.numel() else out.new_empty(shape)
-    for region, part in held.items():
-        regions.put(whole, region, part.whole())
+    for box, part in held.items():
+        boxes.put(whole, box, part.whole())
     if len(out) < shape.numel():
         out.copy_(whole.view(-1)[start : start + len(out)])

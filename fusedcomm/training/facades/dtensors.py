@@ -15,7 +15,7 @@ from torch import nn
 
 from ... import _torch
 from ..._torch import no_torch_function
-from ...buffers import regions
+from ...buffers import boxes
 from ...transport import meshes
 from ...transport.meshes import DTensor
 from ...trees import substitute, tensors_in
@@ -57,7 +57,7 @@ class DTensorTwin(Twin):
         """What the twin would have of a DTensor of its shape, or of a whole tensor."""
         if not isinstance(value, DTensor):
             return self.cut(value)
-        return self.padded(value.detach().redistribute(placements=self.shown.placements).to_local())
+        return self.padded(value.redistribute(placements=self.shown.placements).to_local().detach())
 
     def padded(self, local: Tensor) -> Tensor:
         if local.shape == self._padded_shape:
@@ -77,8 +77,8 @@ class DTensorTwin(Twin):
         if (split := self.split) is None:
             return own
         whole, rows = own.new_empty(split.shape), meshes.stacked(own.detach(), self.shown)
-        for region, padded in zip(split.regions, rows):
-            regions.put(whole, region, unpadded(padded, regions.shape_of(region)))
+        for box, padded in zip(split.boxes, rows):
+            boxes.put(whole, box, unpadded(padded, boxes.shape_of(box)))
         return whole
 
     def begin(self, watch_grad: Callable[[], None]) -> None:
@@ -164,6 +164,7 @@ class _DTensorFacade(_torch.Indirect, Facade):
     """These methods of DTensor's are autograd functions, which no `__torch_function__` sees."""
 
     __slots__ = ()
+    __torch_function__: Any
 
     def to_local(self, **kwargs: Any) -> Any:
         return self.__torch_function__(DTensor.to_local, (), (self,), kwargs)

@@ -7,7 +7,7 @@ and the gated scales themselves, and each operator that it calls on them gathers
 import copy
 import functools
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,13 +43,14 @@ class FourBitTwin(Twin):
             module.state_dict()  # This undoes that layout.
             vars(module)[_REPACKS] = False
         super().__init__(shown, shown.data, None)
-        self._kind, state = type(shown), shown.quant_state
+        self._kind: Any = type(shown)
+        state = shown.quant_state
         state.absmax = self.companions["absmax"] = nn.Parameter(state.absmax, requires_grad=False)
         self.adopt(state.absmax)
         hollow = torch.empty((), dtype=shown.dtype, device=shown.device)
         shown.data = hollow.expand(shown.shape)
         _torch.forbid_reads(hollow, "fusedcomm: a 4-bit weight was read outside torch's operators")
-        shown.__class__ = _facade_of(self._kind)
+        shown.__class__ = _facade_of(cast(Any, self._kind))
 
     def real(self, weights: Tensor) -> Tensor:
         real: Tensor = weights.detach().as_subclass(self._kind)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ... import _torch
 from ..._torch import no_torch_function
-from ...buffers import regions
+from ...buffers import boxes
 from ...errors import InputError
 from ...runtime.program_order import ProgramOrderQueue
 from ..comm.sharing import broadcast_weights
@@ -68,7 +68,7 @@ class Materializer:
             param.serve_by(self)
         visit_all(init)
         now = dict(self._model.named_buffers())
-        left = [shown_as(p.parameter) for p in self._blank]
+        left: list[torch.Tensor] = [shown_as(p.parameter) for p in self._blank]
         left += [now[n] for n in buffers if _is_blank(now[n])]
         if mend is not None and left:
             visit_all(mend(left))
@@ -131,7 +131,7 @@ def _blank(param: Param) -> torch.Tensor:
     """Memory for it. The padding of a split one is zero, since nothing will fill that."""
     tensor = _blanked(unsharded.empty(param))
     if (split := param.split) is not None:
-        tensor.view(-1)[regions.shape_of(split.region).numel() :] = 0
+        tensor.view(-1)[boxes.shape_of(split.box).numel() :] = 0
     return tensor
 
 

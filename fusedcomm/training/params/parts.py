@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...buffers import regions
-from ...buffers.regions import Region
+from ...buffers import boxes
+from ...buffers.boxes import Box
 from ...transport.collective import Subgroup
 
 
@@ -21,24 +21,24 @@ class Split(NamedTuple):
     """Of one parameter. Ranks are those of the session."""
 
     shape: torch.Size  # Of the whole.
-    regions: tuple[Region, ...]  # Of each part,
+    boxes: tuple[Box, ...]  # Of each part,
     holders: tuple[tuple[int, ...], ...]  # and the ranks that have it.
     own: int  # This rank's part,
     replicas: Subgroup  # and its holders.
     batches: int  # Over how many ranks' batches a part's gradient is already summed.
 
     @property
-    def region(self) -> Region:
-        return self.regions[self.own]
+    def box(self) -> Box:
+        return self.boxes[self.own]
 
     @property
     def padded_shape(self) -> torch.Size:
-        return torch.Size(map(max, zip(*map(regions.shape_of, self.regions))))
+        return torch.Size(map(max, zip(*map(boxes.shape_of, self.boxes))))
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """A padded copy of this rank's part."""
         padded = whole.new_zeros(self.padded_shape)
-        regions.take(whole, self.region, unpadded(padded, regions.shape_of(self.region)))
+        boxes.take(whole, self.box, unpadded(padded, boxes.shape_of(self.box)))
         return padded
 
 
