@@ -17,6 +17,7 @@ RUNS = [
     for page in RUNNABLE
     for world, name in ((1, "alone"), (2, "two ranks"))
     if world == 1 or "import torch" in page.read_text()
+    if world > 1 or "init_device_mesh" not in page.read_text()  # That needs a process group.
 ]
 
 

@@ -10,7 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -21,9 +24,9 @@ from tests.support.gpus import on_gpus
 from tests.training import compiling
 
 SOURCE = ranks.ROOT / "fusedcomm" / "_torch.py"
-# What its models declare to their base class. tests/integrations/test_families.py holds us to them.
+# What its models declare to their base class. tests/integrations/ holds us to them.
 OF_TRANSFORMERS = {"_init_weights", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"}
-OF_TRANSFORMERS |= {"_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save"}
+OF_TRANSFORMERS |= {"_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save", "_mesh_manager"}
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_SubParsersAction"}
 OF_PYTHON |= {"_current_exceptions", "_current_frames", "_exit"}  # Of sys and os.
 
@@ -449,6 +452,36 @@ def _distributed(rank, world):
 
 def test_ddp_and_groups():
     ranks.run(2, _distributed)
+
+
+class _Fetching(_torch.Indirect):
+    __slots__ = ()
+
+    def fetch(self):
+        return torch.full((2,), 3.0)
+
+
+def _dtensors(rank, world):
+    mesh = dist.init_device_mesh("cpu", (world,))
+    tensor = distribute_tensor(torch.ones(4), mesh, [Shard(0)])
+    local, spec = _torch.local_tensor(tensor), _torch.spec(tensor)
+    assert local.shape == (2,) and _torch.local_tensor(_torch.around(local, spec)) is local
+    assert _torch.is_shard(Shard(0)) and _torch.is_shard(_StridedShard(0, split_factor=2))
+    assert not _torch.is_shard(Replicate())
+    made = _Fetching.like(tensor, torch.float32)
+    _torch.set_local_tensor(tensor, None)
+    tensor.__class__ = _Fetching
+    assert (tensor + made).full_tensor().tolist() == [6.0] * 4
+
+    fully_shard(model := nn.Linear(2, 2), mesh=mesh)
+    assert _torch.is_fully_sharded(model)
+    _torch.strip_fsdp(model)
+    assert type(model) is nn.Linear and vars(model).keys() == vars(nn.Linear(2, 2)).keys()
+    assert not _torch.forward_hooks(model, object) and len(get_model_state_dict(model)) == 2
+
+
+def test_dtensors_and_fsdp():
+    ranks.run(2, _dtensors)
 
 
 def _on_a_gpu(rank, world, device):
