@@ -196,14 +196,14 @@ def strip_fsdp(module: nn.Module) -> None:
     """Take off what `fully_shard` has put on this one module, but for its parameters."""
     hooked = (
         module._forward_pre_hooks, module._forward_hooks, module._state_dict_pre_hooks,
-        module._load_state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks,
     )  # fmt: skip
     for hooks in hooked:
         for key, hook in list(hooks.items()):
             function = getattr(hook, "func", getattr(hook, "hook", hook))
             if str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp"):
                 del hooks[key]
-    for name in [name for name in vars(module) if "fsdp_managed" in name or "composable" in name]:
+    for name in [name for name in vars(module) if "_fsdp_" in name or "_composable_" in name]:
         del vars(module)[name]
     if is_fully_sharded(module):
         _composable_state._module_state_mapping.pop(module, None)

@@ -477,7 +477,8 @@ def _dtensors(rank, world):
     assert _torch.is_fully_sharded(model)
     _torch.strip_fsdp(model)
     assert type(model) is nn.Linear and vars(model).keys() == vars(nn.Linear(2, 2)).keys()
-    assert not _torch.forward_hooks(model, object) and len(get_model_state_dict(model)) == 2
+    assert not any(hooks for name, hooks in vars(model).items() if name.endswith("hooks"))
+    assert len(get_model_state_dict(model)) == 2
 
 
 def test_dtensors_and_fsdp():

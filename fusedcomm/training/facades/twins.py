@@ -13,6 +13,7 @@ from ...optimizers import Optimizer, is_per_element, state_of, tensors_of
 from ...transport.meshes import DTensor
 from ...trees import substitute
 from ..optim import rules
+from ..optim.sharded import ForeignState
 from ..params.parts import Split
 from ..params.twins import Twin, behind, twin_of
 from .dtensors import DTensorTwin
@@ -57,10 +58,12 @@ class Twins:
                     if shown in state:
                         state[plain] = _as_local(plain, state.pop(shown))
         _check(optimizer)
+        _guard(optimizer)
         if any(isinstance(twin, DTensorTwin) for twin in self._twins):
             self._hooks += [
                 optimizer.register_state_dict_post_hook(self._saving),
                 optimizer.register_load_state_dict_pre_hook(_loading, prepend=True),
+                optimizer.register_load_state_dict_post_hook(_guard),
             ]
 
     @contextlib.contextmanager
@@ -84,6 +87,8 @@ class Twins:
                         group["params"][position] = twin.shown
                         if plain in state:
                             state[twin.shown] = _as_real(plain, state.pop(plain))
+            if type(state) is ForeignState:
+                vars(optimizer)["state"] = state.copy()
         while self._twins:
             self._twins.pop().restore()
 
@@ -113,6 +118,12 @@ def add_twins(
 def _check(optimizer: Optimizer) -> None:
     split = (each for each in tensors_of(optimizer) if (twin := twin_of(each)) and twin.split)
     rules.check_split(optimizer, set(map(id, split)))
+
+
+def _guard(optimizer: Optimizer) -> None:
+    holds = any(isinstance(twin_of(each), DTensorTwin) for each in tensors_of(optimizer))
+    if holds and not isinstance(state := state_of(optimizer), ForeignState):
+        vars(optimizer)["state"] = ForeignState(dict, state)
 
 
 def _loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

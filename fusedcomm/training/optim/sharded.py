@@ -29,7 +29,28 @@ def _is_misordered(value: torch.Tensor, param: Param) -> bool:
     return type(value) is torch.Tensor and value.stride() != param.strides
 
 
-class _State(defaultdict[Any, Any]):
+class ForeignState(defaultdict[Any, Any]):
+    """An `optimizer.state` whose keys are not the model's parameters, which torch would expect."""
+
+    def __bool__(self) -> bool:
+        if _torch.asked_by_torch_state_dict():
+            raise FusedCommError(
+                "torch's get_state_dict and set_state_dict do not know fusedcomm's shards, or its "
+                "parts of DTensors. Use fc.state_dict and fc.load_state_dict, or "
+                "fc.save_checkpoint and fc.load_checkpoint."
+            )
+        return len(self) > 0
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
+
+
+class _State(ForeignState):
     """`optimizer.state`, whose keys are shards. A parameter's may be replaced, but not read."""
 
     replaced: dict[int, Param]
@@ -67,23 +88,6 @@ class _State(defaultdict[Any, Any]):
                 "optimizer.param_groups; fc.state_dict gives the whole state"
             )
         return super().__missing__(key)
-
-    def __bool__(self) -> bool:
-        if _torch.asked_by_torch_state_dict():
-            raise FusedCommError(
-                "torch's get_state_dict and set_state_dict do not know fusedcomm's shards. Use "
-                "fc.state_dict and fc.load_state_dict, or fc.save_checkpoint and "
-                "fc.load_checkpoint."
-            )
-        return len(self) > 0
-
-    def copy(self) -> Any:
-        return defaultdict(dict, self)
-
-    __copy__ = copy
-
-    def __reduce__(self) -> Any:
-        return self.copy().__reduce__()
 
 
 class ShardedOptimizer:
