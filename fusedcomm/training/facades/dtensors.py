@@ -16,6 +16,7 @@ from torch import nn
 from ... import _torch
 from ..._torch import no_torch_function
 from ...buffers import boxes
+from ...errors import InputError
 from ...transport import meshes
 from ...transport.meshes import DTensor
 from ...trees import substitute, tensors_in
@@ -97,6 +98,15 @@ class DTensorTwin(Twin):
         _torch.set_local_tensor(shown, self.unpadded(parameter.data))
         if parameter.grad is not None:
             shown.grad = self.real(parameter.grad.detach())
+
+    def set_data(self, value: Tensor) -> None:
+        """It leaves the old memory alone, which the program may keep in order to put it back."""
+        if value.shape != self.shown.shape:
+            raise InputError(
+                f"data: expected the DTensor's shape {tuple(self.shown.shape)}, got "
+                f"{tuple(value.shape)}"
+            )
+        self.parameter.data = self.local(value)
 
     def set_grad(self, value: Any) -> None:
         if isinstance(value, GradFacade) and value.twin is self:  # The end of `p.grad *= 2`.
@@ -201,9 +211,7 @@ class ParameterFacade(_DTensorFacade):
         if func == gates.SET_GRAD:
             return twin.set_grad(args[1])
         if func == gates.SET_DATA:
-            with torch.no_grad():
-                args[0].copy_(args[1])
-            return None
+            return twin.set_data(args[1])
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
         return _call(gates.ON_ALIASES.get(func, func), twins, args, kwargs)

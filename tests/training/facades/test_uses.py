@@ -1,0 +1,40 @@
+"""What a program may do with the DTensors of a parallelized model, on one pair of ranks."""
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+import fusedcomm as fc
+from tests.support import ranks
+from tests.training.facades import meshes
+from tests.training.facades.meshes import build, clipping
+from tests.training.harness import quick_plans
+
+
+def _pair():
+    return init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+
+
+def _prepared(model, mesh, **options):
+    with quick_plans():
+        return meshes.prepared(model.distribute(mesh["tp"]), mesh["dp"], **options)
+
+
+def _swaps_data(rank, world):
+    mesh = _pair()
+    for shard in "none", "optimizer", "parameters":
+        model, *_ = _prepared(build(), mesh, shard=shard)
+        with fc.gathered(model):
+            kept = [each.data for each in model.parameters()]
+            for each in model.parameters():
+                each.data = each.data * 0
+            assert not model.head.weight.to_local().any()
+            for each, old in zip(model.parameters(), kept):
+                each.data = old
+            with pytest.raises(fc.InputError, match="expected the DTensor's shape"):
+                model.up.bias.data = torch.zeros(32)
+        torch.testing.assert_close(fc.state_dict(model)["model"], build().state_dict())
+
+
+def test_weights_that_are_swapped_out_by_data_come_back():
+    ranks.run(2, _swaps_data)
