@@ -167,8 +167,7 @@ def _describe(tensor: DTensor) -> str:
 
 def _position(tensor: DTensor) -> list[object]:
     """The number of this rank's part, and its box."""
-    own = tensor.device_mesh.get_rank()
-    return [meshes.sharers(tensor).index(own), meshes.own_box(tensor)]
+    return [meshes.part_number(tensor), meshes.own_box(tensor)]
 
 
 def _split(

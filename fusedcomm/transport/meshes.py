@@ -60,6 +60,11 @@ def sharers(tensor: DTensor) -> list[int]:
     return tensor.device_mesh.mesh[index].flatten().tolist()
 
 
+def part_number(tensor: DTensor) -> int:
+    """This rank's place among its `sharers`."""
+    return sharers(tensor).index(tensor.device_mesh.get_rank())
+
+
 def own_box(tensor: DTensor) -> Box:
     """What this rank has of it. It communicates nothing."""
 

@@ -1,5 +1,6 @@
 """Initializes a model that was built on the meta device, one module at a time, into shards."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ..params import unsharded
 from ..params.param import Param
 from ..params.shards import Shards
 from ..params.twins import shown_as
+from .seeds import SeedsByPart
 
 
 class Materializer:
@@ -50,9 +52,11 @@ class Materializer:
         for param in in_place:
             unsharded.set_data(param.parameter, _blank(param))
         buffers = self._allocate_buffers(self._params[0].device)
+        by_part = any(param.split and param.device.type == "cpu" for param in self._params)
 
         def visit(init: Callable[[nn.Module], object], module: nn.Module) -> None:
-            init(module)
+            with SeedsByPart() if by_part else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+                init(module)
             used, self._used = self._used, {}
             broadcast_weights(self._queue, used, used)
             for param, whole in used.items():

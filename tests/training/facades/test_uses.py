@@ -38,3 +38,23 @@ def _swaps_data(rank, world):
 
 def test_weights_that_are_swapped_out_by_data_come_back():
     ranks.run(2, _swaps_data)
+
+
+def _initializes(rank, world):
+    def normal(module):
+        for each in module.parameters(recurse=False):
+            each.data.normal_()
+
+    mesh = _pair()
+    for init in None, normal:
+        model = build(device="meta")
+        _prepared(model, mesh, shard="parameters", init=init)
+        weights = fc.state_dict(model)["model"]
+        for name in "up.weight", "down.weight", "head.weight":
+            assert len(weights[name].unique()) == weights[name].numel()
+    return torch.rand(())
+
+
+def test_the_parts_of_a_model_on_the_meta_device_start_from_different_values():
+    first, second = ranks.run(2, _initializes)
+    assert first == second  # They would still draw the same dropout.
