@@ -22,7 +22,7 @@ from ...transport.meshes import DTensor
 from ...trees import substitute, tensors_in
 from ..grads.calls import as_edit, as_norm
 from ..grads.proxy import ALIASES, WatchedGrad, behind, whole_of
-from ..params import gates
+from ..params import gates, unsharded
 from ..params.parts import Split, unpadded
 from ..params.twins import Facade, Twin, twin_of
 
@@ -236,7 +236,12 @@ def _call(func: Any, twins: list[DTensorTwin], args: Any, kwargs: Any) -> Any:
         real = [twin.real(aliases.get(id(twin.parameter), twin.parameter)) for twin in twins]
     by_id = {id(twin.shown): each for twin, each in zip(twins, real)}
     args, kwargs = substitute((args, kwargs), lambda each: by_id.get(id(each), each))
+    freed = [param for param in params if id(param.parameter) in aliases]
+    for param in freed:
+        unsharded.mark_part(by_id[id(param.twin.shown)], param)
     result = func(*args, **kwargs)
+    if freed and func is DTensor.to_local:
+        unsharded.mark_part(result, freed[0])
     for handler in handlers if aliases else ():
         handler.used(_torch.local_tensor(result) if type(result) is DTensor else result)
     for twin, each in zip(twins, real):

@@ -21,6 +21,8 @@ from ...transport.meshes import DTensor
 from .param import ALL_GATHERING, SHARDED, Param, param_of
 from .twins import Facade
 
+_PART = "fusedcomm part"  # In the metadata of a node of autograd.
+
 
 @dataclass(slots=True)
 class _Memory:
@@ -123,8 +125,11 @@ class UnshardedWeights:
         @_torch.never_compiled
         def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
             if type(tensor) is DTensor:
-                if type(local := pack(_torch.local_tensor(tensor))) is _Token:
-                    return _Distributed(local, _torch.spec(tensor))
+                local = _torch.local_tensor(tensor)
+                if (param := _cast_from(tensor, own)) is not None:
+                    return _Distributed(_token(use, param, local), _torch.spec(tensor))
+                if type(token := pack(local)) is _Token:
+                    return _Distributed(token, _torch.spec(tensor))
                 return _Kept(tensor.detach(), _torch.version(tensor))
             if isinstance(tensor, Facade):
                 return lambda: tensor
@@ -143,8 +148,7 @@ class UnshardedWeights:
                 if param is None or tensor.dtype != param.dtype:
                     param = _cast_from(tensor, own)
                 if param is not None and not tensor.is_conj():
-                    view = tensor.shape, tensor.stride(), tensor.storage_offset()
-                    return _Token(use, param, view, tensor.dtype)
+                    return _token(use, param, tensor)
             return _Kept(tensor.detach(), _torch.version(tensor))
 
         return _torch.internal_saved_tensor_hooks(pack, _unpack)
@@ -155,6 +159,16 @@ def _unpack(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
     return saved()
 
 
+def mark_part(tensor: torch.Tensor, param: Param) -> None:
+    """This is a DTensor around a twin's alias, or the local tensor of one."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.metadata[_PART] = id(param)  # The collector cannot follow a graph.
+
+
+def _token(use: Callable[[Param], torch.Tensor], param: Param, view: torch.Tensor) -> "_Token":
+    return _Token(use, param, (view.shape, view.stride(), view.storage_offset()), view.dtype)
+
+
 def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
     """The parameter, if this is autocast's copy of its alias, or a view of that."""
     base = _torch.base(tensor)
@@ -163,7 +177,12 @@ def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
     if node is None or node.name() != "ToCopyBackward0" or _torch.version(base):
         return None
     view = node.next_functions[0][0]
-    if view is None or view.name() != "ViewBackward0":
+    if view is not None and (part := view.metadata.get(_PART)) is not None:
+        param = next((each for each in own if id(each) == part), None)
+        local = _torch.local_tensor(base) if type(base) is DTensor else base
+        same = param and local.is_contiguous() and local.device == param.device
+        return param if same and base.dtype == tensor.dtype and not tensor.is_conj() else None
+    if view is None or view.name() != "ViewBackward0" or type(base) is DTensor:
         return None
     param = param_of(getattr(view.next_functions[0][0], "variable", None))
     if param is None or param not in own:

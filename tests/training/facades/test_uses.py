@@ -3,6 +3,9 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedcomm as fc
 from tests.support import ranks
@@ -58,3 +61,38 @@ def _initializes(rank, world):
 def test_the_parts_of_a_model_on_the_meta_device_start_from_different_values():
     first, second = ranks.run(2, _initializes)
     assert first == second  # They would still draw the same dropout.
+
+
+class Local(meshes.Net):
+    """It also computes with a part by itself, as experts do."""
+
+    def forward(self, x):
+        own = torch.nn.functional.linear(self.first(x), self.head.weight.to_local())
+        return super().forward(x) + own.mean() / 8
+
+
+def _autocasts(rank, world):
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten._to_copy.default and result.ndim == 2:
+                local = result._local_tensor if isinstance(result, DTensor) else result
+                copies.append(StorageWeakRef(local.untyped_storage()))
+            return result
+
+    mesh, found, copies = _pair(), {}, []
+    for shard in "none", "parameters":
+        model, optimizer, loss = _prepared(build(Local), mesh, shard=shard)
+        copies.clear()
+        with torch.autocast("cpu", cache_enabled=False), Copies():
+            output = loss(0)
+        kept = [each for each in copies if not each.expired()]
+        output.backward()
+        optimizer.step()
+        found[shard] = meshes.result(model, optimizer, [])
+    assert len(copies) == 6 and not kept
+    torch.testing.assert_close(found["parameters"], found["none"])
+
+
+def test_the_copies_that_autocast_makes_of_sharded_weights_are_not_kept_for_backward():
+    ranks.run(2, _autocasts)
