@@ -187,6 +187,10 @@ class Indirect(DTensor):
         return made
 
 
+CONVERT = "_apply"
+"""The method of a module through which `to`, `half` and the like convert its tensors."""
+
+
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether FSDP2 manages it."""
     return hasattr(type(module), "_get_fsdp_state")

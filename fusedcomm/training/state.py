@@ -26,6 +26,7 @@ from .autotune.tuner import Tuner
 from .comm.sharing import broadcast_weights
 from .facades.twins import add_twins
 from .hooks import precision
+from .hooks.conversions import guard_conversions
 from .hooks.modules import ModuleHooks
 from .hooks.state_dicts import watch_loads, watch_state_dicts
 from .init import filling
@@ -132,6 +133,7 @@ class TrainingState:
             self._unwrap += watch_loads(self.model, params, self._loaded)
         if self.options.goal.overlap_forward:
             self._unwrap.append(watch_state_dicts(self.model, params))
+        self._unwrap += guard_conversions(self.model)
         _started.add(self)
         weakref.finalize(self, self.session.request_close).atexit = False
 

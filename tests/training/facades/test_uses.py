@@ -1,5 +1,8 @@
 """What a program may do with the DTensors of a parallelized model, on one pair of ranks."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -96,3 +99,21 @@ def _autocasts(rank, world):
 
 def test_the_copies_that_autocast_makes_of_sharded_weights_are_not_kept_for_backward():
     ranks.run(2, _autocasts)
+
+
+def _converts(rank, world):
+    model, optimizer, loss = _prepared(build(), _pair(), overlap_forward=True)
+    clipping(model, optimizer, loss, range(1))
+    model.to("cpu").float()
+    with pytest.raises(fc.InputError, match=r"'up\.weight' is a DTensor, which cannot be moved"):
+        model.up.double()
+    assert copy.deepcopy(model).double().up.weight.dtype == torch.float64
+    clipping(model, optimizer, loss, range(1, 2))
+    expected = meshes.alone(functools.partial(clipping, steps=range(2)), build(), 1)["weights"]
+    torch.testing.assert_close(fc.state_dict(model)["model"], expected, rtol=0, atol=1e-4)
+    fc.release(model)
+    assert model.double().up.weight.dtype == torch.float64
+
+
+def test_a_conversion_of_the_model_changes_nothing_or_is_refused():
+    ranks.run(2, _converts)
