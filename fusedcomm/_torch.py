@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import _utils, _weights_only_unpickler, nn
 from torch.distributed import _composable_state
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, placement_types
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
@@ -159,6 +160,11 @@ def is_shard(placement: object) -> bool:
 def around(local: Tensor, spec: Any) -> Tensor:
     """A DTensor of this very tensor, on whichever device, and with no gradient."""
     return DTensor(local, spec, requires_grad=False)
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """A plain copy of a collective's pending result, whose gradient a compiled graph may drop."""
+    return tensor.clone() if type(tensor) is AsyncCollectiveTensor else tensor
 
 
 def set_local_tensor(tensor: Any, local: Tensor | None) -> None:

@@ -54,6 +54,9 @@ FULL = (
     "tests/codecs/test_quantized_training.py::test_close_to_ddp_in_every_mode[int4-plain",
     "tests/codecs/test_quantized_training.py::test_close_to_ddp_in_every_mode[int4 with",
     "tests/codecs/test_quantized_training.py::test_feedback_makes_up_for_both_roundings[int8",
+    "tests/integrations/test_meshes.py::test_a_distributed_model_brings_its_mesh[qwen]",
+    "tests/integrations/test_meshes.py::test_a_distributed_model_brings_its_mesh[experts]",
+    "tests/training/facades/test_four_bit.py::test_adapters_come_out_as_under_ddp[False-True]",
     # The value cases are shared with the CPU. These compile a kernel per dtype.
     "tests/gpu/test_kernels.py::TestAten",
     "tests/gpu/test_kernels.py::TestTriton::test_random_layouts",

@@ -468,6 +468,8 @@ def _dtensors(rank, world):
     assert local.shape == (2,) and _torch.local_tensor(_torch.around(local, spec)) is local
     assert _torch.is_shard(Shard(0)) and _torch.is_shard(_StridedShard(0, split_factor=2))
     assert not _torch.is_shard(Replicate())
+    pending = tensor.redistribute(placements=[Replicate()], async_op=True).to_local()
+    assert type(pending) is not torch.Tensor and type(_torch.settled(pending)) is torch.Tensor
     made = _Fetching.like(tensor, torch.float32)
     _torch.set_local_tensor(tensor, None)
     tensor.__class__ = _Fetching
@@ -479,6 +481,13 @@ def _dtensors(rank, world):
     assert type(model) is nn.Linear and vars(model).keys() == vars(nn.Linear(2, 2)).keys()
     assert not any(hooks for name, hooks in vars(model).items() if name.endswith("hooks"))
     assert len(get_model_state_dict(model)) == 2
+
+
+def test_conversions_go_through_one_method_which_skips_what_is_none():
+    model, calls = nn.Sequential(nn.Linear(2, 2, bias=False)), []
+    own = getattr(model[0], _torch.CONVERT)
+    setattr(model[0], _torch.CONVERT, lambda convert: calls.append(own(convert)))
+    assert model.double()[0].weight.dtype == torch.float64 and len(calls) == 1
 
 
 def test_dtensors_and_fsdp():

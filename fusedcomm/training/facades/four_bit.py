@@ -36,10 +36,9 @@ class FourBitTwin(Twin):
     narrows = False
     shown: Any
 
-    def __init__(self, shown: Any, modules: list[nn.Module]) -> None:
-        """`modules` are those that hold it."""
-        self._repacking = [each for each in modules if vars(each).get(_REPACKS)]
-        for module in self._repacking:
+    def __init__(self, shown: Any, module: nn.Module) -> None:
+        self._repacking = module if vars(module).get(_REPACKS) else None
+        if self._repacking is not None:
             module.state_dict()  # This undoes that layout.
             vars(module)[_REPACKS] = False
         super().__init__(shown, shown.data, None)
@@ -62,8 +61,8 @@ class FourBitTwin(Twin):
         shown = self.shown
         shown.__class__ = self._kind
         shown.data, shown.quant_state.absmax = self.parameter.data, self.companions["absmax"].data
-        for module in self._repacking:
-            vars(module)[_REPACKS] = True
+        if self._repacking is not None:
+            vars(self._repacking)[_REPACKS] = True
 
 
 class _FourBitFacade(Facade):

@@ -41,7 +41,7 @@ class Twins:
             twin = DTensorTwin(parameter, self._splits.get(id(parameter)))
         elif is_four_bit(parameter) and (placement == "parameters" or self._may_shard):
             owner = self._model.get_submodule(name.rpartition(".")[0])
-            twin = FourBitTwin(parameter, [owner])
+            twin = FourBitTwin(parameter, owner)
         self._twins += [twin] if twin else []
         return twin
 

@@ -26,7 +26,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
-from ...trees import tensors_in
+from ...trees import substitute, tensors_in
 from .. import attach
 from ..facades.base import Place, places_in, real_in
 from ..params import gates, unsharded
@@ -62,6 +62,8 @@ class Entry:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.regions.has_twins:
+            args, kwargs = substitute((args, kwargs), _torch.settled)
         with self.regions.calling(self._module, (args, kwargs)):
             return (self.compiled or _torch.plain_call(self._module))(*args, **kwargs)
 
@@ -88,6 +90,7 @@ class Regions:
         self._model, self._hooks, self._calls = model, hooks, calls
         self._access, self._schedule = access, schedule
         self._by_id = {id(param.parameter): param for param in schedule.params}
+        self.has_twins = any(param.twin for param in schedule.params)
         self._known: weakref.WeakKeyDictionary[nn.Module, _Region] = weakref.WeakKeyDictionary()
         self._entered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._modules: list[nn.Module] = []

@@ -9,6 +9,7 @@ from torch import nn
 from ... import _torch
 from ...hf import adapters, models
 from ...names import plain
+from ...transport import meshes
 
 
 class Initializer:
@@ -62,7 +63,7 @@ class Initializer:
         def fill(module: nn.Module) -> None:
             for each in _tensors(module, recurse=False):
                 if id(each) in values:
-                    each.copy_(values.pop(id(each)))
+                    each.copy_(meshes.cut_like(values.pop(id(each)), each))
 
         return fill
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
@@ -141,6 +143,27 @@ def _compiled(rank, world):
         check(clipping, model, mesh["dp"], expected, **options)
 
 
+def _pending_input(rank, world):
+    """The first layer's output is still being reduced when the compiled one takes it."""
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8)), torch.randn(4, 6)
+    plan = {
+        "0": RowwiseParallel(input_layouts=Replicate()),
+        "1": ColwiseParallel(output_layouts=Replicate()),
+    }
+    model = parallelize_module(copy.deepcopy(reference), mesh["tp"], plan)
+    model[1].compile(backend="aot_eager")
+    fc.parallelize(model, None, mesh=mesh["dp"])
+    for each in model, reference:
+        each(x).square().sum().backward()
+    torch.testing.assert_close(model[0].weight.grad.full_tensor(), reference[0].weight.grad)
+
+
+def test_gradients_pass_through_a_compiled_block_whose_input_is_pending():
+    ranks.run(2, _pending_input)
+
+
 def test_a_model_is_compiled_whole():
     ranks.run(4, _compiled)
 
@@ -202,6 +225,8 @@ def _as_dtensors(rank, world):
     with quick_plans():
         fc.parallelize(model, optimizer, mesh=mesh["dp"], overlap_forward=True)
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        with pytest.raises(fc.FusedCommError, match=r"Use fc\.state_dict"):
+            get_state_dict(model, optimizer)
         assert type(optimizer.state_dict()["state"][4]["exp_avg"]) is DTensor
         seen += clipping(model, optimizer, loss, range(5, STEPS))
     assert_same(meshes.result(model, optimizer, seen), alone(clipping, build()))
