@@ -161,8 +161,9 @@ def _unpack(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 def mark_part(tensor: torch.Tensor, param: Param) -> None:
     """This is a DTensor around a twin's alias, or the local tensor of one."""
-    if tensor.grad_fn is not None:
-        tensor.grad_fn.metadata[_PART] = id(param)  # The collector cannot follow a graph.
+    node: Any = tensor.grad_fn
+    if node is not None:
+        node.metadata[_PART] = id(param)  # The collector cannot follow a graph.
 
 
 def _token(use: Callable[[Param], torch.Tensor], param: Param, view: torch.Tensor) -> "_Token":
@@ -180,8 +181,8 @@ def _cast_from(tensor: torch.Tensor, own: set[Param]) -> Param | None:
     if view is not None and (part := view.metadata.get(_PART)) is not None:
         param = next((each for each in own if id(each) == part), None)
         local = _torch.local_tensor(base) if type(base) is DTensor else base
-        same = param and local.is_contiguous() and local.device == param.device
-        return param if same and base.dtype == tensor.dtype and not tensor.is_conj() else None
+        dense = param and local.is_contiguous() and local.device == param.device
+        return param if dense and base.dtype == tensor.dtype and not tensor.is_conj() else None
     if view is None or view.name() != "ViewBackward0" or type(base) is DTensor:
         return None
     param = param_of(getattr(view.next_functions[0][0], "variable", None))
