@@ -45,7 +45,7 @@ class Net(nn.Module):
             self.norm.register_forward_pre_hook(
                 lambda _, args: DTensor.from_local(args[0], mesh, [Replicate()])
             )
-            plan["norm"] = SequenceParallel()
+            plan |= {"norm": SequenceParallel(), "up": ColwiseParallel(input_layouts=Shard(1))}
         return parallelize_module(self, mesh, plan)
 
 
