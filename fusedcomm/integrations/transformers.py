@@ -121,8 +121,10 @@ class _Mixin(_Stock):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The hosts share the count of tokens. On NCCL it would queue behind the late transfers."""
-        trained, options = self._trained, self._fusedcomm
-        if trained is None or not options.get("overlap_forward") or options.get("group"):
+        trained, overlaps = self._trained, self._fusedcomm.get("overlap_forward")
+        if not (
+            trained and overlaps and len(trained.training.session.ranks) == self.args.world_size
+        ):
             return super().get_batch_samples(*args, **kwargs)
 
         def gather(own: torch.Tensor) -> torch.Tensor:
