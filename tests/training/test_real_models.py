@@ -1,10 +1,13 @@
 """ResNet-50 and distilgpt2 train to DDP's weights, and their examples run."""
 
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
 
+from fusedcomm.training.schedule import step as schedule
+from fusedcomm.training.schedule.tables import Tables
 from tests.support import ranks
 from tests.support.examples import TORCHRUN, distilgpt2, launch
 from tests.training.harness import MODES, STEPS, assert_same, outcome
@@ -40,9 +43,13 @@ def _gpt(run, folder):
 def _compare(rank, world, loop, *args):
     expected, _ = outcome(lambda run: loop(run, *args), rank, world, None)
     for mode in ("replicated, overlap", "optimizer, overlap", "parameters"):
-        actual, said = outcome(lambda run: loop(run, *args), rank, world, MODES[mode])
+        with mock.patch.object(schedule, "Tables", lambda *given, **_: Tables(*given, False)):
+            actual, said = outcome(lambda run: loop(run, *args), rank, world, MODES[mode])
         assert_same(actual, expected, tolerance=0)  # Two halves add up the same in any order.
         assert not said, said
+    if loop is _gpt:  # With the head's part and the rows apart, a tied table's sum has four terms.
+        actual, _ = outcome(lambda run: loop(run, *args), rank, world, MODES["replicated, overlap"])
+        assert_same(actual, expected, tolerance=1e-6)
 
 
 def test_resnet50():
