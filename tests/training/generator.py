@@ -401,7 +401,8 @@ def _check(rank, world, seeds, simulate, device, folder):
         case = draw(seed)
         loop = functools.partial(train, case, folder=f"{folder}/{seed}")
         try:
-            expected, _ = outcome(loop, rank, world, None, device=device)
+            theirs = "cpu" if case.table == "sparse" else device  # On NCCL, DDP takes none.
+            expected, _ = outcome(loop, rank, world, None, device=theirs)
             slow = case.delay_seed is not None
             with delayed(case.delay_seed + rank, device) if slow else contextlib.nullcontext():
                 actual, said = outcome(

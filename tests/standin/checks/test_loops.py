@@ -41,6 +41,8 @@ def _host_far_ahead(run):
 
 OWN = _on_a_side_stream, _forward_on_a_side_stream, _host_far_ahead
 ALL = {each.__name__[1:]: Loop(each, list(MODES), 1e-5, {}) for each in OWN} | LOOPS
+if not hasattr(torch.jit, "script"):
+    del ALL["scripted"]
 
 
 CHOSEN = [each.__name__[1:] for each in OWN] + ["our_clipping", "edited_weights"]
