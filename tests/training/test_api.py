@@ -163,7 +163,7 @@ def _norm_from_the_table(rank, world, mode):
     for step in range(6):
         optimizer.zero_grad()
         model(run.batch(step)).sum().backward()
-        with mock.patch.object(proxy, "_wholes", wraps=proxy._wholes) as spy:
+        with mock.patch.object(proxy, "whole_of", wraps=proxy.whole_of) as spy:
             assert fc.clip_grad_norm_(model, 1.0) > 0
         optimizer.step()
     assert not spy.called
