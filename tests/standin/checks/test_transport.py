@@ -176,6 +176,7 @@ def _logs_unhooked(rank, world, device):
             dist.all_reduce(loss)
         early = s.all_reduce(bulk, name="bulk") if rank == 0 else None
         dist.all_reduce(loss)
+        dist.all_reduce(torch.ones(1))  # On the hosts, so that 'bulk' cannot be launched before it.
         with pytest.raises(fc.FusedCommError, match="while a Scheduler had 'bulk' outstanding"):
             handle = early or s.all_reduce(bulk, name="bulk")
             handle.wait()
