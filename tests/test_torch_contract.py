@@ -18,7 +18,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import fusedcomm as fc
 from fusedcomm import _torch
+from fusedcomm.transport.backends import claims
+from fusedcomm.transport.backends.nccl import NcclBackend
+from fusedcomm.transport.collective import Collective
 from tests.support import ranks
 from tests.support.gpus import on_gpus
 from tests.training import compiling
@@ -530,6 +534,19 @@ def _on_a_gpu(rank, world, device):
     launched.wait()
     assert total.item() == world and _torch.has_communicator(group)
     assert _torch.count_gpu_collectives(group) > before
+    tally, local, rows = claims.Tally(), total.clone(), total.repeat(world, 1)
+    for kind in "all_reduce", "push_pull", "broadcast":
+        NcclBackend(group).start(Collective(kind, local))()
+    for kind in "all_gather", "reduce_scatter":
+        NcclBackend(group).start(Collective(kind, local, rows))()
+    splits = [1] * world, [1] * world
+    NcclBackend(group).start(
+        Collective("all_to_all", rows[:, 0].clone(), rows[:, 0], splits=splits)
+    )()
+    tally.check("none")  # Each call counts once.
+    dist.all_reduce(local)
+    with pytest.raises(fc.FusedCommError, match="made a collective call"):
+        tally.check("one")
     store = dist.PrefixStore("private", group.get_group_store())
     private = _torch.subgroup(group, range(world), store, device, timedelta(minutes=1))
     private.allreduce([total]).wait()

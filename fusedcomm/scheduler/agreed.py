@@ -71,9 +71,8 @@ class AgreedOrder(Order):
             claims.check_free(peers, device, but=self)
         with self._book.lock:
             if self._on_nccl[device] and not self.outstanding(device) and not claims.hook_groups():
-                self._tally = self._tally or claims.Tally()
-                self._tally.note()
-            self._book.open(job)
+                self._tally = claims.Tally()
+            self._book.open(job, self._tally if self._on_nccl[device] else None)
             self._submitted.append(job)
             if len(self._sources) < 2:
                 self._sources.add(job.stream)
@@ -120,7 +119,8 @@ class AgreedOrder(Order):
             parts = [Part(book.jobs[name], run, start, stop) for name, run, start, stop in pieces]
             self._trace(parts)
             streams.adopt(parts[0].job.device)
-            self._launch(Batch(book, session.peers, parts, owner), parts[0].job)
+            parts[0].job.check_order()
+            session.engine.launch(Batch(book, session.peers, parts, owner))
 
     def finished(self, transfer: Transfer) -> None:
         if self.leader is not None:
@@ -144,14 +144,6 @@ class AgreedOrder(Order):
         self._book.abandon()
         self._submitted.clear()
         self._unready = {}
-
-    def _launch(self, batch: Batch, first: Job) -> None:
-        tally = self._tally if self._on_nccl[first.device] else None
-        if tally is not None:
-            tally.check(repr(first.name))
-        self._session.engine.launch(batch)
-        if tally is not None:
-            tally.note()
 
     def _report(self) -> None:
         session, book = self._session, self._book

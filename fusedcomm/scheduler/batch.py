@@ -60,6 +60,7 @@ class Batch(Transfer):
         return collective
 
     def unpack(self) -> None:
+        self._parts[0].job.check_order()  # Another thread may have slipped in during the launch.
         self._payload.unpack(self._targets, None)
 
     def enqueued(self, done: Event | None) -> None:

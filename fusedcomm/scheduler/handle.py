@@ -9,6 +9,7 @@ from ..errors import DeadlineError, FusedCommError, InputError
 from ..runtime.session import Session
 from ..runtime.timeline import profiled
 from ..transport import streams
+from ..transport.backends.claims import Tally
 from ..transport.streams import Event
 from ..units import parse_timeout
 from .memory import Ranges, ranges_of
@@ -22,7 +23,7 @@ class Job:
 
     __slots__ = (
         "agreed", "callbacks", "device", "done_event", "error", "finished", "name", "priority",
-        "read", "ready", "released", "rows", "spec", "stream", "submitted", "tensors",
+        "read", "ready", "released", "rows", "spec", "stream", "submitted", "tally", "tensors",
         "to_enqueue", "to_finish", "to_launch", "waited", "written",
     )  # fmt: skip
 
@@ -55,6 +56,12 @@ class Job:
         self.finished = False  # The result is there,
         self.released = False  # and the callbacks have run.
         self.waited = False
+        self.tally: Tally | None = None  # On NCCL, where torch has no hooks for collectives.
+
+    def check_order(self) -> None:
+        """Raises if the program has made a collective of its own since the submission."""
+        if self.tally is not None:
+            self.tally.check(repr(self.name))
 
 
 class Book:
@@ -71,7 +78,7 @@ class Book:
         self._written, self._read = Ranges(), Ranges()
         self._first_name: str | None = None  # A step ends when it comes round again.
 
-    def open(self, job: Job) -> None:
+    def open(self, job: Job, tally: Tally | None = None) -> None:
         session = self.session
         with self.lock:
             session.raise_if_stopped()
@@ -87,7 +94,7 @@ class Book:
                 )
             self._written.add(job.written)
             self._read.add(job.read)
-            self.jobs[job.name] = job
+            self.jobs[job.name], job.tally = job, tally
             self.opened += 1
             if job.name == self._first_name:
                 session.end_step()
@@ -205,8 +212,7 @@ class Handle:
             raise type(job.error)(*job.error.args)
         if not job.finished:
             session.raise_if_failed()
-            with self._book.lock:
-                self._book.free(job)
+            self._leave()
         if job.done_event is not None:
             streams.wait(job.device, [job.done_event])  # The consumer wait.
         job.waited = True
@@ -241,6 +247,17 @@ class Handle:
         job = self._job
         state = "failed" if job.error else "done" if job.finished else "pending"
         return f"<Handle {job.name!r} {job.spec.kind} {state}>"
+
+    def _leave(self) -> None:
+        """The job has been launched, and the program may now make other collectives behind it."""
+        job, book = self._job, self._book
+        try:
+            if book.jobs.get(job.name) is job:
+                job.check_order()
+        except FusedCommError as error:
+            book.session.raise_on_all(error)
+        with book.lock:
+            book.free(job)
 
     def _refuse_capture(self) -> None:
         if self._job.ready is not None:

@@ -16,6 +16,7 @@ from ... import _torch
 from ...errors import FusedCommError
 from ..control import watchdog
 from ..peers import Peers
+from . import nccl
 
 
 class Claimant(Protocol):
@@ -74,17 +75,13 @@ def hook_groups() -> bool:
 
 
 class Tally:
-    """Finds collectives of the program's own by the groups' counts, which every launch advances."""
+    """Finds collectives that the program has made since, as the groups' counts less our own."""
 
     def __init__(self) -> None:
-        self._counts: dict[int, int] = {}
-
-    def note(self) -> None:
-        """Take all launches so far for orderly."""
         self._counts = self._read()
 
     def check(self, name: str) -> None:
-        """Before a launch for the claimant, which has had `name` outstanding since `note`."""
+        """From any thread, while the claimant has had something outstanding all along."""
         if any(count > self._counts.get(key, 0) for key, count in self._read().items()):
             raise FusedCommError(
                 f"the program made a collective call while a Scheduler had {name} outstanding, and "
@@ -93,7 +90,7 @@ class Tally:
 
     def _read(self) -> dict[int, int]:
         on_nccl = (each for each in _torch.process_groups() if Peers.of(each).has_nccl())
-        return {id(group): _torch.count_gpu_collectives(group) for group in on_nccl}
+        return {id(g): _torch.count_gpu_collectives(g) - nccl.launched_on(g) for g in on_nccl}
 
 
 def _before_collective(call: Any) -> None:

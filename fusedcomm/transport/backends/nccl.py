@@ -7,6 +7,7 @@ would make it, so there it takes NCCL's stream and waits as DDP does, for the co
 """
 
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ import torch.distributed as dist
 from ..collective import NATIVE, Collective, Finish, combine
 
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
+_launched: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+def launched_on(group: "dist.ProcessGroup") -> int:
+    """How many of its collectives are ours. Each is counted just before torch counts it."""
+    return _launched.get(group, 0)
 
 
 class NcclBackend:
@@ -33,6 +40,7 @@ class NcclBackend:
         group, waited = self._group, self._async
         reduction = getattr(dist.ReduceOp, op.upper())
         works: list[Any] = []
+        _launched[group] = launched_on(group) + (2 if kind == "push_pull" else 1)
         # A subgroup's group is not registered with torch, which would hide an error behind its own
         # failure to describe a group that is passed by keyword.
         if kind == "all_reduce":

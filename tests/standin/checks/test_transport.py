@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
+from fusedcomm.scheduler.batch import Batch
 from fusedcomm.transport.backends import claims, nccl
 from fusedcomm.transport.launch import init
 from tests.support import ranks
@@ -186,6 +187,34 @@ def _logs_unhooked(rank, world, device):
 
 def test_without_hooks_such_a_collective_stops_the_scheduler():
     on_gpus("nccl", _logs_unhooked)
+
+
+def _logs_around_the_launch(rank, world, device, when):
+    bulk, loss = torch.ones(64, device=device), torch.ones(64, device=device)
+    s, hosts, pack = fc.Scheduler(timeout=60), dist.new_group(backend="gloo"), Batch.pack
+
+    def overtaken(batch):
+        dist.all_reduce(loss)
+        return pack(batch)
+
+    with (
+        mock.patch.object(claims, "hook_groups", lambda: False),
+        mock.patch.object(Batch, "pack", overtaken if when == "during" else pack),
+        mock.patch.object(Batch, "finished"),  # As on a GPU that is still at it.
+        pytest.raises(fc.FusedCommError, match="while a Scheduler had 'bulk' outstanding"),
+    ):
+        handle = s.all_reduce(bulk, name="bulk")
+        if when == "after":
+            assert s._session.wait_until(handle._usable, 60)
+            dist.all_reduce(loss)
+            dist.barrier(hosts)
+        handle.wait()
+    dist.barrier(hosts)
+
+
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_without_hooks_one_around_the_launch_fails_the_wait(when):
+    on_gpus("nccl", _logs_around_the_launch, when)
 
 
 def _slow_peer(rank, world, device):
