@@ -18,8 +18,14 @@ def is_distributed(model: object) -> bool:
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))
 
 
+def data_mesh(model: nn.Module) -> Any:
+    """The mesh of those dimensions, or None for any other model."""
+    inner: Any = next(filter(is_distributed, model.modules()), None)
+    return None if inner is None else inner._mesh_manager.get_mesh(("dp_replicate", "fsdp"))
+
+
 def take_over(model: nn.Module, optimizers: list[Optimizer]) -> Any:
-    """Returns the mesh of those dimensions, or None for any other model. All ranks call it."""
+    """Returns its `data_mesh`. All ranks call it."""
     inner: Any = next(filter(is_distributed, model.modules()), None)
     if inner is None:
         return None
@@ -31,7 +37,7 @@ def take_over(model: nn.Module, optimizers: list[Optimizer]) -> Any:
         )
     if wrapped := [each for each in model.modules() if _torch.is_fully_sharded(each)]:
         _unwrap(model, wrapped, optimizers)
-    return inner._mesh_manager.get_mesh(("dp_replicate", "fsdp"))
+    return data_mesh(inner)
 
 
 def _unwrap(model: nn.Module, wrapped: list[Any], optimizers: list[Optimizer]) -> None:

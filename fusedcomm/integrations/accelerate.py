@@ -20,7 +20,7 @@ from ..training import api, attach
 from ..transport import meshes
 from ..transport.meshes import DeviceMesh
 from ..transport.peers import Peers
-from . import _shared
+from . import _meshes, _shared
 from ._roster import Roster
 from ._shared import Trained
 
@@ -223,8 +223,25 @@ class Accelerator(accelerate.Accelerator):
                 guard = functools.partial(_step_if_averaged, each.optimizer)
                 attach.wrap_method(each, "step", guard)
 
+    def _check_batches(self) -> None:
+        """A prepared dataloader repeats its batches only along the config's `tp_size`."""
+        own = getattr(getattr(self, "parallelism_config", None), "tp_size", 1)
+        groups = (self._roster.waiting, *(each.members for each in self._roster.live()))
+        for model, options in (pair for each in groups for pair in each.items()):
+            found = _meshes.has_dtensors(model) and _meshes.sampler_keywords(options, model)
+            if found and (needed := self.num_processes // found["num_replicas"]) != own:
+                raise InputError(
+                    f"this model needs the same batches on groups of {needed} ranks, which the "
+                    "prepared dataloader would not give: pass "
+                    f"parallelism_config=ParallelismConfig(tp_size={needed}, ...)"
+                )
+
     def _start(self) -> None:
-        for trained in () if self._preparing else self._roster.start():
+        if self._preparing:
+            return
+        if self._dataloaders:
+            self._check_batches()
+        for trained in self._roster.start():
             for each in self._prepared:
                 if each.optimizer in trained.training.optimizers and each.scaler is not None:
                     # It has kept the optimizer's `step`, and would put that back in place of ours.

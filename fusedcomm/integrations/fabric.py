@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..optimizers import Optimizer
-from . import _shared
+from . import _meshes, _shared
 from ._roster import Roster
 
 __all__ = ["FusedCommStrategy"]
@@ -29,6 +29,14 @@ class FusedCommStrategy(DDPStrategy):
         self._roster = Roster(fills_early=True)
         self._backward_sync_control = _SyncControl(self._roster)
         self._saving = False
+        self._on_mesh: dict[str, int] | None = None  # A sampler's keywords, from a model's mesh.
+        self._sampled: dict[str, Any] | None = None  # Those that a dataloader has been given.
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        on_mesh = self._on_mesh or _meshes.sampler_keywords(self._options, None)
+        self._sampled = on_mesh or super().distributed_sampler_kwargs
+        return self._sampled
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -58,6 +66,13 @@ class FusedCommStrategy(DDPStrategy):
         return self.setup_module(module), optimizers, *scheduler
 
     def setup_module(self, module: nn.Module) -> Any:
+        on_mesh = _meshes.sampler_keywords(self._options, module)
+        if on_mesh and self._sampled not in (None, on_mesh):
+            raise InputError(
+                "the ranks that share this model need the same batches, and a dataloader gives "
+                "each its own: call setup_dataloaders after setup"
+            )
+        self._on_mesh = on_mesh or self._on_mesh
         self._roster.make_room(module)
         if self._roster.find(module) is None and any(p.requires_grad for p in module.parameters()):
             self._roster.waiting[module] = self._options
@@ -76,7 +91,7 @@ class FusedCommStrategy(DDPStrategy):
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         module = _unwrapped(module)
         trained = self._roster.find(module)
-        return module.state_dict() if trained is None else trained.weights(module)
+        return _meshes.whole(module.state_dict()) if trained is None else trained.weights(module)
 
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
@@ -87,12 +102,12 @@ class FusedCommStrategy(DDPStrategy):
         elif _shared.on_meta(module):
             raise InputError("the model is on the meta device: load it after fabric.setup")
         else:
-            module.load_state_dict(state_dict, strict=strict)
+            module.load_state_dict(_meshes.cut_for(module, state_dict), strict=strict)
             _shared.note_filled(module)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if (trained := self._roster.find_stepped_by(optimizer)) is None:
-            return super().get_optimizer_state(optimizer)
+            return _meshes.whole(super().get_optimizer_state(optimizer))
         return trained.optimizer_state(optimizer, keep=self.is_global_zero or not self._saving)
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

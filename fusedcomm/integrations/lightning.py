@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from ..errors import InputError
 from ..optimizers import Optimizer
-from . import _shared
+from . import _meshes, _shared
 from ._shared import Trained
 
 __all__ = ["FusedCommStrategy"]
@@ -55,6 +55,11 @@ class FusedCommStrategy(DDPStrategy):
     def _trained(self) -> Trained | None:
         started = self._started
         return started if started and not started.released and started.has(self._module) else None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        on_mesh = _meshes.sampler_keywords(self._options, self.lightning_module)
+        return on_mesh or super().distributed_sampler_kwargs
 
     # Set-up.
 
@@ -194,14 +199,14 @@ class FusedCommStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if (trained := self._trained) is None:
-            return super().lightning_module_state_dict()
+            return _meshes.whole(super().lightning_module_state_dict())
         return trained.weights(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if isinstance(optimizer, LightningOptimizer):
             optimizer = optimizer.optimizer
         if (trained := self._trained) is None:
-            return super().optimizer_state(optimizer)
+            return _meshes.whole(super().optimizer_state(optimizer))
         return trained.optimizer_state(optimizer, keep=self.is_global_zero)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -210,7 +215,8 @@ class FusedCommStrategy(DDPStrategy):
         elif _shared.on_meta(self._module):
             self._restored = checkpoint["state_dict"], strict
         else:
-            super().load_model_state_dict(checkpoint, strict)
+            weights = _meshes.cut_for(self._module, checkpoint["state_dict"])
+            super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
             _shared.note_filled(self._module)
 
     # The end.

@@ -36,6 +36,11 @@ def alone(mesh: DeviceMesh) -> DeviceMesh:
     return DeviceMesh(mesh.device_type, mesh.mesh.view(1, -1), mesh_dim_names=("dp", "rest"))["dp"]
 
 
+def place_in(mesh: DeviceMesh) -> int:
+    """This rank's number among those of the mesh."""
+    return mesh.mesh.flatten().tolist().index(mesh.get_rank())
+
+
 def peers_along(mesh: DeviceMesh) -> list[Peers]:
     """This rank's group in each dimension."""
     return list(map(Peers.of, mesh.get_all_groups()))

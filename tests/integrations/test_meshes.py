@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import fusedcomm as fc
 from fusedcomm.training.api import training_state
@@ -162,6 +163,110 @@ def _accelerated(rank, world, folder, sizes):
 )
 def test_accelerate_passes_on_its_parallelism_config(sizes, tmp_path):
     ranks.run(math.prod(sizes.values()), _accelerated, tmp_path, sizes)
+
+
+def _without_a_config(rank, world):
+    from fusedcomm.integrations.accelerate import Accelerator
+
+    as_launched(rank, world)
+    accelerator = Accelerator(cpu=True)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    model = meshes.build().distribute(mesh["tp"])
+    with pytest.raises(fc.InputError, match=r"needs the same batches.*tp_size=2"):
+        accelerator.prepare(model, _loader(2), fusedcomm={"mesh": mesh["dp"]})
+
+
+def test_a_dataloader_that_would_part_the_ranks_of_one_model_is_refused():
+    ranks.run(2, _without_a_config)
+
+
+def _loader(size):
+    return torch.utils.data.DataLoader(torch.stack([row["input_ids"] for row in sentences()]), size)
+
+
+def _alone(folder, batches):
+    optimizer = sgd(model := load(folder))
+    for _, ids in zip(range(STEPS), batches):
+        model(ids, labels=ids).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def _in_lightning(rank, world, folder):
+    import lightning.pytorch as pl
+
+    from fusedcomm.integrations.lightning import FusedCommStrategy
+
+    class Fitter(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen = load(folder, tp_size=2, fsdp_size=2), []
+
+        def training_step(self, ids, _):
+            self.seen.append(ids)
+            return self.net(ids, labels=ids).loss
+
+        def configure_optimizers(self):
+            return sgd(self.net)
+
+    def fit(steps, resumed=None, **options):
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=world, strategy=FusedCommStrategy(**options), barebones=True,
+            max_steps=steps, gradient_clip_val=0.5,
+        )  # fmt: skip
+        with quick_plans():
+            trainer.fit(module := Fitter(), _loader(2), ckpt_path=resumed)
+        trainer.save_checkpoint(folder / str(steps))
+        return torch.load(folder / str(steps)), module.seen
+
+    as_launched(rank, world)
+    _, seen = fit(3, shard="parameters")
+    saved, later = fit(STEPS, folder / "3", overlap_forward=True)
+    batches = [None] * world
+    torch.distributed.all_gather_object(batches, seen + later)
+    torch.testing.assert_close(batches[::2], batches[1::2])
+    model = _alone(folder, map(torch.cat, zip(*batches[::2])))
+    assert_same(saved["state_dict"], model.state_dict(prefix="net."), "Lightning")
+
+
+def _in_fabric(rank, world, folder):
+    import lightning
+
+    from fusedcomm.integrations.fabric import FusedCommStrategy
+
+    def launched(**options):
+        strategy = FusedCommStrategy(**options)
+        fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=world)
+        fabric.launch()
+        return fabric, load(folder, tp_size=2, fsdp_size=2)
+
+    as_launched(rank, world)
+    fabric, model = launched()
+    fabric.setup_dataloaders(_loader(2))
+    with pytest.raises(fc.InputError, match="call setup_dataloaders after setup"):
+        fabric.setup(model, sgd(model))
+    fabric, model = launched(shard="parameters")
+    with quick_plans():
+        model, optimizer = fabric.setup(model, sgd(model))
+        for step, ids in zip(range(STEPS), fabric.setup_dataloaders(_loader(2))):
+            fabric.backward(model(ids, labels=ids).loss)
+            fabric.clip_gradients(model, optimizer, max_norm=0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step in (3, STEPS - 1):
+                fabric.save(folder / "saved", state := {"model": model, "optimizer": optimizer})
+                fabric.load(folder / "saved", state)
+    expected = _alone(folder, _loader(4))  # The samplers deal out the rows in turns.
+    assert_same(torch.load(folder / "saved")["model"], expected.state_dict(), "Fabric")
+
+
+@pytest.mark.parametrize("program", [_in_lightning, _in_fabric])
+def test_lightning_gives_the_ranks_that_share_a_model_the_same_batches(program, tmp_path):
+    pytest.importorskip("lightning")
+    llama().save_pretrained(tmp_path)
+    ranks.run(4, program, tmp_path)
 
 
 def _qlora(rank, world, folder):

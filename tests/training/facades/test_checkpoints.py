@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import signal
 
 import pytest
 import torch
@@ -94,6 +95,38 @@ def _exports(rank, world, folder):
 
 def test_exports_are_whole_and_fill_a_mesh_on_the_meta_device(tmp_path):
     ranks.run(4, _exports, tmp_path)
+
+
+def _signalled(rank, world, folder):
+    """The first signal finds the ranks of each pair on both sides of a step."""
+    model, optimizer, loss = prepared(*_on((2, 2)), overlap_forward=True)
+    said = []
+
+    def save(*_):
+        try:
+            said.append(fc.save_checkpoint(folder / str(len(said)), model, optimizer))
+        except fc.FusedCommError as error:
+            said.append(str(error))
+
+    signal.signal(signal.SIGUSR1, save)
+    loss(0).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+    if rank % 2:
+        optimizer.step()
+    signal.raise_signal(signal.SIGUSR1)
+    if not rank % 2:
+        optimizer.step()
+    signal.raise_signal(signal.SIGUSR1)
+    assert said[0].startswith("nothing was saved") and not (folder / "0").exists()
+
+
+@pytest.mark.full
+def test_a_handler_saves_the_parts_of_one_step_or_refuses(tmp_path):
+    ranks.run(4, _signalled, tmp_path)
+    fc.parallelize(model := build(), optimizer := meshes.adamw(model.parameters()))
+    fc.load_checkpoint(tmp_path / "1", model, optimizer)
+    expected = alone(lambda *args: clipping(*args, range(1)), build())
+    assert_same(meshes.result(model, optimizer, expected["seen"]), expected)
 
 
 def _keeps_residuals(rank, world, folder):

@@ -106,6 +106,22 @@ def test_every_wire_leaves_all_ranks_with_the_same_bits():
     ranks.run(4, _wires)
 
 
+def _narrow(rank, world):
+    mesh, options = square(), {"shard": "parameters", "param_dtype": torch.bfloat16}
+    whole, split = (
+        meshes.together(clipping, model, mesh["dp"], **options)["weights"]
+        for model in (build(), build().distribute(mesh["tp"]))
+    )
+    for name, start in build().state_dict().items():
+        assert split[name].dtype == torch.float32
+        assert (split[name] - whole[name]).norm() <= 0.03 * (whole[name] - start).norm(), name
+
+
+@pytest.mark.full
+def test_parts_compute_in_bf16_and_keep_their_masters():
+    ranks.run(4, _narrow)
+
+
 def _three_dimensions(rank, world):
     mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("replicate", "shard", "tp"))
     data, expected = mesh["replicate", "shard"], alone(clipping, build(), 4)
