@@ -8,6 +8,7 @@ import struct
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from . import codes as layout
 
@@ -48,7 +49,7 @@ def load_blocks(
     codes = tl.load(to_codes + spanned(blocks, _BLOCK * BITS // 8), mask=real[:, None])
     if BITS == 8:
         steps = tl.load(to_steps.to(tl.pointer_type(tl.float32)) + blocks, mask=real)
-        values = codes.to(tl.float32) * steps[:, None]
+        values = _product(codes.to(tl.float32), steps[:, None])
     else:
         COUNT: tl.constexpr = blocks.shape[0]
         pairs = codes.to(tl.int32)
@@ -56,7 +57,7 @@ def load_blocks(
         in_steps = to_steps.to(tl.pointer_type(tl.int16)) + spanned(blocks, _GROUPS)
         halves = tl.load(in_steps, mask=real[:, None]).to(tl.int32)
         sizes = (halves << 16).to(tl.float32, bitcast=True)
-        values = (groups.to(tl.float32) * sizes[:, :, None]).reshape(COUNT, _BLOCK)
+        values = _product(groups.to(tl.float32), sizes[:, :, None]).reshape(COUNT, _BLOCK)
     return values
 
 
@@ -86,12 +87,13 @@ def _store_int8(
     top = _bounded(tl.max(bits & 0x7FFFFFFF, 1))  # A maximum of floats would drop a NaN.
     largest = top.to(tl.float32, bitcast=True)
     most = tl.full(largest.shape, _LARGEST_CODE, tl.float32)
-    nearest = (values * tl.div_rn(most, largest)[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
+    scaled = _product(values, tl.div_rn(most, largest)[:, None])
+    nearest = (scaled + _ROUNDER).to(tl.int32, bitcast=True)
     codes = tl.where((top < _INFINITY_BITS)[:, None], nearest, _signs(bits)).to(tl.int8)
     steps = tl.div_rn(largest, most)
     tl.store(to_codes + spanned(blocks, _BLOCK), codes, mask=real[:, None])
     tl.store(to_steps.to(tl.pointer_type(tl.float32)) + blocks, steps * scale, mask=real)
-    return codes.to(tl.float32) * steps[:, None]
+    return _product(codes.to(tl.float32), steps[:, None])
 
 
 @triton.jit
@@ -115,7 +117,7 @@ def _store_int4(
     halves = steps.to(tl.int32, bitcast=True) >> 16
     steps = (halves << 16).to(tl.float32, bitcast=True)
     scales = tl.full(steps.shape, 1.0, tl.float32) * scale
-    nearest = groups * tl.div_rn(scales, steps)[:, :, None] + _ROUNDER
+    nearest = _product(groups, tl.div_rn(scales, steps)[:, :, None]) + _ROUNDER
     codes = tl.minimum(nearest.to(tl.int32, bitcast=True).to(tl.int8).to(tl.int32), _ZERO - 1)
     codes = tl.where(finite[:, :, None], codes, _signs(bits.to(tl.int32, bitcast=True)))
     low, high = tl.split((codes + _ZERO).reshape(COUNT, _BLOCK // 2, 2))
@@ -123,7 +125,24 @@ def _store_int4(
     tl.store(to_codes + spanned(blocks, _BLOCK // 2), pairs, mask=real[:, None])
     in_steps = to_steps.to(tl.pointer_type(tl.int16)) + spanned(blocks, _GROUPS)
     tl.store(in_steps, halves.to(tl.int16), mask=real[:, None])
-    return (codes.to(tl.float32) * tl.div_rn(steps, scales)[:, :, None]).reshape(COUNT, _BLOCK)
+    rounded = _product(codes.to(tl.float32), tl.div_rn(steps, scales)[:, :, None])
+    return rounded.reshape(COUNT, _BLOCK)
+
+
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Rounded before anything is added to it.
+
+    From sm_100 on, the compiler multiplies and adds floats in pairs. CUDA 12.9's assembler, which
+    Triton 3.6 has, fuses those even when told not to. It leaves a single product alone.
+    """
+    if cuda_capability_geq(10, 0):
+        product = tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [left, right], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        product = left * right
+    return product
 
 
 @triton.jit

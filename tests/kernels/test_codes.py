@@ -15,7 +15,8 @@ from tests.kernels.code_cases import CodeCases
 
 pytest.importorskip("triton")
 
-from tests.kernels.test_machine_code import resources
+from fusedcomm.kernels import formats
+from tests.kernels.test_machine_code import cuobjdump, resources
 from tests.support.interpreter import codes_interpreted
 from tests.support.stub_driver import TARGETS, stub_driver
 
@@ -29,6 +30,8 @@ class TestInterpreter(CodeCases):
     def device(self, monkeypatch):
         monkeypatch.delattr(aten, "AtenQuantizer")
         monkeypatch.delattr(aten, "recode")
+        # The interpreter runs no PTX, whatever GPU the machine has.
+        monkeypatch.setattr(formats, "cuda_capability_geq", lambda *_: False)
         with codes_interpreted():
             yield CPU
 
@@ -98,3 +101,8 @@ def test_wide_accesses_and_no_spills(tmp_path, codec, target, dtype, add):
         assert stores >= int(written * each)
         if target.startswith("sm"):
             assert not re.search(r"\.ftz|\bfma\.|div\.(full|approx)", kernel.asm["ptx"])
+        if target == "sm_100":  # No pair of products is added: see `formats._product`.
+            products = re.findall(r"mul\.rn\.f32x2\s+(%\w+)", kernel.asm["ptx"])
+            added = re.findall(r"(?:add|sub)\.rn\.f32x2\s+%\w+, (\S+), (\S+);", kernel.asm["ptx"])
+            assert not any(operand in products for pair in added for operand in pair)
+            assert "FFMA2" not in cuobjdump(kernel, tmp_path, "-sass")
