@@ -40,7 +40,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.steps:
-            return "No step has been timed yet."
+            return "No step has been timed since the plan last changed. Ask again in a few steps."
         width = max(len("host"), *(len(each.host) for each in self.ranks))
         lines = [
             f"Milliseconds per step, over {self.steps} timed:",
