@@ -403,8 +403,13 @@ def test_it_warns_once_a_machine_when_srun_hides_gpus():
 EXIT = """
 import atexit, os, sys, time, torch, standin, fusedcomm as fc
 from pathlib import Path
+def name(thread):
+    try:
+        return (thread / "comm").read_text()
+    except (FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+        return ""
 def gloo_runs():
-    return any("gloo" in file.read_text() for file in Path("/proc/self/task").glob("*/comm"))
+    return any("gloo" in name(thread) for thread in Path("/proc/self/task").iterdir())
 atexit.register(lambda: print("gloo runs:", gloo_runs(), standin.counters()["nccl abort"]))
 device, rank = fc.init(timeout=200), int(os.environ["RANK"])
 fc.all_reduce([torch.ones(1), total := torch.ones(1, device=device)])
