@@ -41,10 +41,14 @@ load(
     "torch._dynamo.backends.distributed",
     "torch._functorch.partitioners",
     "torch._inductor.pattern_matcher",  # Every backend's first graph needs it.
+    "torch._subclasses.schema_check_mode",
+    "torch.export._trace",
     "torch.testing._comparison",
+    "torch.utils.serialization",
+    "torch.distributed.algorithms.ddp_comm_hooks",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
-    "torch.distributed.tensor",
+    "torch.distributed.tensor.experimental",
     "fusedcomm.ragged",
 )
 load(
