@@ -60,7 +60,7 @@ def _as_bits(found):
     return found
 
 
-def _like_ddp(rank, world, recomputes, compiled):
+def like_ddp(rank, world, recomputes, compiled, device="cpu"):
     def loop(run):
         model, optimizer = run.build(Stack, trained)
         run.model.recomputes = recomputes
@@ -68,16 +68,16 @@ def _like_ddp(rank, world, recomputes, compiled):
             layer.compile(backend="aot_eager")
         run.train(model, optimizer, 4, WIDTH, steps=range(7))
 
-    expected = _as_bits(outcome(loop, rank, world, None)[0])
+    expected = _as_bits(outcome(loop, rank, world, None, device=device)[0])
     for options in {"shard": "parameters"}, {"shard": "auto"}:
-        actual, said = outcome(loop, rank, world, options)
+        actual, said = outcome(loop, rank, world, options, device=device)
         assert_same(_as_bits(actual), expected)
         assert not said
 
 
 @pytest.mark.parametrize(("recomputes", "compiled"), [(False, False), (True, False), (False, True)])
 def test_adapters_come_out_as_under_ddp(recomputes, compiled):
-    ranks.run(3, _like_ddp, recomputes, compiled)
+    ranks.run(3, like_ddp, recomputes, compiled)
 
 
 def _memory(rank, world, folder):
