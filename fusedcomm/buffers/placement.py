@@ -14,7 +14,11 @@ from .checks import Keys, Strides
 from .overlap import extent_bytes, share_memory
 
 LOW_ADDRESS = 1 << 40
-"""A view of freed storage lies at its offset from zero, so one above this needs no closer look."""
+"""A view of freed storage lies at its offset from zero, so one above this needs no closer look.
+
+Sound tensors lie below it too: empty ones, and the heap of a Python that is linked at a fixed
+address, such as Debian's.
+"""
 
 _SETS_KEPT = 4
 

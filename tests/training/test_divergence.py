@@ -170,7 +170,9 @@ def test_parameters_that_are_lent_for_one_call_are_no_replacement():
     ranks.run(2, same_as_ddp, _lent, list(MODES)[:4])
 
 
-def test_shards_cannot_be_tied_by_their_memory_later():
+@pytest.mark.parametrize("low_address", [0, 1 << 62], ids=["high heap", "low heap"])
+def test_shards_cannot_be_tied_by_their_memory_later(monkeypatch, low_address):
+    monkeypatch.setattr("fusedcomm.training.params.guard.LOW_ADDRESS", low_address)
     run, model, optimizer = trained(
         0, 1, MODES["optimizer"], lambda: nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
     )

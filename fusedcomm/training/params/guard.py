@@ -27,7 +27,7 @@ class TensorGuard:
         self._strides: checks.Strides | None = None
 
     def check(self, tensors: list[torch.Tensor | None]) -> checks.Checked | None:
-        """Any beyond the parameters' own are trusted. Returns None unless all are there."""
+        """Any beyond the parameters' own are trusted. Returns None if one is missing or freed."""
         present = [each for each in tensors if each is not None]
         complete = len(present) == len(tensors)
         if not (complete and self._matches is not None and self._matches(*present)):
@@ -41,7 +41,9 @@ class TensorGuard:
                 return None
             self._matches, self._strides = checks.guard(present), checks.strides_of(present)
         addresses = list(map(torch.Tensor.data_ptr, present))
-        return checks.Checked(self._strides, addresses) if min(addresses) >= LOW_ADDRESS else None
+        if min(addresses) < LOW_ADDRESS and any(map(checks.is_freed, present, addresses)):
+            return None
+        return checks.Checked(self._strides, addresses)
 
 
 def check_unchanged(param: Param, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
