@@ -108,7 +108,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
-	touch $@
+	touch $@ $(VENV)/.core
 
 $(VENV)/.short: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[hdf5]' pytest-xdist $(PINS)
